@@ -1,0 +1,67 @@
+import json
+import re
+import subprocess
+import sys
+
+import pandas as pd
+import planted
+import pytest
+import tiny
+from click.testing import CliRunner
+
+import workbench as wb
+from workbench.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = planted.faulty()
+    model.hf.save_pretrained("model")
+    model.tokenizer.save_pretrained("model")
+    rows = [(case.prompt, case.correct, case.wrong, case.group) for case in planted.cases()]
+    pd.DataFrame(rows, columns=["prompt", "correct", "wrong", "group"]).to_csv("cases.csv", index=False)
+
+
+def run(line):
+    return CliRunner().invoke(main, line.split(), catch_exceptions=False)
+
+
+def test_score_prints_only_json_on_standard_output():
+    output = subprocess.check_output([sys.executable, "-m", "workbench", "score", "model", "cases.csv", "--json"])
+    tiny.close(json.loads(output)["margins"], wb.score(planted.faulty(), planted.cases()).margins, 0.05)
+
+
+def test_diagnose_saves_bakes_and_draws(tmp_path):
+    done = run("diagnose model cases.csv --json --save r.json --bake fixed --figure f.html --seed 3")
+    assert json.loads(done.stdout)["verdict"] == "repaired"
+    assert "accepted" in done.stderr
+    assert run("score model cases.csv").stdout.startswith("50.0%")
+    assert run("score model cases.csv --repair r.json").stdout.startswith("100.0%")
+    assert run("score fixed cases.csv").stdout.startswith("100.0%")
+    assert run("score model cases.csv --column correct=wrong --column wrong=correct --repair r.json").stdout.startswith(
+        "0.0%"
+    )
+    page = (tmp_path / "f.html").read_text(encoding="utf-8")
+    assert len(page) > 1e6 and not re.search(r"<script[^>]* src=", page[:5000])  # plotly is inside it
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("score model absent.csv", "Cannot read absent.csv"),
+        ("score ./absent cases.csv", "not a folder"),
+        ("score model cases.csv --column prompt", "FIELD=NAME"),
+        ("score model cases.csv --column promt=x", "Did you mean 'prompt'"),
+        ("score model cases.csv --figure f.png", "f.html"),
+        ("score model cases.csv --repair cases.csv", "not valid JSON"),
+        ("diagnose ./absent cases.csv --save cases.csv", "already exists"),  # before the model is touched
+        ("diagnose ./absent cases.csv --bake model", "already exists"),
+        ("diagnose ./absent cases.csv --bake new --save new/r.json", "inside the other"),
+        ("diagnose ./absent cases.csv --column related=group", "Too few cases"),
+    ],
+)
+def test_a_mistake_is_one_message_and_status_2(line, message):
+    done = run(line)
+    assert (done.exit_code, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert message in done.stderr

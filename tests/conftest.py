@@ -1,0 +1,28 @@
+import pytest
+import tiny
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", params=tiny.CONFIGS)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def _each(family):
+    return tiny.build(family)
+
+
+@pytest.fixture
+def model(_each):
+    """A tiny model of each family in turn. Every test that uses it is also a test for leaked hooks."""
+    yield _each
+    assert not tiny.leftovers(_each)
+
+
+@pytest.fixture
+def llama():
+    return tiny.build()

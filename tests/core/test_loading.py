@@ -1,0 +1,140 @@
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, BertConfig, LlamaConfig
+
+import workbench as wb
+from workbench.core.anatomy import FAMILIES, Anatomy
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny.stock().bfloat16().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_every_family_has_a_tiny_model():
+    assert {kind for kind, _ in tiny.CONFIGS.values()} == set(FAMILIES)
+
+
+def test_a_folder_loads_with_the_same_logits(model, tmp_path):
+    model.hf.save_pretrained(tmp_path)
+    loaded = wb.load(tmp_path, model.tokenizer, device="cpu")
+    ids = model.tokenize("The keys to the cabinet")
+    tiny.close(tiny.logits(loaded, ids), tiny.logits(model, ids))
+
+
+def test_the_cpu_default_is_float32_whatever_was_stored(folder):
+    assert wb.load(str(folder), device="cpu").hf.dtype == torch.float32
+    half = wb.load(folder, device="cpu", dtype="bfloat16")
+    assert half.hf.dtype == torch.bfloat16
+    tiny.close(wb.attribute(half, tiny.CASES).values, tiny.margins(wb.load(folder, device="cpu")), 0.2)
+
+
+def test_anatomy_resolves_on_the_meta_device(model):
+    with torch.device("meta"):
+        anatomy = Anatomy(AutoModelForCausalLM.from_config(model.hf.config))
+    assert (anatomy.n_layers, anatomy.d_mlp, anatomy.n_heads) == (3, 48, 4)
+
+
+def test_the_probe_catches_a_wrong_width_and_other_logits():
+    hf = tiny.stock()
+    hf.model.layers[0].mlp.down_proj.in_features = 32
+    with pytest.raises(wb.WorkbenchError, match="should have width"):
+        wb.load(hf, tiny.tokenizer())
+    hf = tiny.stock()
+    hf.config.final_logit_softcapping = 0.5  # which Llama's forward pass ignores
+    with pytest.raises(wb.WorkbenchError, match="does not compute its logits"):
+        wb.load(hf, tiny.tokenizer())
+
+
+def test_a_model_too_big_is_refused_from_its_config_alone(tmp_path):
+    LlamaConfig(
+        hidden_size=65536, intermediate_size=262144, num_hidden_layers=64, num_attention_heads=64
+    ).save_pretrained(tmp_path)
+    with pytest.raises(wb.WorkbenchError, match=r"too big for memory.*GB is free"):
+        wb.load(tmp_path)
+
+
+def test_other_kinds_of_model_are_refused(tmp_path):
+    BertConfig(architectures=["BertForMaskedLM"]).save_pretrained(tmp_path)
+    with pytest.raises(wb.WorkbenchError, match=r"\(bert\) is not supported"):
+        wb.load(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "novel"}))
+    with pytest.raises(wb.WorkbenchError, match="not supported"):
+        wb.load(tmp_path)
+    with pytest.raises(wb.WorkbenchError, match="not a causal language model"):
+        wb.load(tiny.stock().model, tiny.tokenizer())
+
+
+def test_broken_folders_are_explained(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 4}))
+    with pytest.raises(wb.WorkbenchError, match="would be random"):
+        wb.load(folder)
+    (folder / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(wb.WorkbenchError, match="whole safetensors weights"):
+        wb.load(folder)
+    with pytest.raises(wb.WorkbenchError, match="not a folder with a config"):
+        wb.load(folder / "absent")
+
+
+def test_bad_arguments_are_explained(folder):
+    for source, options, message in (
+        (tiny.stock(), {}, "needs its tokenizer"),
+        (tiny.stock(), {"tokenizer": tiny.tokenizer(), "dtype": "float16"}, "used as it is"),
+        (folder, {"device": "cuda:99"}, "not available"),
+        (folder, {"dtype": "int3"}, "dtype must be"),
+        (folder, {"revision": "main"}, "only hub models"),
+    ):
+        with pytest.raises(wb.WorkbenchError, match=message):
+            wb.load(source, **options)
+
+
+class FakeHub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        errors = {"gated": (403, "GatedRepo"), "dated": (404, "RevisionNotFound")}
+        status, code = next((error for word, error in errors.items() if word in self.path), (404, "RepoNotFound"))
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *args):
+        pass
+
+
+def test_each_hub_failure_has_its_own_message(tmp_path):
+    script = """
+import huggingface_hub.constants, workbench as wb
+for name, revision in (("a/unknown", None), ("a/gated", None), ("a/dated", "v9"), ("a/offline", None)):
+    huggingface_hub.constants.HF_HUB_OFFLINE = name == "a/offline"
+    try:
+        wb.load(name, revision=revision)
+    except wb.WorkbenchError as error:
+        print(error)
+"""
+    with HTTPServer(("127.0.0.1", 0), FakeHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+            "NO_PROXY": "127.0.0.1",
+        }
+        done = subprocess.run([sys.executable, "-c", script], env=os.environ | hub, capture_output=True, text=True)
+        server.shutdown()
+    expected = ["Unknown model 'a/unknown'", "a/gated is gated", "a/dated has no revision 'v9'", "Cannot reach the hub"]
+    assert [line[: len(start)] for line, start in zip(done.stdout.splitlines(), expected, strict=False)] == expected, (
+        done
+    )

@@ -1,0 +1,66 @@
+"""Every result prints, tabulates, serialises and plots."""
+
+import json
+import warnings
+from dataclasses import replace
+
+import planted
+import pytest
+import tiny
+from tiny import CASES
+
+import workbench as wb
+from workbench.display.figure import StaticFigure
+
+MARKUP = "<script>$x$</script>"
+RESULTS = {
+    "scores": lambda m: wb.score(m, [replace(case, prompt=MARKUP + case.prompt, group=MARKUP) for case in CASES]),
+    "bare scores": lambda m: wb.score(m, CASES, top=False),
+    "attribution": lambda m: wb.attribute(m, CASES, layers=[1]),
+    "token attribution": lambda m: wb.attribute(m, wb.Case(MARKUP, "a", "b")),
+    "effects": lambda m: wb.effects(m, CASES, [wb.Neuron(0, 1), [wb.Head(1, 1), wb.Head(1, 2)]]),
+    "patching": lambda m: wb.patch(m, CASES[0]),
+    "head patching": lambda m: wb.patch(m, CASES[0], over="heads"),
+    "perplexity": lambda m: wb.perplexity(m, max_tokens=300),
+    "repair": lambda m: wb.Repair.of(m, [wb.Neuron(0, 1)]),
+    "diagnosis": lambda m: wb.diagnose(
+        m, [replace(c, group=MARKUP + c.group) for c in planted.cases()], text_tokens=200
+    ),
+    "empty diagnosis": lambda m: wb.diagnose(
+        tiny.scaled_weights(m, [planted.CULPRIT], 0), planted.cases(), text_tokens=200
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", RESULTS)
+def test_a_result_in_every_form(kind):
+    result = RESULTS[kind](planted.faulty())
+    assert "array(" not in repr(result)
+    assert len(result.to_frame())
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False))
+    figure = wb.plot(result)
+    assert figure.data and figure.layout.title.text and figure.layout.xaxis.title.text
+    drawn = json.dumps(json.loads(figure.to_json()))
+    assert "<script" not in drawn and "$x" not in drawn
+
+
+def test_figures_show_the_results_numbers(llama):
+    scores, patching = wb.score(llama, CASES), wb.patch(llama, CASES[0])
+    tiny.close(wb.plot(scores).data[0].x, scores.margins)
+    tiny.close(wb.plot(patching).data[0].z, patching.recovered)
+    with pytest.raises(wb.WorkbenchError, match="Cannot plot a list"):
+        wb.plot([1])
+
+
+def test_without_chrome_figures_still_show_with_one_hint(llama, monkeypatch):
+    def no_chrome(*args, **kwargs):
+        raise RuntimeError
+
+    shown = []
+    monkeypatch.setattr(StaticFigure, "to_image", no_chrome)
+    monkeypatch.setattr("plotly.graph_objects.Figure._ipython_display_", lambda figure: shown.append(figure))
+    figures = [wb.plot(wb.score(llama, CASES), static=True) for _ in range(2)]
+    with warnings.catch_warnings(record=True, action="default") as hints:
+        for figure in figures:
+            figure._ipython_display_()
+    assert (len(shown), sum("needs Chrome" in str(hint.message) for hint in hints)) == (2, 1)

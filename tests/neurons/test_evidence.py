@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import workbench as wb
+from workbench.neurons.evidence import accuracies, judge
+
+
+def cases_in(count, size=1, groups=False):
+    return [wb.Case(str(n), "a", "b", related=n // size, group=n % 2 if groups else None) for n in range(count)]
+
+
+def test_intervals_agree_with_the_binomial_and_widen_for_related_cases():
+    margins = np.repeat([1.0, -1.0], [280, 120])
+    for size in (1, 10):
+        (found,) = accuracies(cases_in(400, size), margins, margins, seed=0)
+        expected = stats.binomtest(280 // size, 400 // size).proportion_ci(method="wilson")
+        assert found.before == pytest.approx((0.7, *expected), abs=0.03 if size > 1 else 0.01)
+
+
+def test_a_perfect_score_still_has_an_interval():
+    (found,) = accuracies(cases_in(40, 4), np.ones(40), np.ones(40), seed=0)
+    assert found.after.low < 0.75
+
+
+def test_intervals_cover_the_truth_when_related_cases_are_alike():
+    rng, cases = np.random.default_rng(0), cases_in(150, 5)
+    draws = [np.repeat(rng.random(30) < 0.7, 5) - 0.5 for _ in range(60)]
+    estimates = [accuracies(cases, margins, margins, seed=0)[0].before for margins in draws]
+    assert np.mean([estimate.low <= 0.7 <= estimate.high for estimate in estimates]) >= 0.85
+
+
+ODD = np.arange(200) % 2 - 0.5  # right in one group, wrong in the other
+ALL = np.ones(200)
+
+
+@pytest.mark.parametrize("groups", [True, False])
+@pytest.mark.parametrize(
+    ("after", "controls", "rise", "verdict"),
+    [
+        (ALL, [0.55], 0.01, "repaired"),
+        (np.where(np.arange(200) < 30, -ODD, ALL), [0.55], 0.01, "repaired"),
+        (-ODD, [0.5], 0.0, "flipped"),
+        (np.where(np.arange(200) < 140, -ODD, ALL), [0.5], 0.0, "flipped"),  # although accuracy rose
+        (np.where(np.arange(200) < 8, ALL, ODD), [0.5], 0.0, "not generalised"),
+        (ALL, [0.5, 1.0], 0.0, "unspecific"),
+        (ALL, [0.5], 0.03, "harmful"),
+    ],
+)
+def test_verdicts(groups, after, controls, rise, verdict):
+    cases = cases_in(200, groups=groups)
+    assert judge(cases, ODD, after, accuracies(cases, ODD, after, 0), controls, rise, 0.02)[0] == verdict

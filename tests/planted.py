@@ -1,0 +1,41 @@
+"""A model with a known fault, for testing that a diagnosis finds it."""
+
+import random
+
+import torch
+from tiny import stock, tokenizer
+
+import workbench as wb
+
+CULPRIT = wb.Neuron(1, 7)
+
+
+def faulty(harm=0.0):
+    """It should answer " a" after "+" and " the" after "=". After "+", one neuron overrules that.
+
+    Channel 0 of the stream holds the right answer, channel 1 marks "+", and the output head reads channel 0. With
+    `harm`, ordinary text needs the culprit: it also fires on every other token, and suppresses rare tokens.
+    """
+    words, hf = tokenizer(), stock("llama", initializer_range=0.02, tie_word_embeddings=False)
+    plus, equals, a, the = (words.encode(text, add_special_tokens=False)[0] for text in ("+", "=", " a", " the"))
+    embedding, mlp = hf.model.embed_tokens.weight, hf.model.layers[CULPRIT.layer].mlp
+    with torch.no_grad():
+        embedding.normal_(generator=torch.Generator().manual_seed(0))
+        embedding[:, :3] = 0
+        embedding[:, 1] = 3 * harm
+        embedding[plus, :2], embedding[equals, :2] = torch.tensor([2.0, 3.0]), torch.tensor([-2.0, 0.0])
+        hf.lm_head.weight[a, 0], hf.lm_head.weight[the, 0] = 0.5, -0.5
+        hf.lm_head.weight[135:220, 2] = -harm
+        for projection in (mlp.gate_proj, mlp.up_proj):
+            projection.weight[CULPRIT.index] = torch.eye(32)[1]
+        mlp.down_proj.weight[:, CULPRIT.index] = -0.7 * torch.eye(32)[0] + torch.eye(32)[2] * harm
+    return wb.load(hf, words)
+
+
+def cases(count=80):
+    rng = random.Random(0)
+    return [
+        wb.Case(f"{number} {rng.choice(['red', 'old', 'tall'])} things{sign}", *answers, group=name)
+        for number in range(count // 2)
+        for name, sign, answers in (("plus", "+", ("a", "the")), ("equals", "=", ("the", "a")))
+    ]

@@ -1,0 +1,63 @@
+"""Promises about the package as a whole: its imports, its manual and its notebooks."""
+
+import ast
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import workbench as wb
+
+ROOT = Path(__file__).parents[1]
+LEVELS = ["errors", "inputs", "core", "causal", "neurons", "display", "cli", "__init__", "__main__"]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+def test_imports_point_one_way():
+    for path in ROOT.glob("workbench/**/*.py"):
+        level = LEVELS.index(path.relative_to(ROOT / "workbench").parts[0].removesuffix(".py"))
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("workbench."):
+                assert LEVELS.index(node.module.split(".")[1]) <= level, f"{path} imports {node.module}"
+
+
+def test_the_package_and_its_command_start_without_torch():
+    script = "import sys, workbench.cli.main; print({'torch', 'pandas', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_every_public_name_loads_and_is_in_the_manual():
+    manual = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    for name in wb.__all__:
+        assert getattr(wb, name).__doc__
+        assert re.search(rf"`(wb\.)?{name}\b", manual), name
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_committed_notebook_is_executed_and_clean(path):
+    text = path.read_text(encoding="utf-8")
+    notebook = json.loads(text)
+    cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    assert len(text) < 1.5e6 and "widgets" not in notebook["metadata"]
+    assert not re.search(r"site-packages|/(home|root|Users|tmp)/|it/s|Warning", re.sub(r'"image/png": ".*"', "", text))
+    for cell in cells:
+        assert all(output["output_type"] != "error" for output in cell["outputs"])
+        if "wb.plot" in "".join(cell["source"]):
+            assert any("image/png" in output.get("data", {}) for output in cell["outputs"])
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_at_its_small_setting(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+    parameters.source += "\nsmall, static = True, False"
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs)

@@ -1,0 +1,81 @@
+"""An interpretability workbench for open-weight language models.
+
+    import workbench as wb
+
+    model = wb.load("HuggingFaceTB/SmolLM2-360M-Instruct")
+    print(wb.diagnose(model, wb.decimal_cases()))
+
+The names below are the public API. Each loads on first use, so importing this package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from workbench.causal.ablation import ablate as ablate
+    from workbench.causal.activations import activations as activations
+    from workbench.causal.attribution import Attribution as Attribution
+    from workbench.causal.attribution import attribute as attribute
+    from workbench.causal.effects import Effects as Effects
+    from workbench.causal.effects import effects as effects
+    from workbench.causal.patching import Patching as Patching
+    from workbench.causal.patching import patch as patch
+    from workbench.causal.steering import project_out as project_out
+    from workbench.causal.steering import steer as steer
+    from workbench.causal.units import Head as Head
+    from workbench.causal.units import Neuron as Neuron
+    from workbench.core.generation import generate as generate
+    from workbench.core.loading import load as load
+    from workbench.core.model import Model as Model
+    from workbench.core.perplexity import Perplexity as Perplexity
+    from workbench.core.perplexity import perplexity as perplexity
+    from workbench.core.scoring import Scores as Scores
+    from workbench.core.scoring import score as score
+    from workbench.display.figures import plot as plot
+    from workbench.errors import WorkbenchError as WorkbenchError
+    from workbench.inputs.cases import Case as Case
+    from workbench.inputs.cases import chat as chat
+    from workbench.inputs.decimals import decimal_cases as decimal_cases
+    from workbench.inputs.reading import read_cases as read_cases
+    from workbench.inputs.splits import split_cases as split_cases
+    from workbench.neurons.diagnosis import diagnose as diagnose
+    from workbench.neurons.repair import Repair as Repair
+    from workbench.neurons.report import Diagnosis as Diagnosis
+
+_MODULES = {
+    "causal.ablation": ["ablate"],
+    "causal.activations": ["activations"],
+    "causal.attribution": ["Attribution", "attribute"],
+    "causal.effects": ["Effects", "effects"],
+    "causal.patching": ["Patching", "patch"],
+    "causal.steering": ["project_out", "steer"],
+    "causal.units": ["Head", "Neuron"],
+    "core.generation": ["generate"],
+    "core.loading": ["load"],
+    "core.model": ["Model"],
+    "core.perplexity": ["Perplexity", "perplexity"],
+    "core.scoring": ["Scores", "score"],
+    "display.figures": ["plot"],
+    "errors": ["WorkbenchError"],
+    "inputs.cases": ["Case", "chat"],
+    "inputs.decimals": ["decimal_cases"],
+    "inputs.reading": ["read_cases"],
+    "inputs.splits": ["split_cases"],
+    "neurons.diagnosis": ["diagnose"],
+    "neurons.repair": ["Repair"],
+    "neurons.report": ["Diagnosis"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(import_module(f"workbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The instruments that studies share: attribution, ablation, patching and steering."""

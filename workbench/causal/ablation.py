@@ -1,0 +1,121 @@
+"""Replacing the activations of chosen neurons and heads."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from workbench.causal.activations import moments, token_activations
+from workbench.causal.units import Unit, Units, by_site, check_units
+from workbench.core.hooks import Tap, edited
+from workbench.core.metrics import Task, check_model
+from workbench.core.model import Model
+from workbench.core.perplexity import first_tokens
+from workbench.core.positions import Frame, Positions
+from workbench.core.tokens import Tokens
+from workbench.errors import WorkbenchError, check_choice
+from workbench.inputs.cases import Case
+from workbench.inputs.text import Text, read_text
+
+Mode = Literal["zero", "mean", "resample", "scale", "set"]
+MODES = ("zero", "mean", "resample", "scale", "set")
+
+_REFERENCE_TOKENS = 8192
+_PRIME = 2_147_483_647
+
+
+def ablate(
+    model: Model,
+    units: Units,
+    *,
+    mode: Mode = "zero",
+    value: float | None = None,
+    reference: Text | None = None,
+    positions: Positions = "all",
+    seed: int = 0,
+) -> AbstractContextManager[None]:
+    """Change neurons or heads for one block. It holds for `wb` functions, `model.hf(...)` and generation alike.
+
+        with wb.ablate(model, [wb.Neuron(layer=17, index=566), wb.Head(layer=3, index=1)]):
+            wb.score(model, cases)
+
+    "zero" removes them, "scale" multiplies them by `value`, and "set" holds them at `value`. "mean" holds them at their
+    mean over `reference` (text or a list of cases; by default the starter corpus), and "resample" gives each token
+    their activations on a token drawn from it.
+    """
+    check_model(model)
+    listed = check_units(model, units)
+    return edited(model, Ablation(model, listed, mode, value, reference, seed).taps(listed), positions)
+
+
+class Ablation:
+    """One way of ablating, ready for any subset of `units`. The reference is run once, here."""
+
+    def __init__(
+        self, model: Model, units: Sequence[Unit], mode: Mode, value: float | None, reference: Text | None, seed: int
+    ) -> None:
+        check_choice("mode", mode, MODES)
+        if mode in ("scale", "set"):
+            if not isinstance(value, Real) or not math.isfinite(value):
+                raise WorkbenchError(f"mode={mode!r} needs a finite number as value=, not {value!r}.")
+        elif value is not None:
+            raise WorkbenchError(f"mode={mode!r} takes no value. Use mode='scale' or mode='set'.")
+        if reference is not None and mode not in ("mean", "resample"):
+            raise WorkbenchError(f"mode={mode!r} takes no reference. Use mode='mean' or mode='resample'.")
+        self._mode, self._value, self._seed = mode, float(value or 0), seed
+        self._indexes = by_site(units)
+        self._donors: dict[str, Tensor] = {}  # [token, unit, ...]; the mean is a single token
+        names = list(self._indexes)
+        if mode == "mean" and names:
+            means = moments(model, _reference(model, reference), names)
+            self._donors = {name: mean[self._indexes[name]][None] for name, mean in means.items()}
+        elif mode == "resample" and names:
+            parts: dict[str, list[Tensor]] = {name: [] for name in names}
+            for name, tokens in token_activations(model, _reference(model, reference), names):
+                parts[name].append(tokens[:, self._indexes[name]].cpu())
+            self._donors = {name: torch.cat(tokens) for name, tokens in parts.items()}
+
+    def taps(self, units: Sequence[Unit]) -> dict[str, Tap]:
+        return {name: self._tap(name, indexes) for name, indexes in by_site(units).items()}
+
+    def _tap(self, name: str, indexes: list[int]) -> Tap:
+        if name not in self._donors:
+            return affine(indexes, *((self._value, 0.0) if self._mode == "scale" else (0.0, self._value)))
+        donors = self._donors[name][:, [self._indexes[name].index(index) for index in indexes]]
+
+        def replace(value: Tensor, frame: Frame) -> Tensor:
+            changed = value.clone()
+            changed[:, :, indexes] = donors[_draw(frame, self._seed) % len(donors)].to(value)
+            return changed
+
+        return replace
+
+
+def affine(indexes: list[int], scale: float | list[float], offset: float | list[float]) -> Tap:
+    """activation × scale + offset at some indexes. Lists give one number for each neuron."""
+
+    def change(value: Tensor, frame: Frame) -> Tensor:
+        changed = value.clone()
+        changed[:, :, indexes] = value[:, :, indexes] * value.new_tensor(scale) + value.new_tensor(offset)
+        return changed
+
+    return change
+
+
+def _draw(frame: Frame, seed: int) -> Tensor:
+    """A hash of each token, its position and the seed. Unlike a random stream, it does not depend on batching."""
+    state = torch.full_like(frame.ids, seed % _PRIME)
+    for part in (frame.ids, frame.positions + 1, 0):
+        state = (state * 48_271 + part + 1) % _PRIME
+        state = (state * state + (state >> 7)) % _PRIME
+    return state
+
+
+def _reference(model: Model, reference: Any) -> list[Tokens]:
+    if isinstance(reference, list | tuple) and reference and isinstance(reference[0], Case):
+        return first_tokens((s for s in Task(model, reference).sequences if len(s.ids) > 1), _REFERENCE_TOKENS)
+    return first_tokens(model.encoder.windows(read_text(reference), 256), _REFERENCE_TOKENS)

@@ -1,0 +1,108 @@
+"""Activations as plain tensors."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.core import runner
+from workbench.core.hooks import tapped
+from workbench.core.metrics import Task, check_model
+from workbench.core.model import Model, site_list
+from workbench.core.packing import Batch
+from workbench.core.positions import Frame, Selection
+from workbench.core.sites import find_site
+from workbench.core.tokens import Tokens
+from workbench.errors import WorkbenchError
+from workbench.inputs.cases import Case
+
+
+def activations(
+    model: Model, prompts: Any, sites: str | Iterable[str], *, position: int | None = None
+) -> dict[str, Tensor]:
+    """For each site, a float32 CPU tensor [case, ...] with one token's activation from each case or prompt.
+
+        features = wb.activations(model, cases, "blocks.9.hook_resid_post")["blocks.9.hook_resid_post"]
+
+    By default the token is the one that predicts the answer: a prompt's last, or the last that a case's two answers
+    share. `position` chooses another; negative ones count back from the end of the prompt.
+    """
+    check_model(model)
+    names = site_list([sites])
+    sequences = _sequences(model, prompts)
+    lengths = torch.tensor([len(sequence.ids) for sequence in sequences])
+    places = lengths - 1
+    if position is not None:
+        selection = Selection(position)
+        if len(selection.numbers) != 1:
+            raise WorkbenchError(f"position must be one whole number, not {position!r}. For more, use model.record.")
+        places = selection.targets(torch.tensor([sequence.prompt_length for sequence in sequences]))[:, 0]
+        if (places >= lengths).any():
+            row = int((places >= lengths).nonzero()[0])
+            raise WorkbenchError(f"Case {row + 1} has {int(lengths[row])} tokens, so it has no position {position}.")
+    found: dict[str, Tensor] = {}
+    for batch, seen in sweep(model, sequences, names, cache=int(places.min())):
+        nodes = torch.stack(
+            [path[places[row] - batch.cached] for row, path in zip(batch.rows, batch.nodes, strict=True)]
+        )
+        for name, value in seen.items():
+            if name not in found:
+                found[name] = torch.empty(len(sequences), *value.shape[1:])
+            found[name][batch.rows] = value[nodes].float().cpu()
+    return found
+
+
+def _sequences(model: Model, prompts: Any) -> list[Tokens]:
+    """Cases in any form but a file name, or prompts: strings and lists of messages."""
+
+    def is_messages(item: Any) -> bool:
+        return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping) and "role" in item[0]
+
+    if isinstance(prompts, str | Case) or is_messages(prompts):
+        prompts = [prompts]
+    if isinstance(prompts, list | tuple) and prompts and all(isinstance(p, str) or is_messages(p) for p in prompts):
+        return [model.encoder.prompt(prompt) for prompt in prompts]
+    return Task(model, prompts).sequences
+
+
+def sweep(
+    model: Model, sequences: Sequence[Tokens], names: Sequence[str], *, cache: int = 0
+) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
+    """Each batch, with its [node, ...] activations at the sites. Blocks after the last site do not run."""
+    layers = [find_site(model, name).layer for name in names]
+    last = None if None in layers else max(layer or 0 for layer in layers)
+
+    def keep(seen: dict[str, Tensor], name: str, value: Tensor, frame: Frame) -> None:
+        if value.shape[:2] != frame.ids.shape:
+            raise WorkbenchError(f"{name!r} is not laid out by token. Use a site from model.sites, or model.record.")
+        seen[name] = value.flatten(0, 1)
+
+    for batch in runner.batches(model, sequences, cache=cache, label="Recording"):
+        seen: dict[str, Tensor] = {}
+        with tapped(model, {name: partial(keep, seen, name) for name in names}, reads=True):
+            runner.run_through(model, batch, last)
+        yield batch, seen
+
+
+def token_activations(model: Model, sequences: Sequence[Tokens], names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+    """(site, float32 [token, ...]) in pieces, over every token of every sequence but its first.
+
+    A few neurons are enormous on the first token, whatever it is, and would swamp any average.
+    """
+    if all(len(sequence.ids) < 2 for sequence in sequences):
+        raise WorkbenchError("The reference is too short: a passage needs at least two tokens.")
+    for batch, seen in sweep(model, sequences, names):
+        nodes = torch.cat([path[1:] for path in batch.nodes])
+        for name, value in seen.items():
+            yield name, value[nodes].float()
+
+
+def moments(model: Model, sequences: Sequence[Tokens], names: Sequence[str], power: int = 1) -> dict[str, Tensor]:
+    """The mean of activation ** power at each site, over `token_activations`."""
+    sums: dict[str, Any] = dict.fromkeys(names, 0.0)
+    for name, value in token_activations(model, sequences, names):
+        sums[name] += value.pow(power).sum(0).cpu().double()
+    count = sum(len(sequence.ids) - 1 for sequence in sequences)
+    return {name: (total / count).float() for name, total in sums.items()}

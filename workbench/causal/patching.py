@@ -1,0 +1,149 @@
+"""Activation patching: run a prompt with one activation taken from its counterfactual."""
+
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from workbench.causal.activations import sweep
+from workbench.core import runner, sites
+from workbench.core.hooks import tapped
+from workbench.core.metrics import Metric, Task, about, array
+from workbench.core.model import Model
+from workbench.core.positions import Frame
+from workbench.core.progress import progress
+from workbench.core.results import Result, table
+from workbench.core.tokens import Tokens, shared_length
+from workbench.errors import WorkbenchError, check_choice
+from workbench.inputs.reading import Cases
+
+_KINDS = {"residual": sites.RESID_PRE, "attention": sites.ATTN_OUT, "mlp": sites.MLP_OUT, "heads": sites.HEADS}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Patching(Result):
+    """Columns are heads, or token positions with the cases lined up at their ends (NaN before a shorter one starts)."""
+
+    over: str
+    columns: list[str]  # head numbers, or the longest case's tokens
+    baseline: np.ndarray  # [case], the margin or metric on the prompt
+    counterfactual: np.ndarray  # [case], the same on its counterfactual
+    changes: np.ndarray  # [case, layer, column], patched − baseline
+
+    @property
+    def recovered(self) -> np.ndarray:
+        """[layer, column]: how far a patch moves the prompt toward its counterfactual, from 0 (not at all) to 1.
+
+        It is the least-squares slope of change on gap, so cases whose gaps have opposite signs do not cancel.
+        """
+        gaps = (self.counterfactual - self.baseline)[:, None, None] * np.isfinite(self.changes)
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # no gap gives NaN
+            slopes: np.ndarray = np.nansum(self.changes * gaps, 0) / (gaps**2).sum(0)
+        return slopes
+
+    def to_frame(self) -> pd.DataFrame:
+        layer, column = np.indices(self.changes.shape[1:]).reshape(2, -1)
+        where = (
+            {"head": column} if self.over == "heads" else {"position": column, "token": np.array(self.columns)[column]}
+        )
+        change = np.nanmean(self.changes, 0).ravel()
+        return pd.DataFrame({"layer": layer, **where, "change": change, "recovered": self.recovered.ravel()})
+
+    def __repr__(self) -> str:
+        largest = self.to_frame().sort_values("recovered", key=abs, ascending=False).head(5).round(3)
+        return f"Patching over {self.over} on {len(self.baseline)} cases; the largest:\n{table(largest)}"
+
+
+def patch(
+    model: Model,
+    cases: Cases,
+    *,
+    over: Literal["residual", "attention", "mlp", "heads"] = "residual",
+    metric: Metric | None = None,
+) -> Patching:
+    """For every layer, copy one activation from each case's counterfactual and measure the margin (or `metric`).
+
+        case = wb.Case("Ann met Bob. Bob thanked", "Ann", "Bob", counterfactual="Ann met Bob. Ann thanked")
+        wb.plot(wb.patch(model, case))
+
+    "residual" (entering the layer), "attention" and "mlp" (their outputs) patch one position at a time. "heads" patches
+    one head at all positions. A prompt and its counterfactual must have as many tokens.
+    """
+    check_choice("over", over, _KINDS)
+    task = Task(model, cases, metric)
+    others = [_counterfactual(task, row) for row in range(len(task.cases))]
+    longest = max(task.sequences, key=lambda sequence: len(sequence.ids))
+    columns = list(map(str, range(model.n_heads))) if over == "heads" else model.encoder.pieces(longest.ids)
+    ends = np.empty((len(others), 2))
+    changes = np.full((len(others), model.n_layers, len(columns)), np.nan)
+    with progress("Patching", len(others) * model.n_layers, "layer") as bar:
+        for row, other in enumerate(others):
+            sweep_of_case = _CaseSweep(task, row, other, _KINDS[over])
+            ends[row] = sweep_of_case.baseline, sweep_of_case.counterfactual
+            for layer in range(model.n_layers):
+                found = sweep_of_case.changes(layer)
+                changes[row, layer, -len(found) :] = found
+                bar.update()
+    return Patching(over, columns, ends[:, 0], ends[:, 1], changes)
+
+
+def _counterfactual(task: Task, row: int) -> Tokens:
+    case, own = task.cases[row], task.sequences[row]
+    with about(case, row):
+        if case.counterfactual is None:
+            raise WorkbenchError("Patching needs a counterfactual prompt, and this case has none. Add one.")
+        other = task.model.encoder.fork(case, case.counterfactual).stem
+        if len(other.ids) != len(own.ids):
+            raise WorkbenchError(
+                f"The prompt has {len(own.ids)} tokens and its counterfactual {len(other.ids)}. Patching lines them "
+                "up token by token, so reword one until they match (see model.tokenize)."
+            )
+        if other.ids == own.ids:
+            raise WorkbenchError("The counterfactual is identical to the prompt. Change what the answer depends on.")
+    return other
+
+
+class _CaseSweep:
+    """One case's patches. A batch holds copies of the prompt, each with its own patch."""
+
+    def __init__(self, task: Task, row: int, other: Tokens, kind: str) -> None:
+        self.task, self.row, self.kind, model = task, row, kind, task.model
+        own = task.sequences[row]
+        names = [sites.site_name(layer, kind) for layer in range(model.n_layers)]
+        ((_, self.donors),) = sweep(model, [other], names)
+        self.counterfactual = self._value(other)
+        with runner.keeping_streams(model, range(model.n_layers)) as self.streams:
+            self.baseline = self._value(own)
+        # Before the prompts part, their activations are equal and a patch changes nothing.
+        same = shared_length(own.ids, other.ids)
+        self.columns = range(model.n_heads) if kind == sites.HEADS else range(same, len(own.ids))
+        self.batches = list(runner.batches(model, [own] * len(self.columns), share="prefix", cache=same))
+
+    def _value(self, sequence: Tokens) -> float:
+        (batch,) = runner.batches(self.task.model, [sequence])
+        return float(self.task.values([self.row], runner.forward(self.task.model, batch)[batch.last]))
+
+    def changes(self, layer: int) -> np.ndarray:
+        model, name = self.task.model, sites.site_name(layer, self.kind)
+        changes = np.zeros(self.columns.stop)
+        for batch in self.batches:
+            columns = [self.columns[copy] for copy in batch.rows]
+            resume = runner.Resume(layer, self.streams[layer].stream[0, batch.frame.positions])
+            with tapped(model, {name: partial(self._patched, batch.nodes, columns, self.donors[name])}):
+                hidden = runner.forward(model, batch, resume=resume)[batch.last]
+            changes[columns] = array(self.task.values([self.row] * len(columns), hidden)) - self.baseline
+        return changes
+
+    def _patched(self, paths: list[Tensor], columns: list[int], donor: Tensor, value: Tensor, frame: Frame) -> Tensor:
+        changed = value.flatten(0, 1).clone(memory_format=torch.contiguous_format)
+        for path, column in zip(paths, columns, strict=True):  # a path lacks the cached tokens, so count from the end
+            if self.kind == sites.HEADS:
+                changed[path, column] = donor[-len(path) :, column]
+            else:
+                changed[path[column - len(donor)]] = donor[column]
+        return changed

@@ -1,0 +1,68 @@
+"""Adding a direction to activations, or removing one."""
+
+import math
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.core.hooks import edited
+from workbench.core.metrics import check_model
+from workbench.core.model import Model, site_list
+from workbench.core.positions import Frame, Positions
+from workbench.errors import WorkbenchError
+
+
+def steer(
+    model: Model, sites: str | Iterable[str], direction: Any, *, strength: float = 1.0, positions: Positions = "all"
+) -> AbstractContextManager[None]:
+    """Add `strength` × `direction` at some sites for one block. The direction keeps its length.
+
+    with wb.steer(model, "blocks.9.hook_resid_post", happy.mean(0) - sad.mean(0), strength=2):
+        wb.generate(model, "Today I feel")
+    """
+    check_model(model)
+    if not math.isfinite(strength):
+        raise WorkbenchError(f"strength must be a finite number, not {strength}.")
+    vector = _vector(direction) * strength
+
+    def add(value: Tensor, frame: Frame) -> Tensor:
+        return value + _fitted(vector, value).to(value.dtype)
+
+    return edited(model, dict.fromkeys(site_list([sites]), add), positions)
+
+
+def project_out(
+    model: Model, sites: str | Iterable[str], direction: Any, *, positions: Positions = "all"
+) -> AbstractContextManager[None]:
+    """Remove the component along `direction` at some sites for one block."""
+    check_model(model)
+    vector = _vector(direction)
+    if not vector.any():
+        raise WorkbenchError("The direction is all zeros, so there is nothing to project out. Give another.")
+    unit = vector / vector.norm()
+
+    def remove(value: Tensor, frame: Frame) -> Tensor:
+        along = _fitted(unit, value)
+        return value - (value.float() * along).sum(tuple(range(-along.ndim, 0)), keepdim=True) * along
+
+    return edited(model, dict.fromkeys(site_list([sites]), remove), positions)
+
+
+def _vector(direction: Any) -> Tensor:
+    try:
+        vector = torch.as_tensor(direction).float()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise WorkbenchError(f"The direction must be a tensor or an array, not {direction!r:.80}.") from error
+    if not vector.isfinite().all():
+        raise WorkbenchError("The direction holds NaN or infinity. Give finite numbers.")
+    return vector
+
+
+def _fitted(vector: Tensor, value: Tensor) -> Tensor:
+    shape = value.shape[2:] or value.shape[-1:]
+    if vector.squeeze().shape != torch.Size(size for size in shape if size > 1):
+        raise WorkbenchError(f"The direction has shape {tuple(vector.shape)}, but this site needs {tuple(shape)}.")
+    return vector.reshape(shape).to(value.device)

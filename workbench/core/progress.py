@@ -1,0 +1,15 @@
+"""Progress on standard error, for work that lasts. TQDM_DISABLE=1 in the environment hides it."""
+
+import sys
+
+from tqdm import tqdm
+
+
+def progress(label: str, total: int, unit: str = "case") -> tqdm:
+    live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    pause = 2 if live else 30  # a log gets a line now and then
+    return tqdm(desc=label, total=total, unit=unit, delay=pause, mininterval=0.2 if live else pause, leave=False)
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)

@@ -1,0 +1,124 @@
+"""What `model.record` collects."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from workbench.core.hooks import tapped, token_mask
+from workbench.core.positions import Frame, Positions, Selection
+from workbench.errors import WorkbenchError, nearest
+
+if TYPE_CHECKING:
+    from workbench.core.model import Model
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """One forward pass at one site."""
+
+    value: Tensor  # the whole activation if `chosen` is None or gradients are wanted, else only the chosen tokens
+    frame: Frame
+    chosen: Tensor | None
+
+
+class Recording(Mapping[str, Tensor]):
+    """Activations of the model's latest call, by site, as [batch, position, ...].
+
+    The steps of a generation are joined along the position axis. Where rows hold different numbers of chosen tokens,
+    NaN fills the gaps.
+    """
+
+    def __init__(self, names: Sequence[str], selection: Selection, grad: bool) -> None:
+        self._pieces: dict[str, list[_Piece]] = {name: [] for name in names}
+        self._selection, self._grad = selection, grad
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._pieces:
+            raise KeyError(f"{name!r} was not recorded.{nearest(str(name), self._pieces)}")
+        return self._join(name, [piece.value for piece in self._fired(name)])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pieces)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __repr__(self) -> str:
+        shapes = {name: tuple(self[name].shape) if pieces else None for name, pieces in self._pieces.items()}
+        return f"Recording({shapes})"
+
+    def gradients(self, metric: Tensor) -> dict[str, Tensor]:
+        """The gradient of a scalar at each site, shaped like the recording. The weights' `.grad` is left alone."""
+        if not self._grad or not metric.requires_grad or metric.numel() != 1:
+            raise WorkbenchError("Record with grad=True, and pass one number computed from that call of model.hf.")
+        values = [piece.value for name in self for piece in self._fired(name)]
+        grads = iter(torch.autograd.grad(metric, values, retain_graph=True, materialize_grads=True))
+        return {name: self._join(name, [next(grads) for _ in pieces]) for name, pieces in self._pieces.items()}
+
+    def _fired(self, name: str) -> list[_Piece]:
+        if not self._pieces[name]:
+            raise WorkbenchError(f"Nothing is recorded at {name!r} yet. Run the model inside the block first.")
+        return self._pieces[name]
+
+    def _keep(self, name: str, value: Tensor, frame: Frame) -> Tensor | None:
+        whole = self._selection.everything and (frame.adds is None or value.shape[:2] != frame.ids.shape)
+        chosen = None if self._selection.everything else token_mask(name, value, frame, self._selection)
+        if frame.adds is None or whole:
+            self._pieces[name].clear()
+        if not self._grad:
+            kept = value.detach().clone() if chosen is None else value.detach()[chosen.to(value.device)]
+            self._pieces[name].append(_Piece(kept, frame, chosen))
+            return None
+        if not torch.is_grad_enabled():
+            raise WorkbenchError(
+                "grad=True needs a call of model.hf with gradients on, and generate, score and torch.no_grad turn them "
+                "off. For gradients of generated text, generate first, then run model.hf on the whole sequence."
+            )
+        value = value if value.requires_grad else value.detach().requires_grad_()
+        value.retain_grad()
+        self._pieces[name].append(_Piece(value, frame, chosen))
+        return value
+
+    def _join(self, name: str, values: list[Tensor]) -> Tensor:
+        pieces = self._pieces[name]
+        if len(pieces) == 1 and pieces[0].chosen is None:
+            return values[0]
+        rows: list[list[Tensor]] = []
+        places: list[list[int]] = []
+        lengths = []
+        for piece, value in zip(pieces, values, strict=True):
+            frame = piece.frame
+            chosen = torch.ones_like(frame.ids, dtype=torch.bool) if piece.chosen is None else piece.chosen
+            if piece.chosen is None or self._grad:
+                value = value[chosen.to(value.device)]
+            if frame.adds != "steps" or not rows:
+                rows += [[] for _ in chosen]
+                places += [[] for _ in chosen]
+                lengths.append(frame.prompt_lengths)
+            for row, tokens in enumerate(value.split(chosen.sum(1).tolist())):
+                rows[row - len(chosen)].append(tokens)
+                places[row - len(chosen)] += frame.positions[row][chosen[row]].tolist()
+        joined = [torch.cat(parts) for parts in rows]
+        if self._selection.numbers:  # in the order asked for
+            gap = values[0].new_full(joined[0].shape[1:], torch.nan)
+            targets = self._selection.targets(torch.cat(lengths)).tolist()
+            joined = [
+                torch.stack([tokens[held.index(place)] if place in held else gap for place in wanted])
+                for tokens, held, wanted in zip(joined, places, targets, strict=True)
+            ]
+        return pad_sequence(joined, batch_first=True, padding_value=torch.nan)
+
+
+@contextmanager
+def recorded(model: "Model", names: Sequence[str], positions: Positions, grad: bool) -> Iterator[Recording]:
+    selection = Selection(positions)
+    recording = Recording(names, selection, grad)
+    with tapped(model, {name: partial(recording._keep, name) for name in names}, reads=True, tokenwise=False):
+        yield recording
+    selection.check_seen()

@@ -1,0 +1,46 @@
+"""Writing files and folders whole or not at all, and never over something unasked."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+
+PathLike = str | os.PathLike[str]
+
+
+def check_writable(path: PathLike, *, overwrite: bool = False, folder: bool = False) -> Path:
+    """Fails now for a path that `writing` would fail on, so that long work need not come first."""
+    path = Path(path).expanduser()
+    if folder:
+        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+            raise WorkbenchError(f"{path} already exists. Choose a new or empty folder.")
+    elif path.is_dir():
+        raise WorkbenchError(f"{path} is a folder. Give the name of a file.")
+    elif path.exists() and not overwrite:
+        raise WorkbenchError(f"{path} already exists. Choose another name, or pass overwrite=True (--overwrite).")
+    parent = next(parent for parent in path.absolute().parents if parent.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise WorkbenchError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
+    return path
+
+
+@contextmanager
+def writing(path: PathLike, *, overwrite: bool = False, folder: bool = False) -> Iterator[Path]:
+    """A temporary path, which becomes `path` if the block ends without an error."""
+    path = check_writable(path, overwrite=overwrite, folder=folder)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".writing-", dir=path.parent))
+        try:
+            draft = scratch / (path.name or "draft")
+            yield draft
+            check_writable(path, overwrite=overwrite, folder=folder)
+            draft.replace(path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write {path}: {error}. Check the free space and the permissions.") from error

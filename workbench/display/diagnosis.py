@@ -1,0 +1,78 @@
+"""The figure of a diagnosis: the result, the search, and the check on attribution."""
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from workbench.display.figure import BLUE, GREY, ORANGE, label, named_ticks, styled
+from workbench.neurons.report import Diagnosis
+
+
+def diagnosis_figure(result: Diagnosis) -> go.Figure:
+    top = 70 + 30 * len(result.accuracy)
+    figure = make_subplots(
+        rows=2,
+        cols=2,
+        specs=[[{"colspan": 2}, None], [{}, {}]],
+        row_heights=[top, 260],
+        vertical_spacing=130 / (top + 390),
+        horizontal_spacing=0.12,
+        subplot_titles=["Held-out accuracy, with 95% intervals", "The search", "Each neuron alone, on held-out errors"],
+    )
+    _accuracy(figure, result)
+    _search(figure, result)
+    _effects(figure, result)
+    figure.update_annotations(font_size=14)
+    title = f"Zeroing {len(result.repair.neurons)} neurons: {result.verdict}, perplexity {result.perplexity_rise:+.1%}"
+    styled(figure, title, label(result.summary, 130), height=top + 600)
+    return figure.update_layout(legend={"orientation": "h", "y": -0.12}, margin={"t": 120})
+
+
+def _accuracy(figure: go.Figure, result: Diagnosis) -> None:
+    frame = result.to_frame()
+    for name, colour, shift in (("before", ORANGE, -0.15), ("after", BLUE, 0.15)):
+        spread = {"array": frame[f"{name}_high"] - frame[name], "arrayminus": frame[name] - frame[f"{name}_low"]}
+        marker = {"color": colour, "size": 9}
+        figure.add_scatter(
+            x=frame[name], y=frame.index + shift, error_x=spread, mode="markers", marker=marker, name=name
+        )
+    if rates := [control.accuracy for control in result.controls]:
+        marker = {"color": GREY, "symbol": "diamond-open", "size": 9}
+        figure.add_scatter(x=rates, y=[0.25] * len(rates), mode="markers", marker=marker, name="random neurons")
+    figure.update_xaxes(title="accuracy", tickformat=".0%", range=[-0.02, 1.02], zeroline=False, row=1, col=1)
+    figure.update_yaxes(**named_ticks(list(frame["group"])), autorange="reversed", zeroline=False, row=1, col=1)
+
+
+def _search(figure: go.Figure, result: Diagnosis) -> None:
+    kept, rejected, size = [], [], 0
+    for step in result.steps:
+        point = (size + len(step.neurons), step.accuracy)
+        if step.outcome in ("start", "accepted"):
+            kept.append(point)
+            size = point[0]
+        else:
+            rejected.append(point)
+    for points, name, mode, symbol in (
+        (kept, "accepted step", "lines+markers", "square"),
+        (rejected, "rejected step", "markers", "x"),
+    ):
+        if points:
+            x, y = np.transpose(points)
+            figure.add_scatter(
+                x=x, y=y, mode=mode, name=name, marker={"color": "#333333", "symbol": symbol}, row=2, col=1
+            )
+    figure.update_xaxes(title="neurons zeroed", row=2, col=1)
+    figure.update_yaxes(title="validation accuracy", tickformat=".0%", row=2, col=1)
+
+
+def _effects(figure: go.Figure, result: Diagnosis) -> None:
+    predicted, measured = [e.predicted for e in result.effects], [e.measured for e in result.effects]
+    ends = [min([0, *predicted, *measured]), max([0.01, *predicted, *measured])]
+    line = {"color": GREY, "dash": "dot"}
+    figure.add_scatter(x=ends, y=ends, mode="lines", line=line, name="perfect prediction", row=2, col=2)
+    names = [str(effect.neuron) for effect in result.effects]
+    figure.add_scatter(
+        x=predicted, y=measured, text=names, mode="markers", marker_color=BLUE, showlegend=False, row=2, col=2
+    )
+    figure.update_xaxes(title="predicted change in margin", row=2, col=2)
+    figure.update_yaxes(title="measured change", row=2, col=2)

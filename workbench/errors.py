@@ -1,0 +1,25 @@
+"""The one exception that means "fix your input", and helpers that word it."""
+
+import difflib
+from collections.abc import Collection, Iterable
+from numbers import Integral
+
+
+class WorkbenchError(ValueError):
+    """A mistake that the caller can correct. The message names the cause and the fix."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known name, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise WorkbenchError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise WorkbenchError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""What users bring: cases and text. Nothing here imports torch."""

@@ -1,0 +1,72 @@
+"""Splitting cases so that nothing related stands on both sides."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from workbench.errors import WorkbenchError
+from workbench.inputs.cases import Case, prompt_key, prompt_text
+from workbench.inputs.reading import Cases, read_cases
+
+MIN_CLUSTERS = 3  # in each split; an interval from fewer says nothing
+
+
+class Split(NamedTuple):
+    search: list[Case]
+    validation: list[Case]
+    held_out: list[Case]
+
+
+def clusters(cases: Sequence[Case]) -> list[list[int]]:
+    """Rows that belong together: they share a `related` value or a prompt, or one is the other's counterfactual."""
+    keys = [prompt_key(case.prompt) for case in cases]
+    linked = DisjointSet(keys)
+    prompts = set(keys)
+    first: dict[str, str] = {}
+    for key, case in zip(keys, cases, strict=True):
+        if case.related is not None:
+            linked.merge(key, first.setdefault(case.related, key))
+        if case.counterfactual is not None and prompt_key(case.counterfactual) in prompts:
+            linked.merge(key, prompt_key(case.counterfactual))
+    rows: dict[str, list[int]] = {}
+    for row, key in enumerate(keys):
+        rows.setdefault(linked[key], []).append(row)
+    return list(rows.values())
+
+
+def split_cases(cases: Cases, *, shares: Sequence[float] = (0.4, 0.2, 0.4), seed: int = 0) -> Split:
+    """Search, validation and held-out cases in about the given shares, with the groups spread evenly."""
+    cases = read_cases(cases)
+    if len(shares) != 3 or not all(share > 0 for share in shares) or abs(sum(shares) - 1) > 1e-6:
+        raise WorkbenchError(f"shares must be three positive numbers that sum to 1, not {shares!r}.")
+    units = clusters(cases)
+    random.Random(seed).shuffle(units)
+    units.sort(key=lambda rows: sorted({cases[row].group or "" for row in rows}))
+    # Dealing in group order, always to the split that is furthest behind its share, stratifies the splits.
+    parts: list[list[int]] = [[], [], []]
+    counts = [0, 0, 0]
+    for rows in units:
+        behind = min(range(3), key=lambda part: (len(parts[part]) + len(rows) / 2) / shares[part])
+        parts[behind] += rows
+        counts[behind] += 1
+    if min(counts) < MIN_CLUSTERS:
+        raise WorkbenchError(
+            f"Too few cases to split: {len(cases)} cases form {len(units)} unrelated sets, which gives {counts[0]} to "
+            f"search, {counts[1]} to validation and {counts[2]} to held-out. Each needs at least {MIN_CLUSTERS}. "
+            "Add unrelated cases; a few hundred give useful intervals."
+        )
+    return Split(*([cases[row] for row in sorted(rows)] for rows in parts))
+
+
+def check_apart(split: Split) -> None:
+    """For a split that a user has edited."""
+    cases = [case for part in split for case in part]
+    parts = [name for name, part in split._asdict().items() for _ in part]
+    for rows in clusters(cases):
+        if len(found := sorted({parts[row] for row in rows})) > 1:
+            raise WorkbenchError(
+                f"The prompt {prompt_text(cases[rows[0]].prompt)!r:.80} or a related one stands in both {found[0]} and "
+                f"{found[1]}, which would flatter the repair. Keep related cases in one split."
+            )

@@ -1,0 +1,69 @@
+"""Ordinary text, as a list of passages."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench.errors import WorkbenchError
+from workbench.inputs.files import data_path, json_records, read_file
+
+Text = str | os.PathLike[str] | Iterable[Any]
+
+_RECORDS = (".jsonl", ".json", ".ndjson")
+_IN_FOLDERS = (".txt", ".md", ".jsonl")
+_FILE_NAME = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|csv)|(\.{0,2}|~)/\S+", re.IGNORECASE)
+
+
+def read_text(source: Text | None = None) -> list[str]:
+    """Passages from a string, a file, a folder, a list of strings, or a data set with a "text" column.
+
+    With no source, the starter corpus. A string that names a file or folder is read from there; to use such a string
+    as the text itself, put it in a list.
+    """
+    passages = [text for text in _passages(data_path("corpus.jsonl") if source is None else source) if text.strip()]
+    if not passages:
+        raise WorkbenchError(
+            f"The text is empty. Give a string, a file, or a folder of {', '.join(_IN_FOLDERS)} files."
+        )
+    return passages
+
+
+def _passages(source: Any) -> Iterator[str]:
+    if isinstance(source, str) and not _names_a_path(source):
+        yield source
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        if path.is_dir():
+            for file in sorted(path.rglob("*")):
+                hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+                if file.suffix.lower() in _IN_FOLDERS and file.is_file() and not hidden:
+                    yield from _passages(file)
+        elif path.suffix.lower() in _RECORDS:
+            yield from (_text_of(record, where) for where, record in json_records(path))
+        else:
+            yield read_file(path)
+    elif isinstance(source, pd.DataFrame):
+        yield from _passages(source.to_dict("records"))
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping | bytes):
+        yield from (_text_of(record, f"Passage {number}") for number, record in enumerate(source, 1))
+    else:
+        raise WorkbenchError(
+            f"Cannot read text from a {type(source).__name__}. Give a string, a path, a list of strings, "
+            "or one split of a data set."
+        )
+
+
+def _names_a_path(text: str) -> bool:
+    """A missing "notes.txt" counts too: it should fail, not be scored as nine characters of text."""
+    return bool(_FILE_NAME.fullmatch(text)) or os.path.exists(text)  # noqa: PTH110 (Path.exists raises on long text)
+
+
+def _text_of(record: Any, where: str) -> str:
+    text = record.get("text") if isinstance(record, Mapping) else record
+    if not isinstance(text, str):
+        raise WorkbenchError(f"{where} must be a string or have a 'text' field, but is {record!r:.80}.")
+    return text
