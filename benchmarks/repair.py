@@ -108,7 +108,7 @@ def main() -> None:
                 args.out / f"{task}-{seed}.json", partial(true_labels, task, split, args.text, seed)
             ) | remembered(args.out / f"{task}-{seed}-shuffled.json", partial(shuffled_labels, task, split, seed))
         frame = pd.DataFrame.from_dict(runs, orient="index")
-        frame.loc["mean"] = frame.mean(numeric_only=True)
+        frame = pd.concat([frame, frame.mean(numeric_only=True).to_frame("mean").T])
         print(f"\n{task}, {MODELS[task]}\n{frame.round(1).T.fillna('').to_string()}", flush=True)
 
 

@@ -34,10 +34,11 @@ def read(tmp_path, name, content, **options):
         ("titled.csv", "My cases\n\n" + CSV.replace("prompt,correct", " Prompt ,CORRECT") + ",,,\n\n"),
         ("semicolons.csv", 'prompt;correct;wrong;group\n Café, or ;9.10;9.9;a\n"Two\nlines";NA;007\n'),
         ("tabs.tsv", 'prompt\tcorrect\twrong\tgroup\n Café, or \t9.10\t9.9\ta\n"Two\nlines"\tNA\t007\t\n'),
+        ("spaced.csv", 'correct, wrong, prompt, group\n9.10, 9.9, " Café, or ", a\nNA, 007, "Two\nlines"\n'),
         ("list.json", f"[{','.join(ROWS)}]"),
         ("lines.jsonl", "\n\n".join(ROWS)),
     ],
-    ids=lambda value: value if str(value)[-5:].count(".") and len(value) < 20 else "",
+    ids=lambda value: str(value)[:14],
 )
 def test_every_form_reads_the_same(tmp_path, name, content):
     assert read(tmp_path, name, content) == EXPECTED

@@ -1,6 +1,8 @@
 """The `workbench` command. Heavy imports wait until a command runs, so that --help is quick."""
 
+import io
 import json
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -38,6 +40,8 @@ def main() -> None:
     MODEL is a Hugging Face id or a folder. CASES is a CSV, TSV, JSON or JSON Lines file with the columns prompt,
     correct and wrong.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a character that the console lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _shared_options(command: Callable[..., None]) -> Callable[..., None]:

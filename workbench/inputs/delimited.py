@@ -21,7 +21,9 @@ def delimited_records(path: Path, required: Collection[str]) -> Iterator[tuple[s
     """(place, [(column, cell), ...]) for each row under the header, which is the row that names `required`."""
     text = read_file(path)
     delimiter, header_row = _find_header(text, required, path.name)
-    rows = _rows(text, delimiter, path.name)
+    _, header = next(islice(_rows(text, delimiter, path.name), header_row, None))
+    # In a file whose header reads "prompt, correct, wrong", that space belongs to the separator.
+    rows = _rows(text, delimiter, path.name, spaced=all(name.startswith(" ") for name in header[1:]))
     _, header = next(islice(rows, header_row, None))
     named = max(column for column, name in enumerate(header) if name.strip()) + 1
     for where, cells in rows:
@@ -34,8 +36,8 @@ def delimited_records(path: Path, required: Collection[str]) -> Iterator[tuple[s
         yield where, list(zip(header, cells + [""] * len(header), strict=False))
 
 
-def _rows(text: str, delimiter: str, name: str) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+def _rows(text: str, delimiter: str, name: str, spaced: bool = False) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     number = 0
     try:
         for number, cells in enumerate(reader, 1):
