@@ -44,7 +44,7 @@ def true_labels(task: str, split: Split, text: Path | None, seed: int) -> dict[s
     model = load(MODELS[task])
     found = wb.diagnose(model, split, seed=seed)
     print(found, flush=True)
-    overall, *groups = found.accuracy
+    overall, groups = found.overall, found.by_group.values()
     row = {
         "verdict": found.verdict,
         "held-out cases": overall.cases,
@@ -84,7 +84,7 @@ def shuffled_labels(task: str, split: Split, seed: int) -> dict[str, Any]:
         unchecked = wb.score(model, split.held_out, top=False).accuracy
     return {
         "shuffled: neurons kept": len(found.repair.neurons),
-        "shuffled: after %": 100 * found.accuracy[0].after.value,
+        "shuffled: after %": 100 * found.overall.after.value,
         "shuffled, without the last check %": 100 * unchecked,
     }
 

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from workbench.inputs.cases import chat as chat
     from workbench.inputs.decimals import decimal_cases as decimal_cases
     from workbench.inputs.reading import read_cases as read_cases
+    from workbench.inputs.splits import Split as Split
     from workbench.inputs.splits import split_cases as split_cases
     from workbench.neurons.diagnosis import diagnose as diagnose
     from workbench.neurons.repair import Repair as Repair
@@ -62,7 +63,7 @@ _MODULES = {
     "inputs.cases": ["Case", "chat"],
     "inputs.decimals": ["decimal_cases"],
     "inputs.reading": ["read_cases"],
-    "inputs.splits": ["split_cases"],
+    "inputs.splits": ["Split", "split_cases"],
     "neurons.diagnosis": ["diagnose"],
     "neurons.repair": ["Repair"],
     "neurons.report": ["Diagnosis"],

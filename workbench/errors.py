@@ -1,8 +1,9 @@
 """The one exception that means "fix your input", and helpers that word it."""
 
 import difflib
+import math
 from collections.abc import Collection, Iterable
-from numbers import Integral
+from numbers import Integral, Real
 
 
 class WorkbenchError(ValueError):
@@ -20,6 +21,17 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise WorkbenchError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def check_count(name: str, value: object, minimum: int = 1) -> None:
+def check_count(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise WorkbenchError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def check_seed(seed: object) -> int:
+    return check_count("seed", seed, 0)
+
+
+def check_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise WorkbenchError(f"{name} needs a finite number, not {value!r}.")
+    return float(value)

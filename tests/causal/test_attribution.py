@@ -91,6 +91,11 @@ def test_a_users_metric(llama):
         wb.attribute(llama, CASES, metric=lambda logits, case: logits[0].item())
 
 
+def test_relp_leaves_a_users_metric_alone(llama):
+    ways = (lambda x, case: torch.nn.functional.softmax(x, 0)[7] * 100, lambda x, case: x.softmax(0)[7] * 100)
+    close(*(wb.attribute(llama, CASES, method="relp", freeze_attention=True, metric=way).scores for way in ways))
+
+
 def test_top_ranks_by_size_or_by_sign(llama):
     attribution = wb.attribute(llama, CASES, layers=[0, 2])
     everything = [attribution[neuron] for neuron in attribution.top(1000)]

@@ -62,6 +62,36 @@ def test_effects_equal_one_ablation_at_a_time(model, options):
             close(found.baseline + changes, tiny.margins(model, cases))
 
 
+def test_the_last_position_of_a_case_is_the_one_that_predicts_its_answer(llama):
+    case, last_layer = CASES[3], [[wb.Neuron(2, index) for index in range(48)]]  # its answers share " 9."
+    everywhere = wb.effects(llama, case, last_layer).changes
+    far(everywhere, 0)
+    close(wb.effects(llama, case, last_layer, positions=-1).changes, everywhere)
+    close(wb.effects(llama, case, last_layer, positions="generated").changes, everywhere)
+    close(wb.effects(llama, case, last_layer, positions="prompt").changes, [[0.0]])
+
+
+def test_resampling_draws_afresh_for_each_prompt_and_ignores_the_cache(llama):
+    unit = wb.Neuron(0, 5)
+    block = wb.ablate(llama, unit, mode="resample")  # and a block can be entered again
+    with block:
+        drawn = wb.activations(llama, [f"The number {n} is" for n in range(100, 200)], unit.site)[unit.site]
+    assert len(drawn[:, unit.index].unique()) > 80
+    with block, llama.record(unit.site) as steps:
+        ids = llama.hf.generate(llama.tokenize("The keys"), max_new_tokens=5, min_new_tokens=5)
+    with block, llama.record(unit.site) as at_once:
+        llama.hf(ids[:, :-1])
+    close(steps[unit.site], at_once[unit.site])
+
+
+def test_the_mean_uses_all_of_a_long_reference(llama):
+    texts, margins = ["7" * 9000, "so " * 5000], []
+    for reference in (texts, texts[::-1]):
+        with wb.ablate(llama, UNITS, mode="mean", reference=reference):
+            margins.append(tiny.margins(llama))
+    close(*margins)
+
+
 def test_effects_inside_an_edit_of_the_stream(llama):
     with wb.steer(llama, "blocks.2.hook_resid_pre", torch.arange(32) / 10):
         found = wb.effects(llama, CASES, [UNITS[1]])
@@ -78,6 +108,7 @@ def test_effects_inside_an_edit_of_the_stream(llama):
         (wb.Head(0, 4), {}, "heads 0 to 3"),
         ([(0, 1)], {}, r"Give wb\.Neuron"),
         (UNITS, {"mode": "scale"}, "needs a finite number"),
+        (UNITS, {"mode": "mean", "reference": "cases.csv"}, "is a table"),
         (UNITS, {"value": 2}, "takes no value"),
         (UNITS, {"mode": "drop"}, "mode must be one of"),
     ],

@@ -42,6 +42,9 @@ def test_diagnose_saves_bakes_and_draws(tmp_path):
     assert run("score model cases.csv --column correct=wrong --column wrong=correct --repair r.json").stdout.startswith(
         "0.0%"
     )
+    saved = (tmp_path / "r.json").read_text()
+    assert "no repair" in run("diagnose fixed cases.csv --save r.json --overwrite --bake again").stderr
+    assert (tmp_path / "r.json").read_text() == saved and not (tmp_path / "again").exists()
     page = (tmp_path / "f.html").read_text(encoding="utf-8")
     assert len(page) > 1e6 and not re.search(r"<script[^>]* src=", page[:5000])  # plotly is inside it
 
@@ -56,6 +59,7 @@ def test_diagnose_saves_bakes_and_draws(tmp_path):
         ("score model cases.csv --figure f.png", "f.html"),
         ("score model cases.csv --repair cases.csv", "not valid JSON"),
         ("diagnose ./absent cases.csv --save cases.csv", "already exists"),  # before the model is touched
+        ("diagnose ./absent cases.csv --save cases.csv --overwrite", "is an input"),
         ("diagnose ./absent cases.csv --bake model", "already exists"),
         ("diagnose ./absent cases.csv --bake new --save new/r.json", "inside the other"),
         ("diagnose ./absent cases.csv --column related=group", "Too few cases"),

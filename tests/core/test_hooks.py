@@ -165,6 +165,45 @@ def test_positions_ignore_padding(llama, side):
         close(together[POST][row], alone[POST][0, [-1, 0]])
 
 
+@pytest.mark.parametrize(
+    "options", [{"cache_implementation": "static"}, {"prefill_chunk_size": 3}, {"use_cache": False}]
+)
+@pytest.mark.parametrize("positions", [0, -1, "prompt", "generated"])
+def test_positions_hold_in_other_ways_of_generating_a_padded_batch(llama, options, positions):
+    batch = llama.tokenizer(["The keys to the cabinet", "One"], padding=True, padding_side="left", return_tensors="pt")
+    found = []
+    for extra in ({}, options):
+        with (
+            llama.edit(POST, lambda x: x + 1, positions=positions),
+            llama.record(STREAM, positions="generated") as seen,
+        ):
+            llama.hf.generate(**batch, max_new_tokens=3, min_new_tokens=3, **extra)
+        found.append(seen[STREAM])
+    close(*found)
+
+
+def test_two_suffixes_on_one_cached_prefix_are_two_prompts(llama):
+    with torch.no_grad():
+        cache, found = llama.hf(IDS[:, :3], use_cache=True).past_key_values, []
+    with torch.no_grad(), llama.edit(POST, lambda x: x + 1, positions=-1):
+        for end in (5, 8):
+            found.append(logits(llama, IDS[:, 3:end], past_key_values=copy.deepcopy(cache)))
+        close(found[1], logits(llama, IDS)[:, 3:])
+
+
+def test_drafted_generation_is_refused_and_blocks_may_end_in_any_order(llama):
+    first, second = llama.record(POST), llama.record("lm_head")
+    first.__enter__()
+    seen = second.__enter__()
+    with pytest.raises(wb.WorkbenchError, match="drafted"):
+        llama.hf.generate(IDS, prompt_lookup_num_tokens=2, max_new_tokens=3)
+    llama.hf.generate(IDS, max_new_tokens=3)
+    assert seen["lm_head"].shape[-1] == tiny.VOCABULARY
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+    assert not tiny.leftovers(llama)
+
+
 def test_each_generation_in_a_block_has_its_own_prompt(llama):
     with llama.record(POST, positions="generated") as seen:
         for ids, new in ((IDS, 3), (IDS[:, :3], 5)):
@@ -174,8 +213,10 @@ def test_each_generation_in_a_block_has_its_own_prompt(llama):
 
 def test_recording_around_score_gives_a_row_for_each_case(llama):
     cases = CASES * 12  # several batches
-    with llama.record(POST, positions=-1) as seen:
+    with llama.record(POST, positions=-1) as seen, llama.record(POST) as everything:
         wb.score(llama, cases)
+    lengths = [tiny.fork(llama, case)[0].shape[1] for case in cases]
+    assert everything[POST].isfinite().all(-1).sum(1).tolist() == lengths
     close(seen[POST][:, 0], wb.activations(llama, cases, POST, position=-1)[POST])
 
 

@@ -10,6 +10,7 @@ from tiny import CASES, close
 
 import workbench as wb
 from workbench.core import fastpath, packing, runner
+from workbench.core.positions import shadowed
 from workbench.core.tokens import Tokens
 
 BRANCHES = st.lists(st.lists(st.integers(3, 5), min_size=1, max_size=9), min_size=2, max_size=7)
@@ -111,15 +112,22 @@ def test_a_long_batch_mate_does_not_change_rope(name, rope, packs):
             close(line, tiny.logits(fresh(), torch.tensor([sequences[row].ids]))[0, -1])
 
 
-def test_resuming_at_any_layer_is_exact(model):
+def test_resuming_at_any_layer_is_exact_and_skips_earlier_ones(model):
     (batch,) = runner.batches(model, sequences_of([[3, 4, 5], [4, 4]], 9))
     with runner.keeping_streams(model, range(3)) as streams:
         whole = runner.forward(model, batch)
-    for layer in range(3):
-        ran = []
-        with model.anatomy.down[0].register_forward_hook(lambda *_, ran=ran: ran.append(1)):
+    close(runner.forward(model, batch, resume=streams[0]), whole, 0)
+    with shadowed(model.anatomy.down[0], "forward", None):  # running the first block would now fail
+        for layer in (1, 2):
             close(runner.forward(model, batch, resume=streams[layer]), whole, 0)
-        assert bool(ran) == (layer == 0)
+
+
+def test_a_recording_of_earlier_layers_is_not_skipped(llama):
+    with llama.record("blocks.0.hook_resid_post") as resumed:
+        wb.effects(llama, CASES, [wb.Neuron(2, 0)])
+    with llama.record("blocks.0.hook_resid_post") as plain:
+        wb.score(llama, CASES)
+    close(resumed["blocks.0.hook_resid_post"], plain["blocks.0.hook_resid_post"])
 
 
 def test_stopping_skips_later_blocks_unless_they_have_hooks(llama, monkeypatch):

@@ -86,6 +86,19 @@ def test_generation_is_stock_greedy_and_sampling_is_seeded(model):
     assert samples[0] == samples[1] != samples[2]
 
 
+def test_generation_ignores_the_checkpoints_settings(llama):
+    expected = wb.generate(llama, "The keys", max_new_tokens=8)
+    settings = llama.hf.generation_config
+    settings.update(do_sample=True, suppress_tokens=list(range(3, 450)), return_dict_in_generate=True)
+    assert wb.generate(llama, "The keys", max_new_tokens=8) == expected
+    assert llama.hf.generation_config is settings
+
+
+def test_bfloat16_margins_do_not_depend_on_top():
+    model = wb.load(tiny.stock().bfloat16(), tiny.tokenizer())
+    close(wb.score(model, CASES).margins, wb.score(model, CASES, top=False).margins, 0)
+
+
 def test_generation_must_fit_the_context(llama):
     with pytest.raises(wb.WorkbenchError, match="needs 300 more"):
         wb.generate(llama, "The", max_new_tokens=300)

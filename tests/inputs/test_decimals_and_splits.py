@@ -59,3 +59,8 @@ def test_equal_prompts_and_counterfactuals_stay_together():
 def test_too_few_cases_to_split():
     with pytest.raises(wb.WorkbenchError, match="Too few cases to split: 100 cases form 4 unrelated sets"):
         wb.split_cases([wb.Case(str(n), "a", "b", related=n % 4) for n in range(100)])
+
+
+def test_the_seed_decides_where_small_groups_go():
+    cases = [wb.Case(str(n), "a", "b", group=n) for n in range(30)]
+    assert wb.split_cases(cases, seed=0).held_out != wb.split_cases(cases, seed=1).held_out

@@ -24,16 +24,19 @@ def faulty():
 def test_a_planted_fault_is_found_and_nothing_else(faulty):
     found = wb.diagnose(faulty, planted.cases(), **QUICK)
     assert (found.verdict, found.repair.neurons) == ("repaired", [CULPRIT])
-    rates = {entry.group: (entry.before.value, entry.after.value) for entry in found.accuracy}
+    rates = {
+        entry.group: (entry.before.value, entry.after.value) for entry in (found.overall, *found.by_group.values())
+    }
     assert rates == {"all": (0.5, 1), "equals": (1, 1), "plus": (0, 1)}
     assert [control.accuracy for control in found.controls] == [0.5] * 5
     twin = tiny.scaled_weights(faulty, [CULPRIT], 0)
     spaced = [replace(c, correct=" " + c.correct, wrong=" " + c.wrong) for c in found.split.held_out]
     before, after = tiny.margins(faulty, spaced), tiny.margins(twin, spaced)
     close(found.margins_after, after)
-    (effect,) = found.effects
+    (effect,) = found.neuron_effects
     close(effect.measured, (after - before)[before <= 0].mean())
     assert effect.predicted > 0
+    assert found.repair.evidence == found.summary
     assert not tiny.leftovers(faulty)
 
 
@@ -42,7 +45,7 @@ def test_held_out_cases_cannot_steer_the_search(faulty):
     inverted = [replace(case, correct=case.wrong, wrong=case.correct) for case in split.held_out]
     one, other = (wb.diagnose(faulty, s, **QUICK) for s in (split, split._replace(held_out=inverted)))
     assert one.steps == other.steps
-    assert other.verdict == "not generalised"
+    assert other.verdict == "worse"
     with pytest.raises(wb.WorkbenchError, match="stands in both"):
         wb.diagnose(faulty, split._replace(held_out=split.search))
 
@@ -68,7 +71,7 @@ def test_random_labels_are_never_called_repaired(llama):
         rng = random.Random(seed)
         cases = [wb.Case(f"Item {rng.random()}", *rng.sample(["a", "the"], 2)) for _ in range(100)]
         found = wb.diagnose(llama, cases, max_perplexity_rise=1, controls=1, seed=seed, **QUICK)
-        assert found.verdict in ("nothing found", "not generalised", "flipped")
+        assert found.verdict in ("nothing found", "not generalised", "flipped", "worse")
 
 
 def test_it_runs_on_every_family_and_reports_what_the_repair_does(model):

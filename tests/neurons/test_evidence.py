@@ -43,10 +43,22 @@ ALL = np.ones(200)
         (-ODD, [0.5], 0.0, "flipped"),
         (np.where(np.arange(200) < 140, -ODD, ALL), [0.5], 0.0, "flipped"),  # although accuracy rose
         (np.where(np.arange(200) < 8, ALL, ODD), [0.5], 0.0, "not generalised"),
+        (np.where(np.arange(200) < 96, -ODD, ALL), [0.5], 0.0, "partial"),  # one group ends at 52%
+        (np.where(np.arange(200) // 2 % 2, ODD, -ODD), [0.5], 0.0, "not generalised"),  # a coin toss
+        (-ALL, [0.5], 0.0, "worse"),
         (ALL, [0.5, 1.0], 0.0, "unspecific"),
         (ALL, [0.5], 0.03, "harmful"),
     ],
 )
 def test_verdicts(groups, after, controls, rise, verdict):
     cases = cases_in(200, groups=groups)
-    assert judge(cases, ODD, after, accuracies(cases, ODD, after, 0), controls, rise, 0.02)[0] == verdict
+    assert judge(cases, ODD, after, accuracies(cases, ODD, after, 0)[0], controls, rise, 0.02)[0] == verdict
+
+
+def test_a_fallen_group_is_named_unless_one_set_of_cases_explains_it():
+    cases, after = cases_in(200, groups=True), np.where(np.arange(200) < 30, -ODD, ALL)
+    overall = accuracies(cases, ODD, after, 0)[0]
+    assert "'1' fell from 100% to 85%" in judge(cases, ODD, after, overall, [], 0, 0.02)[1]
+    cases += [wb.Case(f"odd {n}", "a", "b", group="few", related="one") for n in range(5)]
+    verdict, summary = judge(cases, np.r_[ODD, [1] * 5], np.r_[ALL, [-1] * 5], overall, [], 0, 0.02)
+    assert verdict == "repaired" and "fell" not in summary

@@ -1,9 +1,8 @@
 """Replacing the activations of chosen neurons and heads."""
 
-import math
+import random
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from numbers import Real
 from typing import Any, Literal
 
 import torch
@@ -15,17 +14,16 @@ from workbench.core.hooks import Tap, edited
 from workbench.core.metrics import Task, check_model
 from workbench.core.model import Model
 from workbench.core.perplexity import first_tokens
-from workbench.core.positions import Frame, Positions
+from workbench.core.positions import Frame, Positions, scrambled
 from workbench.core.tokens import Tokens
-from workbench.errors import WorkbenchError, check_choice
+from workbench.errors import WorkbenchError, check_choice, check_number, check_seed
 from workbench.inputs.cases import Case
 from workbench.inputs.text import Text, read_text
 
 Mode = Literal["zero", "mean", "resample", "scale", "set"]
 MODES = ("zero", "mean", "resample", "scale", "set")
 
-_REFERENCE_TOKENS = 8192
-_PRIME = 2_147_483_647
+_DONOR_TOKENS = 8192  # resampling keeps this many in memory
 
 
 def ablate(
@@ -60,13 +58,12 @@ class Ablation:
     ) -> None:
         check_choice("mode", mode, MODES)
         if mode in ("scale", "set"):
-            if not isinstance(value, Real) or not math.isfinite(value):
-                raise WorkbenchError(f"mode={mode!r} needs a finite number as value=, not {value!r}.")
+            check_number(f"With mode={mode!r}, value", value)
         elif value is not None:
             raise WorkbenchError(f"mode={mode!r} takes no value. Use mode='scale' or mode='set'.")
         if reference is not None and mode not in ("mean", "resample"):
             raise WorkbenchError(f"mode={mode!r} takes no reference. Use mode='mean' or mode='resample'.")
-        self._mode, self._value, self._seed = mode, float(value or 0), seed
+        self._mode, self._value, self._seed = mode, float(value or 0), check_seed(seed)
         self._indexes = by_site(units)
         self._donors: dict[str, Tensor] = {}  # [token, unit, ...]; the mean is a single token
         names = list(self._indexes)
@@ -75,7 +72,10 @@ class Ablation:
             self._donors = {name: mean[self._indexes[name]][None] for name, mean in means.items()}
         elif mode == "resample" and names:
             parts: dict[str, list[Tensor]] = {name: [] for name in names}
-            for name, tokens in token_activations(model, _reference(model, reference), names):
+            passages = _reference(model, reference)
+            random.Random(self._seed).shuffle(passages)
+            passages = first_tokens((passage for passage in passages if len(passage.ids) > 1), _DONOR_TOKENS)
+            for name, tokens in token_activations(model, passages, names):
                 parts[name].append(tokens[:, self._indexes[name]].cpu())
             self._donors = {name: torch.cat(tokens) for name, tokens in parts.items()}
 
@@ -89,7 +89,9 @@ class Ablation:
 
         def replace(value: Tensor, frame: Frame) -> Tensor:
             changed = value.clone()
-            changed[:, :, indexes] = donors[_draw(frame, self._seed) % len(donors)].to(value)
+            # Unlike a random stream, a hash of the text so far does not depend on batching.
+            draws = scrambled(frame.digests + self._seed % 2**62) % len(donors)
+            changed[:, :, indexes] = donors[draws].to(value)
             return changed
 
         return replace
@@ -106,16 +108,7 @@ def affine(indexes: list[int], scale: float | list[float], offset: float | list[
     return change
 
 
-def _draw(frame: Frame, seed: int) -> Tensor:
-    """A hash of each token, its position and the seed. Unlike a random stream, it does not depend on batching."""
-    state = torch.full_like(frame.ids, seed % _PRIME)
-    for part in (frame.ids, frame.positions + 1, 0):
-        state = (state * 48_271 + part + 1) % _PRIME
-        state = (state * state + (state >> 7)) % _PRIME
-    return state
-
-
 def _reference(model: Model, reference: Any) -> list[Tokens]:
     if isinstance(reference, list | tuple) and reference and isinstance(reference[0], Case):
-        return first_tokens((s for s in Task(model, reference).sequences if len(s.ids) > 1), _REFERENCE_TOKENS)
-    return first_tokens(model.encoder.windows(read_text(reference), 256), _REFERENCE_TOKENS)
+        return Task(model, reference).sequences
+    return first_tokens(model.encoder.windows(read_text(reference), 256), None)

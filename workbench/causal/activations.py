@@ -1,5 +1,6 @@
 """Activations as plain tensors."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,31 +18,28 @@ from workbench.core.sites import find_site
 from workbench.core.tokens import Tokens
 from workbench.errors import WorkbenchError
 from workbench.inputs.cases import Case
+from workbench.inputs.reading import CASE_SUFFIXES
 
 
-def activations(
-    model: Model, prompts: Any, sites: str | Iterable[str], *, position: int | None = None
-) -> dict[str, Tensor]:
+def activations(model: Model, prompts: Any, sites: str | Iterable[str], *, position: int = -1) -> dict[str, Tensor]:
     """For each site, a float32 CPU tensor [case, ...] with one token's activation from each case or prompt.
 
         features = wb.activations(model, cases, "blocks.9.hook_resid_post")["blocks.9.hook_resid_post"]
 
     By default the token is the one that predicts the answer: a prompt's last, or the last that a case's two answers
-    share. `position` chooses another; negative ones count back from the end of the prompt.
+    share. `position` chooses another.
     """
     check_model(model)
     names = site_list([sites])
     sequences = _sequences(model, prompts)
     lengths = torch.tensor([len(sequence.ids) for sequence in sequences])
-    places = lengths - 1
-    if position is not None:
-        selection = Selection(position)
-        if len(selection.numbers) != 1:
-            raise WorkbenchError(f"position must be one whole number, not {position!r}. For more, use model.record.")
-        places = selection.targets(torch.tensor([sequence.prompt_length for sequence in sequences]))[:, 0]
-        if (places >= lengths).any():
-            row = int((places >= lengths).nonzero()[0])
-            raise WorkbenchError(f"Case {row + 1} has {int(lengths[row])} tokens, so it has no position {position}.")
+    selection = Selection(position)
+    if len(selection.numbers) != 1:
+        raise WorkbenchError(f"position must be one whole number, not {position!r}. For more, use model.record.")
+    places = selection.targets(lengths)[:, 0]
+    if (places >= lengths).any():
+        row = int((places >= lengths).nonzero()[0])
+        raise WorkbenchError(f"Case {row + 1} has {int(lengths[row])} tokens, so it has no position {position}.")
     found: dict[str, Tensor] = {}
     for batch, seen in sweep(model, sequences, names, cache=int(places.min())):
         nodes = torch.stack(
@@ -55,11 +53,13 @@ def activations(
 
 
 def _sequences(model: Model, prompts: Any) -> list[Tokens]:
-    """Cases in any form but a file name, or prompts: strings and lists of messages."""
+    """Cases in any form, or prompts: strings and lists of messages."""
 
     def is_messages(item: Any) -> bool:
         return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping) and "role" in item[0]
 
+    if isinstance(prompts, str) and prompts.lower().endswith(CASE_SUFFIXES) and os.path.exists(prompts):  # noqa: PTH110
+        return Task(model, prompts).sequences
     if isinstance(prompts, str | Case) or is_messages(prompts):
         prompts = [prompts]
     if isinstance(prompts, list | tuple) and prompts and all(isinstance(p, str) or is_messages(p) for p in prompts):
@@ -87,14 +87,12 @@ def sweep(
 
 
 def token_activations(model: Model, sequences: Sequence[Tokens], names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-    """(site, float32 [token, ...]) in pieces, over every token of every sequence but its first.
+    """(site, float32 [token, ...]) in pieces, over every token of every sequence but its first, if it has others.
 
     A few neurons are enormous on the first token, whatever it is, and would swamp any average.
     """
-    if all(len(sequence.ids) < 2 for sequence in sequences):
-        raise WorkbenchError("The reference is too short: a passage needs at least two tokens.")
     for batch, seen in sweep(model, sequences, names):
-        nodes = torch.cat([path[1:] for path in batch.nodes])
+        nodes = torch.cat([path[1:] if len(path) > 1 else path for path in batch.nodes])
         for name, value in seen.items():
             yield name, value[nodes].float()
 
@@ -104,5 +102,5 @@ def moments(model: Model, sequences: Sequence[Tokens], names: Sequence[str], pow
     sums: dict[str, Any] = dict.fromkeys(names, 0.0)
     for name, value in token_activations(model, sequences, names):
         sums[name] += value.pow(power).sum(0).cpu().double()
-    count = sum(len(sequence.ids) - 1 for sequence in sequences)
+    count = sum(max(len(sequence.ids) - 1, 1) for sequence in sequences)
     return {name: (total / count).float() for name, total in sums.items()}

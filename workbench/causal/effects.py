@@ -10,7 +10,7 @@ import pandas as pd
 from workbench.causal.ablation import Ablation, Mode
 from workbench.causal.units import Unit, Units, check_units
 from workbench.core import runner
-from workbench.core.hooks import Tap, edited
+from workbench.core.hooks import Tap, tapped_at
 from workbench.core.metrics import Metric, Task, array
 from workbench.core.model import Model
 from workbench.core.positions import Positions, Selection
@@ -39,7 +39,8 @@ class Effects(Result):
         return pd.DataFrame({"ablated": names, "change": self.mean, "spread": self.changes.std(1)})
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"candidates": [[str(unit) for unit in units] for units in self.candidates]}
+        named = [[{"kind": type(unit).__name__.lower(), **vars(unit)} for unit in units] for units in self.candidates]
+        return super().to_dict() | {"candidates": named}
 
     def __repr__(self) -> str:
         largest = self.to_frame().sort_values("change", key=abs, ascending=False).head(10).round(3)
@@ -89,7 +90,7 @@ def measure_edits(
             with runner.keeping_streams(model, firsts) as streams:
                 baseline[batch.rows] = array(task.run(batch))
             for row, (taps, first) in enumerate(zip(edits, firsts, strict=True)):
-                with edited(model, taps, selection):
+                with tapped_at(model, taps, selection):
                     values[row, batch.rows] = array(task.run(batch, resume=streams[first]))
                 bar.update(len(batch.rows))
     selection.check_seen()

@@ -46,15 +46,14 @@ def contributions(
     if torch.is_inference_mode_enabled():
         raise WorkbenchError("Attribution needs gradients. Call it outside torch.inference_mode(); no_grad is fine.")
     if method.name != "integrated":
-        with relp_rules(model, method.freeze_attention) if method.name == "relp" else nullcontext():
-            return _one_pass(model, batch, readout, layers)
+        return _one_pass(model, batch, readout, layers, method)
     # Each layer's neurons grow together from zero to their real values, with the layers before it left alone.
     with runner.keeping_streams(model, layers) as streams:
         values = readout(batch, runner.forward(model, batch))
     midpoints = [(step + 0.5) / method.steps for step in range(method.steps)]
     integrals = []
     for layer in layers:
-        parts = (_one_pass(model, batch, readout, [layer], share, streams[layer])[1][0] for share in midpoints)
+        parts = (_one_pass(model, batch, readout, [layer], method, share, streams[layer])[1][0] for share in midpoints)
         integrals.append(sum(parts, torch.zeros(())) / method.steps)
     return values, integrals
 
@@ -64,6 +63,7 @@ def _one_pass(
     batch: Batch,
     readout: Readout,
     layers: Sequence[int],
+    method: Method,
     share: float = 1.0,
     resume: runner.Resume | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
@@ -80,7 +80,9 @@ def _one_pass(
 
     taps = {site_name(layer, NEURONS): partial(keep, layer) for layer in layers}
     with torch.enable_grad(), tapped(model, taps, reads=True):
-        values = readout(batch, runner.forward(model, batch, grad=True, resume=resume))
+        with relp_rules(model, method.freeze_attention) if method.name == "relp" else nullcontext():
+            hidden = runner.forward(model, batch, grad=True, resume=resume)
+        values = readout(batch, hidden)  # outside the rules, which must not reach a user's metric
         grads = torch.autograd.grad(values.sum(), [used[layer] for layer in layers])
     products = [(real[layer].float() * grad.float()).flatten(0, 1) for layer, grad in zip(layers, grads, strict=True)]
     return values.detach(), products

@@ -1,6 +1,5 @@
 """Adding a direction to activations, or removing one."""
 
-import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,7 +11,7 @@ from workbench.core.hooks import edited
 from workbench.core.metrics import check_model
 from workbench.core.model import Model, site_list
 from workbench.core.positions import Frame, Positions
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, check_number
 
 
 def steer(
@@ -24,9 +23,7 @@ def steer(
         wb.generate(model, "Today I feel")
     """
     check_model(model)
-    if not math.isfinite(strength):
-        raise WorkbenchError(f"strength must be a finite number, not {strength}.")
-    vector = _vector(direction) * strength
+    vector = _vector(direction) * check_number("strength", strength)
 
     def add(value: Tensor, frame: Frame) -> Tensor:
         return value + _fitted(vector, value).to(value.dtype)

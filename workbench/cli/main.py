@@ -71,6 +71,7 @@ def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--whole", is_flag=True, help="Compare whole answers, not their first differing tokens.")
 def score(repair: Path | None, whole: bool, **shared: Any) -> None:
     """Show how often MODEL prefers the correct answer in CASES."""
+    _check_distinct([shared["figure"]], [shared["cases"], repair])
     cases = _read(shared)
     saved = wb.Repair.load(repair) if repair else None
     model = _load(shared)
@@ -82,7 +83,7 @@ def score(repair: Path | None, whole: bool, **shared: Any) -> None:
 @main.command()
 @_shared_options
 @click.option("--save", type=_PATH, help="Write the repair as JSON.")
-@click.option("--bake", type=_PATH, help="Write a repaired checkpoint into this new folder.")
+@click.option("--bake", type=_PATH, help="Write a repaired checkpoint into this new folder, if the repair holds.")
 @click.option("--max-neurons", type=click.IntRange(min=1), default=32, help="The most neurons to zero.")
 @click.option("--max-perplexity-rise", type=click.FloatRange(0, min_open=True), default=0.02, help="0.02 allows 2%.")
 @click.option(
@@ -92,7 +93,7 @@ def score(repair: Path | None, whole: bool, **shared: Any) -> None:
 @click.option(
     "--method", type=click.Choice(["gradient", "relp", "integrated"]), default="gradient", help="Attribution."
 )
-@click.option("--seed", type=int, default=0, help="Seeds the split, the controls and the intervals.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the split, the controls and the intervals.")
 def diagnose(save: Path | None, bake: Path | None, text: Path | None, seed: int, **shared: Any) -> None:
     """Find the neurons behind MODEL's errors in CASES, and test a repair."""
     from workbench.inputs.text import read_text
@@ -101,7 +102,7 @@ def diagnose(save: Path | None, bake: Path | None, text: Path | None, seed: int,
         check_writable(save, overwrite=shared["overwrite"])
     if bake:
         check_writable(bake, folder=True)
-    _check_distinct([path for path in (save, bake, shared["figure"]) if path])
+    _check_distinct([save, bake, shared["figure"]], [shared["cases"], text])
     split, passages = wb.split_cases(_read(shared), seed=seed), read_text(text)
     model = _load(shared)
     settings = {name: shared[name] for name in ("max_neurons", "max_perplexity_rise", "controls", "method")}
@@ -116,16 +117,18 @@ def diagnose(save: Path | None, bake: Path | None, text: Path | None, seed: int,
         _show(found, shared)
     finally:
         _save(found.repair, save, shared)
-    if bake and found.repair.neurons:
+    if bake and found.verdict == "repaired":
         click.echo(f"Wrote {found.repair.bake(model, bake)}", err=True)
     elif bake:
-        click.echo("No checkpoint was written, as there is no repair.", err=True)
+        click.echo(f"No checkpoint was written, as the verdict is {found.verdict!r}.", err=True)
 
 
-def _check_distinct(outputs: list[Path]) -> None:
-    places = [path.expanduser().resolve() for path in outputs]
-    if sum(one.is_relative_to(other) for one in places for other in places) > len(places):
+def _check_distinct(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    written, read = ([path.expanduser().resolve() for path in paths if path] for paths in (outputs, inputs))
+    if sum(one.is_relative_to(other) for one in written for other in written) > len(written):
         raise WorkbenchError("Two outputs have the same path, or one lies inside the other. Give each its own.")
+    for path in set(written) & set(read):
+        raise WorkbenchError(f"{path} is an input, and would be overwritten. Give the output another name.")
 
 
 def _read(shared: dict[str, Any]) -> list["wb.Case"]:
@@ -157,5 +160,7 @@ def _show(result: Any, shared: dict[str, Any]) -> None:
 
 
 def _save(repair: "wb.Repair", path: Path | None, shared: dict[str, Any]) -> None:
-    if path:
+    if path and repair.neurons:
         click.echo(f"Wrote {repair.save(path, overwrite=shared['overwrite'])}", err=True)
+    elif path:
+        click.echo(f"{path} was not written, as there is no repair.", err=True)

@@ -1,10 +1,12 @@
 """Text from a model."""
 
 import torch
+from transformers import GenerationConfig
 
 from workbench.core.metrics import check_model
 from workbench.core.model import Model, evaluating
-from workbench.errors import WorkbenchError, check_count
+from workbench.core.positions import shadowed
+from workbench.errors import WorkbenchError, check_count, check_number, check_seed
 from workbench.inputs.cases import Prompt
 
 
@@ -18,25 +20,24 @@ def generate(model: Model, prompt: Prompt, *, max_new_tokens: int = 40, temperat
     """
     check_model(model)
     check_count("max_new_tokens", max_new_tokens)
-    if not temperature >= 0:
+    if check_number("temperature", temperature) < 0:
         raise WorkbenchError(f"temperature must be 0 (greedy) or more, not {temperature}.")
     ids = torch.tensor([model.encoder.prompt(prompt, room=max_new_tokens).ids], device=model.device)
-    sampling = {"temperature": float(temperature), "top_k": 0, "top_p": 1.0} if temperature else {}
+    settings = GenerationConfig(
+        max_new_tokens=max_new_tokens,
+        eos_token_id=model.hf.generation_config.eos_token_id,
+        pad_token_id=0,  # one row is never padded; this only keeps transformers from warning
+        **({"do_sample": True, "temperature": float(temperature), "top_k": 0} if temperature else {}),
+    )
     gpus = range(torch.cuda.device_count()) if model.device.type == "cuda" else range(0)
-    with evaluating(model), torch.random.fork_rng(devices=gpus, device_type="cuda"):
+    with (
+        evaluating(model),
+        shadowed(model.hf, "generation_config", settings),  # one that is passed would be filled in from the model's
+        torch.random.fork_rng(devices=gpus, device_type="cuda"),
+    ):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-            generator.manual_seed(seed)
-        output = model.hf.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=max_new_tokens,
-            do_sample=bool(temperature),
-            num_beams=1,
-            repetition_penalty=1.0,
-            no_repeat_ngram_size=0,
-            pad_token_id=0,  # one row is never padded; this only keeps transformers from warning
-            **sampling,
-        )
+            generator.manual_seed(check_seed(seed))
+        output = model.hf.generate(ids, attention_mask=torch.ones_like(ids))
     # Decoded with the prompt, since SentencePiece drops the leading space of a continuation on its own.
     before, after = (model.tokenizer.decode(row[0], skip_special_tokens=True) for row in (ids, output))
     if after.startswith(before):

@@ -5,14 +5,16 @@ what the model really used, however the blocks nest.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from workbench.core.positions import Frame, Positions, Selection, Tracker
+from workbench.core.positions import Frame, Positions, Selection
 from workbench.core.sites import Site, find_site
+from workbench.core.tracking import Tracker, watching_generate
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -84,7 +86,7 @@ def tapped(model: "Model", taps: Mapping[str, Tap], *, reads: bool = False, toke
         if hooks:
             stack.enter_context(entry.register_forward_pre_hook(tracker, with_kwargs=True))
         if not tokenwise:
-            stack.enter_context(tracker.watching_generate(model.hf))
+            stack.enter_context(watching_generate(model.hf, tracker))
         for hook in hooks:
             stack.enter_context(hook.attach())
         yield
@@ -96,13 +98,42 @@ def tapped(model: "Model", taps: Mapping[str, Tap], *, reads: bool = False, toke
             )
 
 
-@contextmanager
-def edited(
-    model: "Model", taps: Mapping[str, Tap], positions: Positions | Selection, *, tokenwise: bool = True
-) -> Iterator[None]:
-    """Like `tapped`, but only the chosen tokens keep the change. Whoever passes a Selection checks that it was seen."""
-    selection = positions if isinstance(positions, Selection) else Selection(positions)
+class _Reusable(AbstractContextManager[None]):
+    """A block that can be entered again, so that a costly ablation is prepared once."""
 
+    def __init__(self, start: Callable[[], AbstractContextManager[None]]) -> None:
+        self._start = start
+        self._open: list[AbstractContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        block = self._start()
+        block.__enter__()
+        self._open.append(block)
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._open.pop().__exit__(*error)
+
+
+def edited(
+    model: "Model", taps: Mapping[str, Tap], positions: Positions, *, tokenwise: bool = True
+) -> AbstractContextManager[None]:
+    """Like `tapped`, but only the chosen tokens keep the change, and each of them must come."""
+    chosen = Selection(positions)
+
+    @contextmanager
+    def start() -> Iterator[None]:
+        selection = deepcopy(chosen)
+        with tapped_at(model, taps, selection, tokenwise=tokenwise):
+            yield
+        if taps:
+            selection.check_seen()
+
+    return _Reusable(start)
+
+
+def tapped_at(
+    model: "Model", taps: Mapping[str, Tap], selection: Selection, *, tokenwise: bool = True
+) -> AbstractContextManager[None]:
     def on_chosen(name: str, tap: Tap) -> Tap:
         def edit(value: Tensor, frame: Frame) -> Tensor | None:
             chosen = token_mask(name, value, frame, selection)
@@ -113,10 +144,7 @@ def edited(
 
     if not selection.everything:
         taps = {name: on_chosen(name, tap) for name, tap in taps.items()}
-    with tapped(model, taps, tokenwise=tokenwise and selection.everything):
-        yield
-    if taps and selection is not positions:
-        selection.check_seen()
+    return tapped(model, taps, tokenwise=tokenwise and selection.everything)
 
 
 def token_mask(name: str, value: Tensor, frame: Frame, selection: Selection) -> Tensor:
@@ -131,6 +159,11 @@ def token_mask(name: str, value: Tensor, frame: Frame, selection: Selection) -> 
 def spread(mask: Tensor, value: Tensor) -> Tensor:
     """A [batch, token] mask that broadcasts over `value`."""
     return mask.to(value.device).reshape(*mask.shape, *[1] * (value.ndim - mask.ndim))
+
+
+def layout_free(module: nn.Module) -> bool:
+    """Whether every hook in the module works on any layout of tokens."""
+    return all(getattr(hook, "tokenwise", False) for hook in hooks_in(module))
 
 
 def hooks_in(module: nn.Module) -> list[Any]:

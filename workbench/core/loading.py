@@ -140,7 +140,8 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
             )
         else:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-            text = f"Cannot load {name}: {reason} It needs a config, a tokenizer and whole safetensors weights."
+            text = f"Cannot load {name}: {reason} It needs a config, a tokenizer and whole safetensors weights. "
+            text += "Load any other kind with transformers, and call wb.load(hf_model, tokenizer)."
         raise WorkbenchError(text) from error
 
 

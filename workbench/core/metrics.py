@@ -51,10 +51,13 @@ class Task:
             logits = runner.logits(self.model, hidden)
             values = torch.stack([self._own(row, line) for row, line in zip(rows, logits, strict=True)])
         else:
-            if all(fork.correct and fork.wrong for fork in forks):
-                pair = runner.logits(self.model, hidden, torch.tensor([(f.correct[0], f.wrong[0]) for f in forks]))
-            else:
-                pair = answer_logits(self.model, forks, runner.logits(self.model, hidden))
+            firsts = torch.tensor([((fork.correct or (0,))[0], (fork.wrong or (0,))[0]) for fork in forks])
+            pair = runner.logits(self.model, hidden, firsts)
+            if stops := [row for row, fork in enumerate(forks) if not (fork.correct and fork.wrong)]:
+                pooled = answer_logits(
+                    self.model, [forks[row] for row in stops], runner.logits(self.model, hidden[stops])
+                )
+                pair = pair.index_put((torch.tensor(stops),), pooled.to(pair))
             values = pair[:, 0] - pair[:, 1]
         return check_finite(values)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.core.positions import Frame
+from workbench.core.positions import Frame, token_hashes
 from workbench.core.tokens import Tokens, shared_length
 
 Past = Sequence[tuple[Tensor, Tensor]]  # the keys and values of a cached prefix, by layer
@@ -48,7 +48,9 @@ def padded(sequences: Sequence[Tokens], budget: int) -> Iterator[Batch]:
         positions = torch.arange(width).where(torch.arange(width) < lengths[:, None], -1)
         prompt_lengths = torch.tensor([member.prompt_length for member in members])
         nodes = [torch.arange(len(member.ids)) + row * width for row, member in enumerate(members)]
-        yield Batch(list(range(start, end)), nodes, Frame(ids, positions, prompt_lengths, "rows" if start else None))
+        ends, digests = torch.tensor([member.end for member in members]), token_hashes(ids, positions).cumsum(1)
+        frame = Frame(ids, positions, digests, prompt_lengths, ends, "rows" if start else None, from_runner=True)
+        yield Batch(list(range(start, end)), nodes, frame)
         start = end
 
 
@@ -69,23 +71,28 @@ def trees(
         tokens = sequences[row].ids[cached:]
         shared = shared_length(previous, tokens) if share else 0
         if rows and len(ids) + len(tokens) - shared - trunk > budget:
-            yield _tree(rows, paths, ids, cached, past)
+            yield _tree(rows, paths, ids, sequences[0].ids[:cached], past)
             rows, paths, ids, shared = [], [], [], 0
         paths.append((paths[-1][:shared] if paths else []) + list(range(len(ids), len(ids) + len(tokens) - shared)))
         rows.append(row)
         ids += tokens[shared:]
         previous = tokens
-    yield _tree(rows, paths, ids, cached, past)
+    yield _tree(rows, paths, ids, sequences[0].ids[:cached], past)
 
 
-def _tree(rows: list[int], paths: list[list[int]], ids: list[int], cached: int, past: Past) -> Batch:
-    nodes = [torch.tensor(path) for path in paths]
-    positions = torch.empty(len(ids), dtype=torch.long)
+def _tree(rows: list[int], paths: list[list[int]], tokens: list[int], prefix: tuple[int, ...], past: Past) -> Batch:
+    ids, nodes, cached = torch.tensor(tokens), [torch.tensor(path) for path in paths], len(prefix)
+    positions, digests = torch.empty_like(ids), torch.empty_like(ids)
+    before = token_hashes(torch.tensor(prefix, dtype=torch.long), torch.arange(cached)).sum()
     sees = torch.zeros(len(ids), len(ids), dtype=torch.bool)
     for path in nodes:
         positions[path] = torch.arange(len(path)) + cached
         sees[path[:, None], path] = True
-    frame = Frame(torch.tensor([ids]), positions[None], positions.amax()[None] + 1)
+    hashes = token_hashes(ids, positions)
+    for path in nodes:
+        digests[path] = before + hashes[path].cumsum(0)
+    end = positions.amax()[None] + 1  # unused: hooks that choose positions get padded rows
+    frame = Frame(ids[None], positions[None], digests[None], end, end, from_runner=True)
     return Batch(rows, nodes, frame, sees.tril(), cached, past)  # an ancestor is an earlier node of the same path
 
 

@@ -1,6 +1,5 @@
 """Which tokens a forward pass holds, and which of them a hook has chosen."""
 
-import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,11 +8,14 @@ from numbers import Integral
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from workbench.errors import WorkbenchError
 
 Positions = Literal["all", "prompt", "generated"] | int | Iterable[int]
+
+
+PRIME = 2_147_483_647
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,23 @@ class Frame:
 
     ids: Tensor  # [batch, token]
     positions: Tensor  # [batch, token], counted from each sequence's first real token; -1 is padding
-    prompt_lengths: Tensor  # [batch]
+    digests: Tensor  # [batch, token], a hash of the sequence up to that token
+    prompt_lengths: Tensor  # [batch]; later tokens count as generated
+    ends: Tensor  # [batch]; negative positions count back from here
     adds: Literal["steps", "rows"] | None = None  # how it extends the pass before it, if it does
+    from_runner: bool = False
+
+
+def scrambled(values: Tensor) -> Tensor:
+    for _ in range(2):
+        values = (values % PRIME * 48_271 + 11) % PRIME
+        values = (values * values + (values >> 7)) % PRIME
+    return values
+
+
+def token_hashes(ids: Tensor, positions: Tensor) -> Tensor:
+    """A digest is the sum of these over a token and its ancestors, which is the same in every layout."""
+    return scrambled(scrambled(ids) + positions) * (positions >= 0)
 
 
 _given: ContextVar[Frame | None] = ContextVar("frame", default=None)
@@ -39,57 +56,13 @@ def framed(frame: Frame) -> Iterator[None]:
         _given.reset(token)
 
 
-class Tracker:
-    """A forward pre-hook that works out the frame of calls that users make themselves."""
-
-    tokenwise = True
-
-    def __init__(self, module: nn.Module) -> None:
-        self.frame: Frame | None = None
-        self._parameters = list(inspect.signature(module.forward).parameters)
-        self._generating = False
-
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.frame = _given.get() or self._read(dict(zip(self._parameters, args, strict=False)) | kwargs)
-
-    def _read(self, inputs: dict[str, Any]) -> Frame | None:
-        ids = inputs.get("input_ids")
-        if ids is None and inputs.get("inputs_embeds") is not None:
-            ids = torch.zeros(inputs["inputs_embeds"].shape[:2], dtype=torch.long)
-        if ids is None:
-            return None
-        ids = ids.cpu().reshape(-1, ids.shape[-1])
-        cache, mask, given = (inputs.get(key) for key in ("past_key_values", "attention_mask", "position_ids"))
-        past = int(cache.get_seq_length()) if cache is not None else 0
-        if isinstance(mask, Tensor) and mask.ndim == 2:
-            real = mask.cpu().long()
-            positions = (real.cumsum(1) * real - 1)[:, -ids.shape[1] :]
-        else:
-            positions = (torch.arange(ids.shape[1]) + past if given is None else given.cpu()).expand_as(ids)
-        before = self.frame
-        if before is not None and len(before.ids) == len(ids) and (past or self._generating):
-            return Frame(ids, positions, before.prompt_lengths, "steps" if past else None)
-        return Frame(ids, positions, positions.amax(1) + 1)
-
-    @contextmanager
-    def watching_generate(self, hf: Any) -> Iterator[None]:
-        """Without a cache, each step of generation looks like a new prompt. Only `generate` knows better."""
-        inner = hf.generate
-
-        def generate(*args: Any, **kwargs: Any) -> Any:
-            self.frame, self._generating = None, True
-            try:
-                return inner(*args, **kwargs)
-            finally:
-                self._generating = False
-
-        with shadowed(hf, "generate", generate):
-            yield
+def given_frame() -> Frame | None:
+    return _given.get()
 
 
 @contextmanager
 def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Replace a method on one object, then put back what was there, which may be accelerate's own replacement."""
+    """Replace an attribute of one object, then put back what was there, which may be accelerate's own replacement."""
     previous = vars(owner).get(name)
     vars(owner)[name] = value
     try:
@@ -102,7 +75,7 @@ def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 class Selection:
-    """A `positions` argument. Numbers count real tokens from 0; negative ones count back from the prompt's end."""
+    """A `positions` argument. Numbers count real tokens from 0; negative ones count back from the input's end."""
 
     def __init__(self, positions: Positions) -> None:
         self.part = positions if isinstance(positions, str) else None
@@ -120,20 +93,20 @@ class Selection:
         self.everything = self.part == "all"
         self._unseen: set[int | str | None] = set(self.numbers) or {self.part}
 
-    def targets(self, prompt_lengths: Tensor) -> Tensor:
+    def targets(self, ends: Tensor) -> Tensor:
         """[batch, number]: the numbered positions, counted from the start."""
         numbers = torch.tensor(self.numbers)
-        targets = torch.where(numbers < 0, numbers + prompt_lengths[:, None], numbers)
+        targets = torch.where(numbers < 0, numbers + ends[:, None], numbers)
         if (targets < 0).any():
             raise WorkbenchError(
-                f"Position {min(self.numbers)} lies before the start of a prompt of {int(prompt_lengths.min())} tokens."
+                f"Position {min(self.numbers)} lies before the start of a prompt of {int(ends.min())} tokens."
             )
         return targets
 
     def mask(self, frame: Frame) -> Tensor:
         """[batch, token]: the chosen tokens of this pass."""
         if self.numbers:
-            hits = frame.positions[:, :, None] == self.targets(frame.prompt_lengths)[:, None, :]
+            hits = frame.positions[:, :, None] == self.targets(frame.ends)[:, None, :]
             self._unseen -= {number for number, hit in zip(self.numbers, hits.any((0, 1)), strict=True) if hit}
             return hits.any(-1)
         chosen = frame.positions >= 0

@@ -25,6 +25,7 @@ class _Piece:
     value: Tensor  # the whole activation if `chosen` is None or gradients are wanted, else only the chosen tokens
     frame: Frame
     chosen: Tensor | None
+    by_token: bool  # a module's output need not be, and then passes cannot be joined
 
 
 class Recording(Mapping[str, Tensor]):
@@ -67,13 +68,15 @@ class Recording(Mapping[str, Tensor]):
         return self._pieces[name]
 
     def _keep(self, name: str, value: Tensor, frame: Frame) -> Tensor | None:
-        whole = self._selection.everything and (frame.adds is None or value.shape[:2] != frame.ids.shape)
+        by_token = value.shape[:2] == frame.ids.shape
         chosen = None if self._selection.everything else token_mask(name, value, frame, self._selection)
-        if frame.adds is None or whole:
+        if frame.adds is None or not (by_token and all(piece.by_token for piece in self._pieces[name][-1:])):
             self._pieces[name].clear()
         if not self._grad:
             kept = value.detach().clone() if chosen is None else value.detach()[chosen.to(value.device)]
-            self._pieces[name].append(_Piece(kept, frame, chosen))
+            if chosen is None and by_token and frame.from_runner:  # padding that the user never asked for
+                kept[frame.positions < 0] = torch.nan
+            self._pieces[name].append(_Piece(kept, frame, chosen, by_token))
             return None
         if not torch.is_grad_enabled():
             raise WorkbenchError(
@@ -82,7 +85,7 @@ class Recording(Mapping[str, Tensor]):
             )
         value = value if value.requires_grad else value.detach().requires_grad_()
         value.retain_grad()
-        self._pieces[name].append(_Piece(value, frame, chosen))
+        self._pieces[name].append(_Piece(value, frame, chosen, by_token))
         return value
 
     def _join(self, name: str, values: list[Tensor]) -> Tensor:
@@ -100,7 +103,7 @@ class Recording(Mapping[str, Tensor]):
             if frame.adds != "steps" or not rows:
                 rows += [[] for _ in chosen]
                 places += [[] for _ in chosen]
-                lengths.append(frame.prompt_lengths)
+                lengths.append(frame.ends)
             for row, tokens in enumerate(value.split(chosen.sum(1).tolist())):
                 rows[row - len(chosen)].append(tokens)
                 places[row - len(chosen)] += frame.positions[row][chosen[row]].tolist()

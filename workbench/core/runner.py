@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from workbench.core.fastpath import fast_products
-from workbench.core.hooks import hooks_in
+from workbench.core.hooks import hooks_in, layout_free
 from workbench.core.model import Model, evaluating
 from workbench.core.packing import Batch, Past, common_prefix, padded, tree_mask, trees
 from workbench.core.positions import framed, shadowed
@@ -67,8 +67,7 @@ def _plan(model: Model, sequences: Sequence[Tokens], share: Sharing, cache: int 
     if limit is not None and any(len(sequence.ids) >= limit for sequence in sequences):
         return padded(sequences, budget=0)
     takes_masks = model.hf.config._attn_implementation in ("sdpa", "eager")
-    layout_free = all(getattr(hook, "tokenwise", False) for hook in hooks_in(model.hf))
-    if share == "none" or len(sequences) == 1 or not (takes_masks and layout_free):
+    if share == "none" or len(sequences) == 1 or not (takes_masks and layout_free(model.hf)):
         return padded(sequences, budget)
     cached = common_prefix(sequences)
     cached = cached if cache is None else min(cached, cache)
@@ -150,8 +149,8 @@ def keeping_streams(model: Model, layers: Iterable[int]) -> Iterator[dict[int, R
 def _resumed(model: Model, resume: Resume | None) -> Iterator[None]:
     """Earlier blocks become the identity. Slicing them off would shift the layer types of Qwen and Gemma."""
     with ExitStack() as stack:
-        if resume is not None:
-            blocks = model.anatomy.blocks
+        blocks = model.anatomy.blocks
+        if resume is not None and all(map(layout_free, blocks[: resume.layer])):  # a recording there needs them run
             for block in blocks[: resume.layer]:
                 stack.enter_context(shadowed(block, "forward", lambda stream, *args, **kwargs: stream))
             inject = blocks[resume.layer].register_forward_pre_hook(
@@ -165,6 +164,7 @@ def logits(model: Model, hidden: Tensor, tokens: Tensor | None = None) -> Tensor
     """Float32 logits for [n, width] states: [n, vocabulary], or only those of the [n, k] `tokens`."""
     head = model.anatomy.head
     with torch.set_grad_enabled(hidden.requires_grad):
+        # Two rows are cheap, and in float32 they keep small margins that bfloat16 logits would round to a tie.
         if tokens is not None and type(head) is nn.Linear and head.bias is None and not hooks_in(head):
             with align_module_device(head):  # an offloaded weight is otherwise on the meta device
                 rows = head.weight.detach()[tokens.to(head.weight.device)].float()

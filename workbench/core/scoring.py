@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.core import runner
-from workbench.core.metrics import Task, about, answer_logits, array, check_finite, stop_tokens
+from workbench.core.metrics import Task, about, answer_logits, array, stop_tokens
 from workbench.core.model import Model
 from workbench.core.perplexity import log_probabilities
 from workbench.core.results import Result, table
@@ -81,9 +81,10 @@ def score(model: Model, cases: Cases, *, top: bool = True, whole: bool = False) 
     count = len(task.cases)
     margins, mass, best = np.empty(count), np.empty(count), np.empty(count, dtype=int)
     for batch in runner.batches(model, task.sequences, label="Scoring"):
-        logits = runner.logits(model, runner.forward(model, batch)[batch.last])
-        pair = check_finite(answer_logits(model, [task.forks[row] for row in batch.rows], logits))
-        margins[batch.rows] = array(pair[:, 0] - pair[:, 1])
+        hidden = runner.forward(model, batch)[batch.last]
+        margins[batch.rows] = array(task.values(batch.rows, hidden))
+        logits = runner.logits(model, hidden)
+        pair = answer_logits(model, [task.forks[row] for row in batch.rows], logits)
         mass[batch.rows] = array((pair.logsumexp(1) - logits.logsumexp(1)).exp())
         best[batch.rows] = logits.argmax(1).tolist()
     hits = [
@@ -101,7 +102,7 @@ def _rest_of_answers(task: Task) -> np.ndarray:
             if len(answer) > 1:
                 with about(task.cases[row], row):
                     task.model.encoder.check_fits(len(fork.stem.ids), len(answer))
-                sequences.append(Tokens(fork.stem.ids + answer, fork.stem.prompt_length))
+                sequences.append(Tokens(fork.stem.ids + answer, fork.stem.prompt_length, len(answer)))
                 starts.append(len(fork.stem.ids) + 1)
                 rows.append(row)
                 signs.append(sign)

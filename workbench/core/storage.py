@@ -16,6 +16,9 @@ def check_writable(path: PathLike, *, overwrite: bool = False, folder: bool = Fa
     """Fails now for a path that `writing` would fail on, so that long work need not come first."""
     path = Path(path).expanduser()
     if folder:
+        path = path.resolve()  # a link to an empty folder is filled, not replaced
+        if path == Path.cwd():
+            raise WorkbenchError(f"{path} is the working folder. Name a new folder inside it.")
         if path.exists() and not (path.is_dir() and not any(path.iterdir())):
             raise WorkbenchError(f"{path} already exists. Choose a new or empty folder.")
     elif path.is_dir():

@@ -1,5 +1,6 @@
 """Prompts, answers and text as token ids."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from jinja2 import TemplateError
 from workbench.errors import WorkbenchError
 from workbench.inputs.cases import Case, Prompt, check_prompt
 
+# Closing punctuation (but not ".5" or ".NET"), and endings such as "'s".
+_ATTACHES = re.compile(r"[,;:!?)\]}%”»]|\.(?!\w)|['’](s|t|d|m|re|ve|ll)?(\s|$)")
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -18,6 +22,12 @@ class Tokens:
 
     ids: tuple[int, ...]
     prompt_length: int
+    answer_length: int = 0  # trailing tokens that are only there to be scored
+
+    @property
+    def end(self) -> int:
+        """Where negative positions count back from."""
+        return len(self.ids) - self.answer_length
 
 
 @dataclass(frozen=True)
@@ -139,11 +149,11 @@ def spaced(prompt: str, answer: str) -> str:
         return answer[1:]
     if last.isspace() or first.isspace():
         return answer
-    opens = last in "([{$£€#@/\\_`“‘«—" or (last == '"' and prompt.count('"') % 2 == 1)
-    opens |= last == "'" and not prompt[-2:-1].isalnum()
+    opens = last in "([{/\\_“‘«—" or (last in '"`' and prompt.count(last) % 2 == 1)
+    opens |= last in "'$£€#@" and not prompt[-2:-1].isalnum()  # but not "dogs'", "5€" or "C#"
     opens |= last == "-" and (prompt[-2:-1].isalnum() or first.isdigit())
     in_number = last == "." and prompt[-2:-1].isdigit() and first.isdigit()
-    attaches = first in ".,;:!?)]}%'’”»" or (first == "-" and not answer[1:2].isdigit())
+    attaches = bool(_ATTACHES.match(answer))
     unspaced_script = unicodedata.name(last, "").startswith(
         ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH", "THAI")
     )

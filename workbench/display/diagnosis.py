@@ -9,7 +9,7 @@ from workbench.neurons.report import Diagnosis
 
 
 def diagnosis_figure(result: Diagnosis) -> go.Figure:
-    top = 70 + 30 * len(result.accuracy)
+    top = 100 + 30 * len(result.by_group)
     figure = make_subplots(
         rows=2,
         cols=2,
@@ -66,11 +66,11 @@ def _search(figure: go.Figure, result: Diagnosis) -> None:
 
 
 def _effects(figure: go.Figure, result: Diagnosis) -> None:
-    predicted, measured = [e.predicted for e in result.effects], [e.measured for e in result.effects]
+    predicted, measured = [e.predicted for e in result.neuron_effects], [e.measured for e in result.neuron_effects]
     ends = [min([0, *predicted, *measured]), max([0.01, *predicted, *measured])]
     line = {"color": GREY, "dash": "dot"}
     figure.add_scatter(x=ends, y=ends, mode="lines", line=line, name="perfect prediction", row=2, col=2)
-    names = [str(effect.neuron) for effect in result.effects]
+    names = [str(effect.neuron) for effect in result.neuron_effects]
     figure.add_scatter(
         x=predicted, y=measured, text=names, mode="markers", marker_color=BLUE, showlegend=False, row=2, col=2
     )

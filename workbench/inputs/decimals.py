@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from itertools import combinations
 
-from workbench.errors import WorkbenchError, check_count, nearest
+from workbench.errors import WorkbenchError, check_count, check_seed, nearest
 from workbench.inputs import cases as case_types
 from workbench.inputs.cases import Case, Prompt
 
@@ -34,7 +34,7 @@ def decimal_cases(
     forms = [_phrasing(form) for form in ([phrasings] if isinstance(phrasings, str) else phrasings)]
     if not forms:
         raise WorkbenchError(f"Give at least one phrasing: {', '.join(PHRASINGS)}.")
-    rng = random.Random(seed)
+    rng = random.Random(check_seed(seed))
     pools = _fraction_pairs()
     for pool in pools.values():
         rng.shuffle(pool)

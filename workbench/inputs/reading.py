@@ -15,6 +15,8 @@ from workbench.inputs.files import json_records
 
 Cases = Case | Iterable[Any] | str | os.PathLike[str]
 
+_JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
+CASE_SUFFIXES = _JSON + _DELIMITED
 _REQUIRED = ("prompt", "correct", "wrong")
 _FIELDS = (*_REQUIRED, "group", "counterfactual", "related", "prefill", "verbatim")
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -30,7 +32,9 @@ def read_cases(
     `columns` maps our field names to the source's. With `chat`, a `prefill` or a prefill column, a string prompt
     becomes the user's turn of a conversation.
     """
-    columns = dict(columns or {})
+    columns = {} if columns is None else columns
+    if not isinstance(columns, Mapping):
+        raise WorkbenchError(f"columns must map fields to names, as in {{'prompt': 'question'}}, not {columns!r}.")
     for field in columns:
         if field not in _FIELDS:
             raise WorkbenchError(f"{field!r} is not a case field ({', '.join(_FIELDS)}).{nearest(field, _FIELDS)}")
@@ -58,9 +62,9 @@ class _Cells(list[tuple[Any, Any]]):
 def _records(source: Any, required: list[str]) -> Iterator[tuple[str, Any]]:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        if path.suffix.lower() in _JSON:
             yield from json_records(path)
-        elif path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        elif path.suffix.lower() in _DELIMITED:
             yield from ((where, _Cells(cells)) for where, cells in delimited_records(path, required))
         else:
             raise WorkbenchError(

@@ -1,12 +1,13 @@
 """Splitting cases so that nothing related stands on both sides."""
 
 import random
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, check_number, check_seed
 from workbench.inputs.cases import Case, prompt_key, prompt_text
 from workbench.inputs.reading import Cases, read_cases
 
@@ -14,6 +15,8 @@ MIN_CLUSTERS = 3  # in each split; an interval from fewer says nothing
 
 
 class Split(NamedTuple):
+    """Three lists of cases, with no related cases across them. `wb.diagnose` takes one."""
+
     search: list[Case]
     validation: list[Case]
     held_out: list[Case]
@@ -39,11 +42,15 @@ def clusters(cases: Sequence[Case]) -> list[list[int]]:
 def split_cases(cases: Cases, *, shares: Sequence[float] = (0.4, 0.2, 0.4), seed: int = 0) -> Split:
     """Search, validation and held-out cases in about the given shares, with the groups spread evenly."""
     cases = read_cases(cases)
-    if len(shares) != 3 or not all(share > 0 for share in shares) or abs(sum(shares) - 1) > 1e-6:
+    shares = [check_number("Each share", share) for share in shares] if isinstance(shares, Iterable) else [shares]
+    if len(shares) != 3 or min(shares) <= 0 or abs(sum(shares) - 1) > 1e-6:
         raise WorkbenchError(f"shares must be three positive numbers that sum to 1, not {shares!r}.")
     units = clusters(cases)
-    random.Random(seed).shuffle(units)
-    units.sort(key=lambda rows: sorted({cases[row].group or "" for row in rows}))
+    random.Random(check_seed(seed)).shuffle(units)
+    kinds = {rows[0]: tuple(sorted({cases[row].group or "" for row in rows})) for rows in units}
+    sizes = Counter(kinds.values())
+    # Groups too small to spread stay shuffled: in order, every seed would hold out the same ones.
+    units.sort(key=lambda rows: kinds[rows[0]] if sizes[kinds[rows[0]]] >= 5 else ())
     # Dealing in group order, always to the split that is furthest behind its share, stratifies the splits.
     parts: list[list[int]] = [[], [], []]
     counts = [0, 0, 0]

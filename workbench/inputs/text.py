@@ -15,7 +15,7 @@ Text = str | os.PathLike[str] | Iterable[Any]
 
 _RECORDS = (".jsonl", ".json", ".ndjson")
 _IN_FOLDERS = (".txt", ".md", ".jsonl")
-_FILE_NAME = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|csv)|(\.{0,2}|~)/\S+", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv)|(\.{0,2}|~)/\S+", re.IGNORECASE)
 
 
 def read_text(source: Text | None = None) -> list[str]:
@@ -44,6 +44,8 @@ def _passages(source: Any) -> Iterator[str]:
                     yield from _passages(file)
         elif path.suffix.lower() in _RECORDS:
             yield from (_text_of(record, where) for where, record in json_records(path))
+        elif path.suffix.lower() in (".csv", ".tsv"):
+            raise WorkbenchError(f"{path} is a table. Pass its text column as a list, or wb.read_cases(...) for cases.")
         else:
             yield read_file(path)
     elif isinstance(source, pd.DataFrame):

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from workbench.core.model import Model
 from workbench.core.perplexity import perplexity_of
 from workbench.core.progress import say
 from workbench.core.tokens import Tokens
-from workbench.errors import WorkbenchError, check_count
+from workbench.errors import WorkbenchError, check_count, check_number, check_seed
 from workbench.inputs.cases import Case
 from workbench.inputs.reading import Cases, read_cases
 from workbench.inputs.splits import Split, check_apart, split_cases
@@ -25,7 +26,7 @@ from workbench.neurons.evidence import Verdict, accuracies, judge
 from workbench.neurons.guard import split_text
 from workbench.neurons.repair import Repair
 from workbench.neurons.report import Control, Diagnosis, NeuronEffect
-from workbench.neurons.search import Search
+from workbench.neurons.search import INTERRUPTED, Search
 
 _SAMPLE = 32  # cases behind each neuron's own effect, and behind the write strengths
 
@@ -65,7 +66,8 @@ def diagnose(
     check_count("max_neurons", max_neurons)
     check_count("text_tokens", text_tokens, 2)
     check_count("controls", controls, 0)
-    if not max_perplexity_rise > 0:
+    seed = check_seed(seed)
+    if check_number("max_perplexity_rise", max_perplexity_rise) <= 0:
         raise WorkbenchError(f"max_perplexity_rise must be above 0 (0.02 allows 2%), not {max_perplexity_rise}.")
     if isinstance(cases, Split):
         split = Split(*map(read_cases, cases))
@@ -109,28 +111,28 @@ def _test(
         wrong = [case for case, margin in zip(held_out.cases, before, strict=True) if margin <= 0]
         own_effects = _own_effects(model, _some(wrong or held_out.cases, rng), neurons, search.method)
         random_sets = _controls(held_out, _some(split.search, rng), neurons, controls, rng)
-    groups = accuracies(held_out.cases, before, after, search.seed)
+    overall, *groups = accuracies(held_out.cases, before, after, search.seed)
 
     verdict: Verdict
     if neurons:
         rise = float(text_after) / float(text_before) - 1
         rates = [control.accuracy for control in random_sets]
-        verdict, summary = judge(held_out.cases, before, after, groups, rates, rise, allowed_rise)
-    elif (before > 0).all() and search.steps[0].accuracy == 1:
-        verdict, summary = (
-            "no errors",
-            "Nothing to repair: every validation and held-out case is right. Add harder ones.",
-        )
-    else:
+        verdict, summary = judge(held_out.cases, before, after, overall, rates, rise, allowed_rise)
+    elif search.steps[0].accuracy < 1:
         verdict, summary = "nothing found", "No repair was found: nothing generalised from search to validation cases."
-        if search.steps[0].accuracy == 1:
-            summary = "No repair was sought: the validation cases hold no error to learn from. Add more failing cases."
+        if stopped.startswith(INTERRUPTED):
+            summary = "No repair was found before the search was interrupted."
+    elif (before > 0).all() and (search.cases.measure() > 0).all():
+        verdict, summary = "no errors", "Nothing to repair: the model gets every case right. Add harder ones."
+    else:
+        verdict, summary = "nothing found", "No repair was sought: no validation case is wrong. Add more failing cases."
     return Diagnosis(
         verdict=verdict,
         summary=summary,
-        repair=repair,
-        accuracy=groups,
-        effects=own_effects,
+        repair=replace(repair, evidence=summary),
+        overall=overall,
+        by_group={entry.group: entry for entry in groups},
+        neuron_effects=own_effects,
         controls=random_sets,
         perplexity_before=text_before,
         perplexity_after=text_after,

@@ -10,7 +10,9 @@ from scipy import stats
 from workbench.inputs.cases import Case, group_rows
 from workbench.inputs.splits import clusters
 
-Verdict = Literal["repaired", "flipped", "harmful", "unspecific", "not generalised", "nothing found", "no errors"]
+Verdict = Literal[
+    "repaired", "partial", "harmful", "unspecific", "flipped", "worse", "not generalised", "nothing found", "no errors"
+]
 
 _RESAMPLES = 2000
 
@@ -40,7 +42,7 @@ def accuracies(cases: Sequence[Case], before: np.ndarray, after: np.ndarray, see
     cluster = np.empty(len(cases), dtype=int)
     for number, rows in enumerate(clusters(cases)):
         cluster[rows] = number
-    rng = np.random.default_rng(abs(seed))
+    rng = np.random.default_rng(seed)
     found = []
     for name, rows in [("all", list(range(len(cases)))), *group_rows(cases).items()]:
         _, members = np.unique(cluster[rows], return_inverse=True)
@@ -66,35 +68,48 @@ def _rate(right: np.ndarray, members: np.ndarray, rng: np.random.Generator) -> E
     return Estimate(estimate.value, min(estimate.low, float(wilson.low)), max(estimate.high, float(wilson.high)))
 
 
-def chance_of_gain(cases: Sequence[Case], before: np.ndarray, after: np.ndarray) -> float:
-    """One-sided sign test: how likely chance alone is to make this many more clusters better than worse."""
+def clearly_better(cases: Sequence[Case], before: np.ndarray, after: np.ndarray) -> bool:
+    """A one-sided sign test at 5%, on sets of related cases: do more of them improve than chance would have it?"""
     change = (after > 0).astype(int) - (before > 0)
     signs = np.sign([change[rows].sum() for rows in clusters(cases)])
-    return float(stats.binom.sf((signs > 0).sum() - 1, np.count_nonzero(signs), 0.5))
+    return bool(stats.binom.sf((signs > 0).sum() - 1, np.count_nonzero(signs), 0.5) <= 0.05)
 
 
 def judge(
     cases: Sequence[Case],
     before: np.ndarray,
     after: np.ndarray,
-    groups: Sequence[Accuracy],
+    overall: Accuracy,
     controls: Sequence[float],
     perplexity_rise: float,
     allowed_rise: float,
 ) -> tuple[Verdict, str]:
     """The verdict on a repair that changes at least one neuron, and a sentence that explains it."""
-    overall = groups[0]
-    moved = f"held-out accuracy went from {overall.before.value:.1%} to {overall.after.value:.1%}"
-    fixed, broken = int(((before <= 0) & (after > 0)).sum()), int(((before > 0) & (after <= 0)).sum())
-    sunk = [g for g in groups[1:] if g.before.value > 0.5 >= g.after.value and g.change.high < 0 and g.cases >= 5]
-    traded = min(fixed, broken) >= max(0.1 * len(cases), 3) and broken >= fixed / 2
-    if traded or (sunk and any(group.change.low > 0 for group in groups[1:])):
-        fell = "".join(f"; {g.group!r} fell from {g.before.value:.0%} to {g.after.value:.0%}" for g in sunk)
-        return "flipped", f"The bias has only flipped: {moved}, with {fixed} cases fixed and {broken} broken{fell}."
-    if overall.change.low <= 0 or chance_of_gain(cases, before, after) > 0.05:
-        return "not generalised", f"Nothing generalises beyond chance: {moved} ({fixed} cases fixed, {broken} broken)."
-    if controls and max(controls) - overall.before.value >= overall.change.value - 1e-9:
-        return "unspecific", f"These neurons are not special: {moved}, but random ones reached {max(controls):.1%}."
+    was, now = before > 0, after > 0
+    fixed, broken = int((~was & now).sum()), int((was & ~now).sum())
+    fallen, risen = {}, False
+    for name, rows in group_rows(cases).items():
+        members = [cases[row] for row in rows]
+        risen |= clearly_better(members, before[rows], after[rows])
+        if clearly_better(members, after[rows], before[rows]):
+            fallen[name] = was[rows].mean(), now[rows].mean()
+    facts = (
+        f"held-out accuracy went from {was.mean():.1%} to {now.mean():.1%} ({fixed} cases fixed, {broken} broken)"
+        + "".join(f"; {name!r} fell from {old:.0%} to {new:.0%}" for name, (old, new) in fallen.items())
+    )
+    # After a flip, unlike after noise, former errors are right more often than the cases that were right.
+    swapped = stats.fisher_exact([[fixed, (~was & ~now).sum()], [(was & now).sum(), broken]], "greater").pvalue <= 0.05
+    sunk = risen and any(old > 1 / 2 and new < 1 / 3 for old, new in fallen.values())
+    if (swapped or sunk) and broken >= fixed / 2:
+        return "flipped", f"The bias has only flipped: {facts}."
+    if clearly_better(cases, after, before):
+        return "worse", f"The repair makes things worse: {facts}."
+    if overall.change.low <= 0 or not clearly_better(cases, before, after):
+        return "not generalised", f"Nothing generalises beyond chance: {facts}."
+    if controls and max(controls) >= now.mean():
+        return "unspecific", f"These neurons are not special: {facts}. Random ones reached {max(controls):.1%}."
     if perplexity_rise > allowed_rise:
-        return "harmful", f"The repair harms other text: {moved}, but perplexity rose by {perplexity_rise:.1%}."
-    return "repaired", f"The repair generalises: {moved} ({fixed} cases fixed, {broken} broken)."
+        return "harmful", f"The repair harms other text: {facts}. Perplexity rose by {perplexity_rise:.1%}."
+    if broken >= max(was.sum() / 4, 5) or any(old - new >= 0.25 for old, new in fallen.values()):
+        return "partial", f"The repair helps overall, but breaks many cases that were right: {facts}."
+    return "repaired", f"The repair generalises: {facts}."

@@ -1,5 +1,6 @@
 """A repair: changes to a few neurons, which can be applied, saved, or baked into the weights."""
 
+import copy
 import hashlib
 import json
 import math
@@ -17,7 +18,7 @@ from workbench.causal.units import Neuron, by_site, check_units
 from workbench.core.hooks import edited
 from workbench.core.metrics import check_model
 from workbench.core.model import Model
-from workbench.core.positions import Positions
+from workbench.core.positions import Positions, shadowed
 from workbench.core.results import Result
 from workbench.core.storage import PathLike, writing
 from workbench.errors import WorkbenchError
@@ -54,6 +55,7 @@ class Repair(Result):
     scales: list[float]
     offsets: list[float]
     origin: Origin
+    evidence: str | None = None  # the summary of its diagnosis; None if it was never tested
 
     def __post_init__(self) -> None:
         if len(set(self.neurons)) < len(self.neurons):
@@ -110,7 +112,8 @@ class Repair(Result):
                 if neuron.layer == layer:
                     rows[neuron.index] *= scale
             weights[f"{paths[anatomy.down[layer]]}.weight"] = rows.movedim(0, anatomy.neuron_axis(layer)).contiguous()
-        with writing(folder, folder=True) as draft:
+        # Saving writes the dtype and the class into the config, so it gets a copy.
+        with writing(folder, folder=True) as draft, shadowed(model.hf, "config", copy.deepcopy(model.hf.config)):
             model.hf.save_pretrained(draft, state_dict=weights)
             model.tokenizer.save_pretrained(draft)
             self.save(draft / "baked_repair.json")
@@ -138,7 +141,13 @@ class Repair(Result):
             if not isinstance(edits, list):
                 raise TypeError("'neurons' is not a list")
             neurons = [Neuron(edit["layer"], edit["index"]) for edit in edits]
-            return cls(neurons, [e["scale"] for e in edits], [e["offset"] for e in edits], Origin(**stored["model"]))
+            return cls(
+                neurons,
+                [e["scale"] for e in edits],
+                [e["offset"] for e in edits],
+                Origin(**stored["model"]),
+                stored["evidence"],
+            )
         except (KeyError, TypeError, OverflowError, WorkbenchError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise WorkbenchError(f"{path} is damaged ({problem}). Restore it, or save the repair again.") from error
@@ -148,7 +157,13 @@ class Repair(Result):
             {"layer": neuron.layer, "index": neuron.index, "scale": scale, "offset": offset}
             for neuron, scale, offset in zip(self.neurons, self.scales, self.offsets, strict=True)
         ]
-        return {"format": FORMAT, "version": VERSION, "model": asdict(self.origin), "neurons": edits}
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "model": asdict(self.origin),
+            "evidence": self.evidence,
+            "neurons": edits,
+        }
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.to_dict()["neurons"], columns=["layer", "index", "scale", "offset"])

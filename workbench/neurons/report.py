@@ -18,7 +18,7 @@ from workbench.neurons.search import Step
 
 @dataclass(frozen=True)
 class NeuronEffect:
-    """What zeroing this neuron alone does to the mean margin of the held-out cases that the model gets wrong."""
+    """What zeroing this neuron alone does to the mean margin of up to 32 held-out cases that the model gets wrong."""
 
     neuron: Neuron
     predicted: float
@@ -41,8 +41,9 @@ class Diagnosis(Result):
     verdict: Verdict
     summary: str
     repair: Repair
-    accuracy: list[Accuracy]  # all held-out cases, then each group
-    effects: list[NeuronEffect]
+    overall: Accuracy  # on the held-out cases
+    by_group: dict[str, Accuracy]
+    neuron_effects: list[NeuronEffect]
     controls: list[Control]
     perplexity_before: Perplexity
     perplexity_after: Perplexity
@@ -60,7 +61,7 @@ class Diagnosis(Result):
     def to_frame(self) -> pd.DataFrame:
         """Held-out accuracy by group, with the ends of each 95% interval."""
         rows = []
-        for entry in self.accuracy:
+        for entry in (self.overall, *self.by_group.values()):
             row: dict[str, Any] = {"group": entry.group, "cases": entry.cases}
             for name in ("before", "after", "change"):
                 row |= dict(zip((name, f"{name}_low", f"{name}_high"), getattr(entry, name), strict=True))
@@ -72,7 +73,10 @@ class Diagnosis(Result):
 
     def __repr__(self) -> str:
         sizes = "{} search, {} validation and {} held-out cases".format(*map(len, self.split))
-        groups = [(entry.group, entry.cases, str(entry.before), str(entry.after)) for entry in self.accuracy]
+        groups = [
+            (entry.group, entry.cases, str(entry.before), str(entry.after))
+            for entry in (self.overall, *self.by_group.values())
+        ]
         frame = pd.DataFrame(groups, columns=["group", "cases", "before", "after"])
         if not self.repair.neurons:
             frame = frame.drop(columns="after")
@@ -81,12 +85,13 @@ class Diagnosis(Result):
             textwrap.fill(f"From {sizes}. The search stopped because {self.stopped}.", 100),
             f"Held-out accuracy, with 95% intervals:\n{table(frame)}",
         ]
-        if self.effects:
+        if self.neuron_effects:
             rows = [
-                (str(effect.neuron), f"{effect.predicted:+.2f}", f"{effect.measured:+.2f}") for effect in self.effects
+                (str(effect.neuron), f"{effect.predicted:+.2f}", f"{effect.measured:+.2f}")
+                for effect in self.neuron_effects
             ]
             parts.append(
-                f"The {len(rows)} zeroed neurons, and how each alone changes the margin of held-out errors:\n"
+                f"The {len(rows)} zeroed neurons, and how each alone changes the margin of some held-out errors:\n"
                 + table(pd.DataFrame(rows, columns=["neuron", "predicted", "measured"]))
             )
         if self.controls:

@@ -31,6 +31,7 @@ from workbench.core.tokens import Tokens
 from workbench.inputs.splits import clusters
 from workbench.neurons.guard import predicted_harm
 
+INTERRUPTED = "it was interrupted"
 STEP = 4  # neurons proposed at once
 PATIENCE = 4  # proposals in a row that fail even when cut down to one neuron
 MIN_GAIN = 0.0025  # of the starting validation loss, for each neuron added
@@ -76,7 +77,7 @@ class Search:
         try:
             reason = self._loop()
         except KeyboardInterrupt:
-            reason = "it was interrupted"
+            reason = INTERRUPTED
             self.tell("Interrupted: testing the neurons found so far. Press Ctrl-C again to stop.")
         if self.chosen and not self._more_are_right():
             return (

@@ -1,0 +1,106 @@
+"""Works out the frame of the calls that users make themselves: forward passes, and generation."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.core.positions import Frame, given_frame, shadowed, token_hashes
+from workbench.errors import WorkbenchError
+
+
+class Tracker:
+    """A forward pre-hook on the module that takes the token ids."""
+
+    tokenwise = True
+
+    def __init__(self, module: nn.Module) -> None:
+        self.frame: Frame | None = None
+        self.prompt_mask: Tensor | None = None  # while `generate` runs
+        self._parameters = list(inspect.signature(module.forward).parameters)
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.frame = given_frame() or self._read(dict(zip(self._parameters, args, strict=False)) | kwargs)
+
+    def _read(self, inputs: dict[str, Any]) -> Frame | None:
+        ids = _ids(inputs)
+        if ids is None:
+            return None
+        cache = inputs.get("past_key_values")
+        past, (rows, width) = int(cache.get_seq_length()) if cache is not None else 0, ids.shape
+        real = _flat_mask(inputs)
+        prompt = self.prompt_mask
+        if prompt is not None:
+            prompt = prompt.repeat_interleave(rows // len(prompt), dim=0)  # beams, or several samples
+            if real is None:  # a static cache comes with a mask of its own shape
+                real = torch.cat([prompt, prompt.new_ones(rows, past + width)], dim=1)[:, : past + width]
+        if real is not None:
+            positions = (real.cumsum(1) * real - 1)[:, -width:]
+        else:
+            given = inputs.get("position_ids")
+            positions = (torch.arange(width) + past if given is None else given.cpu()).expand_as(ids)
+        digests, ends = token_hashes(ids, positions).cumsum(1), positions.amax(1) + 1
+        before = self.frame if past and self.frame is not None and len(self.frame.ids) == rows else None
+        if prompt is not None:
+            if real is not None and real.shape[1] >= prompt.shape[1]:
+                prompt = real[:, : prompt.shape[1]]  # `generate` may have found padding that it was not told of
+            ends = prompt.sum(1)
+        elif before is not None and width == 1 and torch.equal(positions[:, 0], before.positions.amax(1) + 1):
+            ends = before.ends  # the user's own decoding loop
+        else:
+            before = None
+        if before is None:
+            return Frame(ids, positions, digests, ends, ends)
+        return Frame(ids, positions, digests + before.digests[:, -1:], ends, ends, "steps")
+
+
+def _ids(inputs: dict[str, Any]) -> Tensor | None:
+    if inputs.get("inputs_embeds") is not None:
+        return torch.zeros(inputs["inputs_embeds"].shape[:2], dtype=torch.long)
+    ids = inputs.get("input_ids")
+    return None if ids is None else ids.cpu().long().reshape(-1, ids.shape[-1])
+
+
+def _flat_mask(inputs: dict[str, Any]) -> Tensor | None:
+    mask = inputs.get("attention_mask")
+    return mask.cpu().long() if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+
+class _WatchedGenerate:
+    """Stands in for `generate`, which alone knows where the prompt ends. All open blocks share one."""
+
+    def __init__(self, hf: Any) -> None:
+        self.inner = hf.generate
+        self.trackers: list[Tracker] = []
+        self.undo = ExitStack()
+        self.undo.enter_context(shadowed(hf, "generate", self))
+
+    def __call__(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+        drafts = getattr(kwargs.get("generation_config"), "prompt_lookup_num_tokens", None)
+        if drafts or kwargs.get("prompt_lookup_num_tokens") or kwargs.get("assistant_model") is not None:
+            raise WorkbenchError("Hooks cannot tell drafted tokens from accepted ones. Generate without an assistant.")
+        ids, mask = _ids({"input_ids": inputs} | kwargs), _flat_mask(kwargs)
+        if mask is None:
+            mask = torch.ones((1, 1) if ids is None else ids.shape, dtype=torch.long)
+        try:
+            for tracker in self.trackers:
+                tracker.frame, tracker.prompt_mask = None, mask
+            return self.inner(inputs, *args, **kwargs)
+        finally:
+            for tracker in self.trackers:
+                tracker.prompt_mask = None
+
+
+@contextmanager
+def watching_generate(hf: Any, tracker: Tracker) -> Iterator[None]:
+    watched = hf.generate if isinstance(hf.generate, _WatchedGenerate) else _WatchedGenerate(hf)
+    watched.trackers.append(tracker)
+    try:
+        yield
+    finally:
+        watched.trackers.remove(tracker)
+        if not watched.trackers:
+            watched.undo.close()
