@@ -44,7 +44,7 @@ def test_a_committed_notebook_is_executed_and_clean(path):
     notebook = json.loads(text)
     cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
-    assert len(text) < 1.5e6 and "widgets" not in notebook["metadata"]
+    assert len(text) < 1.5e6 and "jupyter.widget" not in text
     assert not re.search(r"site-packages|/(home|root|Users|tmp)/|it/s|Warning", re.sub(r'"image/png": ".*"', "", text))
     for cell in cells:
         assert all(output["output_type"] != "error" for output in cell["outputs"])

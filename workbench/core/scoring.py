@@ -51,7 +51,8 @@ class Scores(Result):
         return {"accuracy": self.accuracy, "by_group": self.by_group, **super().to_dict()}
 
     def __repr__(self) -> str:
-        lines = [f"{self.accuracy:.1%} of {len(self.cases)} cases right, mean margin {self.margins.mean():+.2f}"]
+        right = int((self.margins > 0).sum())
+        lines = [f"{self.accuracy:.1%} right ({right} of {len(self.cases)}), mean margin {self.margins.mean():+.2f}"]
         if self.top_is_correct is not None and self.answer_mass is not None:
             lines.append(
                 f"The correct token is the top one in {self.top_is_correct.mean():.1%}; "

@@ -39,7 +39,7 @@ def _accuracy(figure: go.Figure, result: Diagnosis) -> None:
     if rates := [control.accuracy for control in result.controls]:
         marker = {"color": GREY, "symbol": "diamond-open", "size": 9}
         figure.add_scatter(x=rates, y=[0.25] * len(rates), mode="markers", marker=marker, name="random neurons")
-    figure.update_xaxes(title="accuracy", tickformat=".0%", range=[-0.02, 1.02], zeroline=False, row=1, col=1)
+    figure.update_xaxes(title="accuracy", tickformat=".0%", zeroline=False, row=1, col=1)
     figure.update_yaxes(**named_ticks(list(frame["group"])), autorange="reversed", zeroline=False, row=1, col=1)
 
 

@@ -69,12 +69,14 @@ def _attribution(result: Attribution) -> go.Figure:
 
 
 def _effects(result: Effects) -> go.Figure:
-    frame = result.to_frame().sort_values("change", key=abs, ascending=False).head(_BARS)
+    frame = result.to_frame()
+    frame = frame.loc[frame["change"].abs().nlargest(_BARS).index].sort_index()
+    which = f"the {_BARS} largest of " if len(result.candidates) > _BARS else ""
     return _bars(
         list(frame["ablated"]),
         frame["change"].to_numpy(),
         "mean change in the margin",
-        f"Measured effects: the largest {len(frame)} of {len(result.candidates)} ablations",
+        f"Measured effects of {which}{len(result.candidates)} ablations",
         "Blue ablations help the correct answer, orange ones hurt it.",
     )
 
