@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 import workbench as wb
 
 ROOT = Path(__file__).parents[1]
-LEVELS = ["errors", "inputs", "core", "causal", "neurons", "display", "cli", "__init__", "__main__"]
+LEVELS = ["errors", "inputs", "core", "causal", "neurons", "pruning", "display", "cli", "__init__", "__main__"]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 

@@ -38,6 +38,7 @@ CONFIGS = {
     "gpt_neox-serial": ("gpt_neox", {"intermediate_size": 48, "use_parallel_residual": False}),
 }
 
+TEXT, OTHER_TEXT = read_text()[::2], read_text()[1::2]
 _START = "In the old town by the river, "
 CASES = [
     wb.Case(_START + "the keys to the cabinet", " are", " is", counterfactual=_START + "the keys in the cabinet"),

@@ -44,6 +44,14 @@ if TYPE_CHECKING:
     from workbench.neurons.diagnosis import diagnose as diagnose
     from workbench.neurons.repair import Repair as Repair
     from workbench.neurons.report import Diagnosis as Diagnosis
+    from workbench.pruning.comparison import Comparison as Comparison
+    from workbench.pruning.comparison import compare as compare
+    from workbench.pruning.distillation import Distillation as Distillation
+    from workbench.pruning.distillation import distill as distill
+    from workbench.pruning.sparsity import Sparsity as Sparsity
+    from workbench.pruning.sparsity import sparsify as sparsify
+    from workbench.pruning.structured import Pruning as Pruning
+    from workbench.pruning.structured import prune as prune
 
 _MODULES = {
     "causal.ablation": ["ablate"],
@@ -67,6 +75,10 @@ _MODULES = {
     "neurons.diagnosis": ["diagnose"],
     "neurons.repair": ["Repair"],
     "neurons.report": ["Diagnosis"],
+    "pruning.comparison": ["Comparison", "compare"],
+    "pruning.distillation": ["Distillation", "distill"],
+    "pruning.sparsity": ["Sparsity", "sparsify"],
+    "pruning.structured": ["Pruning", "prune"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -49,6 +49,29 @@ def test_diagnose_saves_bakes_and_draws(tmp_path):
     assert len(page) > 1e6 and not re.search(r"<script[^>]* src=", page[:5000])  # plotly is inside it
 
 
+def test_prune_then_distill(tmp_path):
+    (tmp_path / "text.txt").write_text("\n".join(tiny.TEXT[:12]), encoding="utf-8")
+    pruned = run("prune model --mlp 0.5 --sparsity 2:4 --calibration text.txt --evaluate text.txt --out small --json")
+    sizes = [row["parameters"] for row in json.loads(pruned.stdout)["comparison"]["models"].values()]
+    assert sizes[0] > sizes[1] == wb.load("small").n_parameters
+    line = "distill small model --text text.txt --tokens 256 --batch-tokens 64 --checkpoint run --evaluate text.txt"
+    done = run(f"{line} --out healed --cases cases.csv --figure f.html")
+    assert "Distilled from model on 256 tokens" in done.stdout and "accuracy" in done.stdout
+    assert [step["step"] for step in wb.load("healed").history] == ["pruned", "sparsified", "distilled"]
+    assert "Resuming from step 4" in run(f"{line} --out again --no-compare").stderr
+    assert (tmp_path / "f.html").exists()
+
+
+@pytest.mark.parametrize(("flags", "written"), [("", True), ("--checkpoint run", False)])
+def test_ctrl_c_in_distill_saves_the_best_state_unless_the_run_can_resume(tmp_path, monkeypatch, flags, written):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("workbench.pruning.training.Trainer.step", interrupt)
+    assert run(f"distill model model --out healed {flags}").exit_code == 130
+    assert (tmp_path / "healed").exists() == written
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -63,6 +86,13 @@ def test_diagnose_saves_bakes_and_draws(tmp_path):
         ("diagnose ./absent cases.csv --bake model", "already exists"),
         ("diagnose ./absent cases.csv --bake new --save new/r.json", "inside the other"),
         ("diagnose ./absent cases.csv --column related=group", "Too few cases"),
+        ("prune ./absent --out new", "Say how much"),
+        ("prune ./absent --out new --mlp 25", "give 0.25"),
+        ("prune ./absent --out new --sparsity half", "'2:4'"),
+        ("prune ./absent --out new --mlp 0.5 --calibration absent.txt", "Cannot read absent.txt"),
+        ("prune ./absent --out model --mlp 0.5", "already exists"),
+        ("prune model --out ./model/ --mlp 0.5", "source model"),
+        ("distill ./absent ./absent --out new --checkpoint new/run", "inside the other"),
     ],
 )
 def test_a_mistake_is_one_message_and_status_2(line, message):

@@ -26,6 +26,11 @@ RESULTS = {
     "diagnosis": lambda m: wb.diagnose(
         m, [replace(c, group=MARKUP + c.group) for c in planted.cases()], text_tokens=200
     ),
+    "pruning": lambda m: wb.prune(m, mlp=0.5, importance="magnitude", refit=False).report,
+    "budget": lambda m: wb.prune(m, max_parameters=m.n_parameters - 999, cases=CASES, refit=False).report,
+    "sparsity": lambda m: wb.sparsify(m, method="magnitude").report,
+    "distillation": lambda m: wb.distill(tiny.build(), m, tiny.TEXT[:5], tokens=64).report,
+    "comparison": lambda m: wb.compare({MARKUP: m, "b": m}, max_tokens=50, speed_rounds=2),
     "empty diagnosis": lambda m: wb.diagnose(
         tiny.scaled_weights(m, [planted.CULPRIT], 0), planted.cases(), text_tokens=200
     ),

@@ -3,8 +3,9 @@
 To add a family, add a line to `FAMILIES` and a tiny config to `tests/tiny.py`. The tests then cover it.
 """
 
+import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate.utils import align_module_device
@@ -16,39 +17,76 @@ from workbench.errors import WorkbenchError
 
 @dataclass(frozen=True)
 class Layout:
-    """Module paths: `base` from the model, `blocks` from the base, the rest from a block."""
+    """Module paths (`base` from the model, `blocks` from the base, the rest from a block), then the config's rules."""
 
     base: str = "model"
     blocks: str = "layers"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one that fuses them
     attn_proj: str = "self_attn.o_proj"  # its input is the heads' output
     attn_out: str | None = None  # its output joins the residual stream; by default, attn_proj
     mlp_in: str | None = "post_attention_layernorm"  # its input is the stream between attention and MLP
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # a fused one stacks them
     act: str = "mlp.act_fn"
     down: str = "mlp.down_proj"  # its input is the neurons
     mlp_out: str | None = None  # its output joins the residual stream; by default, down
     gated: bool = True
+    qkv_by_head: bool = False  # a fused projection holds query, key and value head by head, not kind by kind
+    norm_offset: int = 0  # a norm's gain is its weight plus this
+    scales_embedding: bool = False  # by the root of the width
+    mlp_key: str = "intermediate_size"
+    width_rule: Literal["product", "multiple", "free"] = "free"  # width = heads × head size, a multiple of heads, any
 
 
 _GEMMA = Layout(
-    attn_out="post_attention_layernorm", mlp_in="pre_feedforward_layernorm", mlp_out="post_feedforward_layernorm"
+    attn_out="post_attention_layernorm",
+    mlp_in="pre_feedforward_layernorm",
+    mlp_out="post_feedforward_layernorm",
+    norm_offset=1,
+    scales_embedding=True,
+    width_rule="multiple",
 )
 FAMILIES = {
-    "gpt2": Layout("transformer", "h", "attn.c_proj", mlp_in="ln_2", act="mlp.act", down="mlp.c_proj", gated=False),
-    "gpt_neox": Layout("gpt_neox", attn_proj="attention.dense", act="mlp.act", down="mlp.dense_4h_to_h", gated=False),
-    "llama": Layout(),
+    "gpt2": Layout(
+        "transformer",
+        "h",
+        qkv=("attn.c_attn",),
+        attn_proj="attn.c_proj",
+        mlp_in="ln_2",
+        up=("mlp.c_fc",),
+        act="mlp.act",
+        down="mlp.c_proj",
+        gated=False,
+        mlp_key="n_inner",
+        width_rule="product",
+    ),
+    "gpt_neox": Layout(
+        "gpt_neox",
+        qkv=("attention.query_key_value",),
+        attn_proj="attention.dense",
+        up=("mlp.dense_h_to_4h",),
+        act="mlp.act",
+        down="mlp.dense_4h_to_h",
+        gated=False,
+        qkv_by_head=True,
+        width_rule="product",
+    ),
+    "llama": Layout(width_rule="multiple"),
     "mistral": Layout(),
     "qwen2": Layout(),
     "qwen3": Layout(),
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
-    "phi3": Layout(act="mlp.activation_fn"),
+    "phi3": Layout(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",), act="mlp.activation_fn"),
     "opt": Layout(
         "model.decoder",
         attn_proj="self_attn.out_proj",
         mlp_in="final_layer_norm",
+        up=("fc1",),
         act="activation_fn",
         down="fc2",
         gated=False,
+        mlp_key="ffn_dim",
+        width_rule="product",
     ),
 }
 
@@ -73,8 +111,13 @@ class Anatomy:
         self.layout = FAMILIES[self.family]
         if getattr(config, "use_parallel_residual", False):
             self.layout = replace(self.layout, mlp_in=None)
-        if not getattr(config, "do_layer_norm_before", True):
+        norms_first = getattr(config, "do_layer_norm_before", True)
+        if not norms_first:
             self.layout = replace(self.layout, mlp_in="fc1")
+        if _ropes(config).get(None, {}).get("rope_type") == "longrope" and self.family == "phi3":
+            self.layout = replace(self.layout, width_rule="product")  # its config checks the factors against that
+        # Whether the output projections add straight into a stream that no norm rescales.
+        self.additive: bool = norms_first and self.layout.mlp_out is None
         try:
             self.base: nn.Module = hf.get_submodule(self.layout.base)
             self.blocks: list[nn.Module] = list(self.base.get_submodule(self.layout.blocks).children())
@@ -89,7 +132,40 @@ class Anatomy:
         self.d_model: int = config.hidden_size
         self.n_heads: int = config.num_attention_heads
         self.d_head: int = getattr(config, "head_dim", None) or self.d_model // self.n_heads
-        self.d_mlp = _input_width(self.down[0])
+        self.n_kv_heads: int = getattr(config, "num_key_value_heads", None) or self.n_heads
+        self.d_mlp: int = getattr(self.down[0], "in_features", None) or len(matrix(self.down[0]).T)
+        # OPT-350m's embeddings have a width of their own, with projections to and from the stream.
+        self.projections = [m for name in ("project_in", "project_out") if (m := getattr(self.base, name, None))]
+
+    def parts(self, layer: int, *paths: str) -> list[Any]:
+        return [self.blocks[layer].get_submodule(path) for path in paths]
+
+    def norms(self, layer: int | None) -> list[Any]:
+        """A block's norms over the stream's channels; for None, the final one, if there is one."""
+        owner = self.base if layer is None else self.blocks[layer]
+        return [part for part in owner.children() if type(part).__name__.endswith("Norm")]
+
+    def linears(self, layer: int) -> list[list[Any]]:
+        """A block's linear maps in the order in which they run, grouped by the input that they share."""
+        layout = self.layout
+        return [self.parts(layer, *paths) for paths in (layout.qkv, [layout.attn_proj], layout.up, [layout.down])]
+
+    def query_scale(self, layer: int) -> float:
+        """The part of attention's scale that depends on a block's place."""
+        return 1 / (layer + 1) if getattr(self.config, "scale_attn_by_inverse_layer_idx", False) else 1.0
+
+    def resized(self, layers: list[int], heads: int, kv_heads: int, width: int, d_mlp: int) -> Any:
+        """The config of a model with only some of the layers, and other sizes. The head size stays."""
+        config = copy.deepcopy(self.config)
+        config.num_hidden_layers, config.num_attention_heads, config.hidden_size = len(layers), heads, width
+        setattr(config, self.layout.mlp_key, d_mlp)
+        if hasattr(config, "num_key_value_heads"):
+            config.num_key_value_heads, config.head_dim = kv_heads, self.d_head
+        if getattr(config, "layer_types", None):
+            config.layer_types = [config.layer_types[layer] for layer in layers]
+        if hasattr(config, "word_embed_proj_dim") and not self.projections:
+            config.word_embed_proj_dim = width
+        return config
 
     @property
     def windows(self) -> dict[str, int | None] | int | None:
@@ -148,5 +224,7 @@ def _ropes(config: Any) -> dict[str | None, dict[str, Any]]:
     return {kind: rope for kind, rope in ropes.items() if isinstance(rope, dict)} or {None: ropes}
 
 
-def _input_width(projection: Any) -> int:
-    return int(projection.weight.shape[0] if isinstance(projection, Conv1D) else projection.in_features)
+def matrix(linear: Any) -> Tensor:
+    """[output, input]: a view of a linear map's weight. GPT-2 stores it transposed."""
+    weight: Tensor = linear.weight.detach()
+    return weight.T if isinstance(linear, Conv1D) else weight

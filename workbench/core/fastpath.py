@@ -19,26 +19,37 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """Differentiable in its input only, so that it need not keep the input."""
+    """It keeps its input only if the weight needs a gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
+        ctx.save_for_backward(weight, x if ctx.needs_input_grad[1] else None)
         return _product(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _product(grad, ctx.weight.t(), None), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, x), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
+        return (
+            _product(grad, weight.t(), None) if wanted[0] else None,
+            _product(rows.t(), x.reshape(len(rows), -1).t(), None) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+        )
 
 
 class _OneDnn(TorchFunctionMode):
+    def __init__(self, train: bool) -> None:
+        super().__init__()
+        self.train = train
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if (func is F.linear or func is torch.addmm) and len(args) == 3 and not kwargs:
             x, weight, bias = args if func is F.linear else (args[1], args[2].t(), args[0])  # GPT-2 calls addmm
             if _suits(x, weight, bias):
-                return _Linear.apply(x, weight.detach(), None if bias is None else bias.detach())
+                if not self.train:
+                    weight, bias = weight.detach(), None if bias is None else bias.detach()
+                return _Linear.apply(x, weight, bias)
         return func(*args, **(kwargs or {}))
 
 
@@ -54,8 +65,11 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def fast_products(device: torch.device) -> AbstractContextManager[Any]:
-    """Within the block, and in this thread only, products use oneDNN where it applies. Weights get no gradient."""
+def fast_products(device: torch.device, train: bool = False) -> AbstractContextManager[Any]:
+    """Within the block, and in this thread only, products use oneDNN where it applies.
+
+    Unless `train`, weights get no gradient, which saves keeping every product's input.
+    """
     usable = (
         device.type == "cpu"
         and platform.machine().lower() in ("x86_64", "amd64")
@@ -64,4 +78,10 @@ def fast_products(device: torch.device) -> AbstractContextManager[Any]:
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and not torch.is_autocast_enabled("cpu")
     )
-    return _OneDnn() if usable else nullcontext()
+    return _OneDnn(train) if usable else nullcontext()
+
+
+def moments(a: Tensor, b: Tensor) -> Tensor:
+    """aᵀ b in float32: for [token, i] and [token, j], the [i, j] sums of products over tokens."""
+    with fast_products(a.device):
+        return F.linear(a.float().T, b.to(a.device).float().T, None)

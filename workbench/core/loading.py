@@ -18,9 +18,8 @@ from workbench.core import memory, runner
 from workbench.core.anatomy import FAMILIES
 from workbench.core.hooks import tapped
 from workbench.core.model import Model, evaluating
-from workbench.errors import WorkbenchError, check_choice
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+from workbench.core.saving import named_dtype, read_history
+from workbench.errors import WorkbenchError
 
 
 def load(
@@ -96,7 +95,10 @@ def _from_name(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random. "
             "Give a whole checkpoint of a causal language model."
         )
-    return Model(hf, tokenizer, name, commit or revision)
+    model = Model(hf, tokenizer, name, commit or revision)
+    if folder.is_dir():
+        model.history = read_history(folder)
+    return model
 
 
 def _not_causal(what: str) -> WorkbenchError:
@@ -158,9 +160,7 @@ def _device(device: str | torch.device | None) -> torch.device:
 
 def _dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     if dtype is not None:
-        name = str(dtype).removeprefix("torch.")
-        check_choice("dtype", name, _DTYPES)
-        return _DTYPES[name]
+        return named_dtype(dtype)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.float32  # most CPUs emulate bfloat16, hundreds of times more slowly

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from workbench.core.anatomy import FAMILIES, Anatomy, context_length
 from workbench.core.hooks import edited
 from workbench.core.positions import Frame, Positions
 from workbench.core.recording import Recording, recorded
+from workbench.core.saving import save_model
 from workbench.core.sites import block_sites
+from workbench.core.storage import PathLike
 from workbench.core.tokens import Encoder
 from workbench.errors import WorkbenchError
 from workbench.inputs.cases import Prompt
@@ -23,6 +26,8 @@ class Model:
 
     def __init__(self, hf: Any, tokenizer: Any, name: str, revision: str | None) -> None:
         self.hf, self.tokenizer, self.name, self.revision = hf, tokenizer, name, revision
+        self.report: Any = None  # the result of the call that made this model, such as `wb.prune`
+        self.history: list[dict[str, Any]] = []  # every such step since the original, as it is saved
 
     def __repr__(self) -> str:
         sizes = f"{self.n_layers} layers × {self.d_mlp} neurons, {self.n_heads} heads, " if self.supported else ""
@@ -65,6 +70,11 @@ class Model:
         return self.anatomy.d_mlp
 
     @property
+    def n_parameters(self) -> int:
+        """Tied embeddings count once."""
+        return int(self.hf.num_parameters())
+
+    @property
     def sites(self) -> list[str]:
         """Every site's name, in the order in which they run."""
         return [name for layer in range(self.n_layers) for name in block_sites(self, layer)]
@@ -72,6 +82,13 @@ class Model:
     def tokenize(self, prompt: Prompt) -> Tensor:
         """[1, position] token ids for `model.hf`. A list of messages goes through the chat template."""
         return torch.tensor([self.encoder.prompt(prompt).ids], device=self.device)
+
+    def save(self, folder: PathLike, *, dtype: str | torch.dtype | None = None) -> Path:
+        """Write a checkpoint that stock transformers loads, with a model card, into a new or empty folder.
+
+        The weights keep the dtype that they have in memory, unless `dtype` names another.
+        """
+        return save_model(self, folder, dtype)
 
     def record(
         self, *sites: str | Iterable[str], positions: Positions = "all", grad: bool = False

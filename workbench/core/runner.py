@@ -83,13 +83,15 @@ def _prefix(model: Model, ids: tuple[int, ...]) -> Past:
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
-def forward(model: Model, batch: Batch, *, grad: bool = False, resume: Resume | None = None) -> Tensor:
-    """[node, width]: what the output head reads. With `grad`, activations can be differentiated; weights cannot."""
+def forward(
+    model: Model, batch: Batch, *, grad: bool = False, train: bool = False, resume: Resume | None = None
+) -> Tensor:
+    """[node, width]: what the output head reads. `grad` lets activations be differentiated; `train`, weights too."""
     cache = DynamicCache() if batch.past else None  # a new one each time, as a pass appends to it
     for layer, (keys, values) in enumerate(batch.past):
         cache.update(keys, values, layer)  # type: ignore[union-attr]
-    with torch.set_grad_enabled(grad), _resumed(model, resume):
-        return _call(model, batch, cache).flatten(0, 1)
+    with torch.set_grad_enabled(grad or train), _resumed(model, resume):
+        return _call(model, batch, cache, train).flatten(0, 1)
 
 
 class _Stop(Exception):
@@ -109,7 +111,7 @@ def run_through(model: Model, batch: Batch, layer: int | None) -> None:
         forward(model, batch)
 
 
-def _call(model: Model, batch: Batch, cache: Any) -> Tensor:
+def _call(model: Model, batch: Batch, cache: Any, train: bool = False) -> Tensor:
     anatomy, frame, device = model.anatomy, batch.frame, model.device
     mask: Tensor | dict[str, Tensor]
     if batch.sees is None:
@@ -119,7 +121,7 @@ def _call(model: Model, batch: Batch, cache: Any) -> Tensor:
     else:
         mask = tree_mask(batch, windows, model.hf.dtype).to(device)
     anatomy.reset_rope(device)
-    with evaluating(model), framed(frame), fast_products(device):
+    with evaluating(model), framed(frame), fast_products(device, train):
         output = anatomy.base(
             input_ids=frame.ids.to(device),
             attention_mask=mask,
@@ -160,7 +162,7 @@ def _resumed(model: Model, resume: Resume | None) -> Iterator[None]:
         yield
 
 
-def logits(model: Model, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
+def logits(model: Model, hidden: Tensor, tokens: Tensor | None = None, *, train: bool = False) -> Tensor:
     """Float32 logits for [n, width] states: [n, vocabulary], or only those of the [n, k] `tokens`."""
     head = model.anatomy.head
     with torch.set_grad_enabled(hidden.requires_grad):
@@ -169,6 +171,6 @@ def logits(model: Model, hidden: Tensor, tokens: Tensor | None = None) -> Tensor
             with align_module_device(head):  # an offloaded weight is otherwise on the meta device
                 rows = head.weight.detach()[tokens.to(head.weight.device)].float()
             return model.anatomy.cap(torch.einsum("nd,nkd->nk", hidden.to(rows), rows))
-        with fast_products(hidden.device):
+        with fast_products(hidden.device, train):
             full = model.anatomy.cap(head(hidden).float())
         return full if tokens is None else full.gather(1, tokens.to(full.device))

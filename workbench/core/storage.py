@@ -10,6 +10,7 @@ from pathlib import Path
 from workbench.errors import WorkbenchError
 
 PathLike = str | os.PathLike[str]
+SCRATCH = ".writing-"  # how the names of unfinished drafts begin
 
 
 def check_writable(path: PathLike, *, overwrite: bool = False, folder: bool = False) -> Path:
@@ -37,7 +38,7 @@ def writing(path: PathLike, *, overwrite: bool = False, folder: bool = False) ->
     path = check_writable(path, overwrite=overwrite, folder=folder)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".writing-", dir=path.parent))
+        scratch = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=path.parent))
         try:
             draft = scratch / (path.name or "draft")
             yield draft
@@ -45,5 +46,21 @@ def writing(path: PathLike, *, overwrite: bool = False, folder: bool = False) ->
             draft.replace(path)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-    except OSError as error:
+    except Exception as error:
+        if not is_disk_error(error):
+            raise
         raise WorkbenchError(f"Cannot write {path}: {error}. Check the free space and the permissions.") from error
+
+
+def is_disk_error(error: Exception) -> bool:
+    """safetensors and tokenizers report the system's errors under types of their own."""
+    return isinstance(error, OSError) or ("(os error " in str(error) and not isinstance(error, WorkbenchError))
+
+
+def check_space(path: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.exists())).free
+    if needed > free:
+        raise WorkbenchError(
+            f"Cannot write {path}: it needs {needed / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free. "
+            "Free some space, or choose another disk."
+        )

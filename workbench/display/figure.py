@@ -50,6 +50,7 @@ def label(text: str, limit: int = 40) -> str:
     return html.escape(text.replace("\n", "↵"), quote=False).replace("$", "&#36;")
 
 
-def named_ticks(names: list[str]) -> dict[str, Any]:
+def named_ticks(names: list[str], limit: int = 40) -> dict[str, Any]:
     """An axis of 0, 1, 2… that shows names, which may repeat or look like numbers."""
-    return {"tickmode": "array", "tickvals": list(range(len(names))), "ticktext": [label(name) for name in names]}
+    text = [label(name, limit) for name in names]
+    return {"tickmode": "array", "tickvals": list(range(len(names))), "ticktext": text}

@@ -14,10 +14,15 @@ from workbench.core.results import Result
 from workbench.core.scoring import Scores
 from workbench.display.diagnosis import diagnosis_figure
 from workbench.display.figure import BLUE, DIVERGING, GREY, ORANGE, StaticFigure, label, named_ticks, styled
+from workbench.display.pruning import comparison_figure, distillation_figure, pruning_figure, sparsity_figure
 from workbench.errors import WorkbenchError
 from workbench.inputs.cases import group_rows, prompt_text
 from workbench.neurons.repair import Repair
 from workbench.neurons.report import Diagnosis
+from workbench.pruning.comparison import Comparison
+from workbench.pruning.distillation import Distillation
+from workbench.pruning.sparsity import Sparsity
+from workbench.pruning.structured import Pruning
 
 _BARS = 20
 
@@ -126,4 +131,8 @@ _FIGURES: dict[type, Callable[[Any], go.Figure]] = {
     Perplexity: _perplexity,
     Repair: _repair,
     Diagnosis: diagnosis_figure,
+    Pruning: pruning_figure,
+    Sparsity: sparsity_figure,
+    Distillation: distillation_figure,
+    Comparison: comparison_figure,
 }

@@ -1,0 +1,133 @@
+"""`workbench prune` and `workbench distill`. Each saves a new model, then measures it against the original."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+import workbench as wb
+from workbench.cli.shared import (
+    DTYPE,
+    PATH,
+    check_distinct,
+    check_figure,
+    draw,
+    load,
+    options,
+    read_cases,
+    shared_options,
+)
+from workbench.errors import WorkbenchError
+
+_AXES = {"mlp": "MLP neurons", "heads": "attention heads", "channels": "embedding channels", "layers": "layers"}
+_COUNT = click.IntRange(min=2)
+
+_result_options = options(
+    click.option("--out", type=PATH, required=True, help="The new folder for the checkpoint."),
+    click.option("--save-dtype", type=DTYPE, help="By default the dtype in memory."),
+    click.option("--evaluate", type=PATH, help="Text for the final comparison. By default the starter corpus."),
+    click.option("--compare/--no-compare", default=True, help="Measure the result against the original."),
+    click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the choice and order of the text."),
+)
+
+
+@click.command()
+@click.argument("model")
+@options(
+    *(click.option(f"--{axis}", default=0.0, help=f"The share of {units} to remove.") for axis, units in _AXES.items())
+)
+@click.option("--max-parameters", type=float, metavar="COUNT", help="Or a budget, such as 1e8: the mix is measured.")
+@click.option(
+    "--importance",
+    type=click.Choice(["second-order", "activation", "gradient", "magnitude", "random"]),
+    help="By default second-order, or gradient with --cases.",
+)
+@click.option("--refit/--no-refit", default=True, help="Correct the weights that stay by least squares.")
+@click.option("--sparsity", metavar="SHARE|2:4", help="Then zero this share of the weights. It saves no bytes or time.")
+@click.option("--sparsity-method", type=click.Choice(["sparsegpt", "wanda", "magnitude"]), default="sparsegpt")
+@click.option("--calibration", type=PATH, help="Text, as a file or folder. By default the model samples its own.")
+@click.option("--calibration-tokens", type=_COUNT, default=16384, help="How much of it to use.")
+@click.option("--cases", type=PATH, help="Prune for the task in this case file.")
+@_result_options
+@shared_options
+def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
+    """Write a smaller copy of MODEL that stock transformers loads."""
+    from workbench.pruning.shapes import check_shares
+    from workbench.pruning.sparsity import checked_pattern
+
+    check_shares({axis: given[axis] for axis in _AXES})
+    structured = any(given[axis] for axis in _AXES) or given["max_parameters"] is not None
+    if not structured and sparsity is None:
+        raise WorkbenchError("Say how much to remove: a share such as --mlp 0.25, --max-parameters, or --sparsity.")
+    pattern = None if sparsity is None else checked_pattern(_number(sparsity))
+    text, evaluation, cases = _inputs(given, given["calibration"], model)
+    result = original = load(model, given["revision"], given)
+    shared = {"calibration": text, "calibration_tokens": given["calibration_tokens"], "seed": seed}
+    if structured:
+        settings = {name: given[name] for name in (*_AXES, "max_parameters", "importance", "refit")}
+        result = wb.prune(result, cases=cases, **settings, **shared)
+    if pattern:
+        result = wb.sparsify(result, pattern, method=given["sparsity_method"], **shared)
+    _finish({"original": original, "pruned": result}, len(original.history), evaluation, cases, given)
+
+
+@click.command()
+@click.argument("student")
+@click.argument("teacher")
+@click.option("--text", type=PATH, help="Text to train on, as a file or folder. By default the teacher samples it.")
+@click.option("--tokens", type=_COUNT, default=100_000, help="The most tokens to train on.")
+@click.option("--batch-tokens", type=_COUNT, default=1024, help="The tokens in one step.")
+@click.option("--learning-rate", type=float, help="By default it follows from the size of the weights.")
+@click.option("--loss", type=click.Choice(["kl", "cross-entropy"]), default="kl", help="The second is fine-tuning.")
+@click.option("--checkpoint", type=PATH, help="Save the run in this folder. The same command resumes from it.")
+@click.option("--cases", type=PATH, help="Cases to score in the final comparison.")
+@_result_options
+@shared_options
+def distill(student: str, teacher: str, checkpoint: Path | None, **given: Any) -> None:
+    """Train STUDENT to predict as TEACHER does. --revision is the teacher's."""
+    check_distinct([given["out"], given["figure"], checkpoint], [])
+    text, evaluation, cases = _inputs(given, given["text"], student, teacher)
+    pupil, original = load(student, None, given), load(teacher, given["revision"], given)
+    settings = {name: given[name] for name in ("tokens", "batch_tokens", "learning_rate", "loss", "seed")}
+    result = wb.distill(pupil, original, text, checkpoint=checkpoint, **settings)
+    if result.report.interrupted:
+        if checkpoint:  # a written --out would stop the same command from resuming
+            click.echo(f"Run the same command to resume from {checkpoint}.", err=True)
+        else:
+            _finish({"distilled": result}, len(pupil.history), None, None, given | {"compare": False})
+        raise KeyboardInterrupt
+    _finish({"teacher": original, "student": pupil, "distilled": result}, len(pupil.history), evaluation, cases, given)
+
+
+def _number(text: str) -> Any:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _inputs(given: dict[str, Any], text: Path | None, *models: str) -> tuple[Any, Any, Any]:
+    """The text, the text to evaluate on, and the cases. All that can fail quickly does so before a model loads."""
+    from workbench.core.saving import check_destination
+    from workbench.inputs.text import read_text
+
+    check_destination(given["out"], *models)
+    check_figure(given)
+    check_distinct([given["out"], given["figure"]], [text, given["evaluate"], given["cases"]])
+    return text and read_text(text), read_text(given["evaluate"]), given["cases"] and read_cases(given)
+
+
+def _finish(models: dict[str, "wb.Model"], earlier: int, text: Any, cases: Any, given: dict[str, Any]) -> None:
+    """Saves the last of the models first, so that a comparison that fails or is interrupted loses nothing."""
+    result = list(models.values())[-1]
+    click.echo(f"Wrote {result.save(given['out'], dtype=given['save_dtype'])}", err=True)
+    steps = result.history[earlier:]
+    if not given["as_json"]:
+        click.echo("\n".join(step["summary"] for step in steps))
+    comparison = wb.compare(models, text, cases=cases, max_tokens=4096) if given["compare"] else None
+    if given["as_json"]:
+        click.echo(json.dumps({"steps": steps, "comparison": comparison and comparison.to_dict()}))
+    elif comparison:
+        click.echo(repr(comparison))
+    draw(comparison or result.report, given)

@@ -1,0 +1,83 @@
+"""The options, checks and output that the commands have in common."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import workbench as wb
+from workbench.core.storage import check_writable, writing
+from workbench.errors import WorkbenchError
+
+PATH = click.Path(path_type=Path)
+DTYPE = click.Choice(["float32", "bfloat16", "float16"])
+
+Command = Callable[..., None]
+
+
+def options(*listed: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(listed):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+shared_options = options(
+    click.option(
+        "--column", multiple=True, metavar="FIELD=NAME", help="Read a field of the cases from another column."
+    ),
+    click.option("--chat", is_flag=True, help="Put each case's prompt through the model's chat template."),
+    click.option("--prefill", default="", help="Start each answer with this text. Implies --chat."),
+    click.option("--revision", help="A branch, tag or commit of a hub model."),
+    click.option("--device", help="By default a CUDA GPU if there is one, else the CPU."),
+    click.option("--dtype", type=DTYPE, help="By default float32 on a CPU."),
+    click.option("--figure", type=PATH, help="Write the figure as an HTML page that works offline."),
+    click.option("--overwrite", is_flag=True, help="Replace output files that exist."),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+)
+
+
+def check_distinct(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    written, read = ([path.expanduser().resolve() for path in paths if path] for paths in (outputs, inputs))
+    if sum(one.is_relative_to(other) for one in written for other in written) > len(written):
+        raise WorkbenchError("Two outputs have the same path, or one lies inside the other. Give each its own.")
+    for path in set(written) & set(read):
+        raise WorkbenchError(f"{path} is an input, and would be overwritten. Give the output another name.")
+
+
+def check_figure(shared: dict[str, Any]) -> None:
+    if figure := shared["figure"]:
+        if figure.suffix.lower() not in (".html", ".htm"):
+            raise WorkbenchError(f"--figure writes an HTML page. Name it {figure.stem}.html.")
+        check_writable(figure, overwrite=shared["overwrite"])
+
+
+def read_cases(shared: dict[str, Any]) -> list["wb.Case"]:
+    if not all("=" in pair for pair in shared["column"]):
+        raise WorkbenchError("--column takes FIELD=NAME, as in --column prompt=question.")
+    columns = dict(pair.split("=", 1) for pair in shared["column"])
+    return wb.read_cases(shared["cases"], columns=columns, chat=shared["chat"], prefill=shared["prefill"])
+
+
+def load(name: str, revision: str | None, shared: dict[str, Any]) -> "wb.Model":
+    from transformers.utils import logging
+
+    if Path(name).is_dir():  # nothing to download, so nothing to wait for
+        logging.disable_progress_bar()
+    return wb.load(name, revision=revision, device=shared["device"], dtype=shared["dtype"])
+
+
+def show(result: Any, shared: dict[str, Any]) -> None:
+    click.echo(json.dumps(result.to_dict()) if shared["as_json"] else repr(result))
+    draw(result, shared)
+
+
+def draw(result: Any, shared: dict[str, Any]) -> None:
+    if shared["figure"]:
+        with writing(shared["figure"], overwrite=shared["overwrite"]) as draft:
+            wb.plot(result).write_html(draft, include_plotlyjs=True)
+        click.echo(f"Wrote {shared['figure']}", err=True)

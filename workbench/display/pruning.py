@@ -1,0 +1,90 @@
+"""The figures of pruning, sparsity, distillation and their comparison."""
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from workbench.display.figure import BLUE, GREEN, GREY, ORANGE, label, named_ticks, styled
+from workbench.pruning.comparison import Comparison
+from workbench.pruning.distillation import Distillation
+from workbench.pruning.sparsity import Sparsity
+from workbench.pruning.structured import Pruning
+
+_COLOURS = ["#333333", BLUE, ORANGE, GREEN, "#CC79A7", "#56B4E9", "#E69F00"]
+_SYMBOLS = ["star", "circle", "square", "diamond", "triangle-up", "cross", "x", "triangle-down"]
+
+
+def comparison_figure(result: Comparison) -> go.Figure:
+    frame = result.to_frame()
+    frame["size"] = frame["parameters"] / 1e6
+    titles = {"size": "million parameters", "prefill": "prefill, tokens a second", "decode": "decode, tokens a second"}
+    across = [column for column in titles if column in frame]
+    down = [column for column in ("perplexity", "accuracy") if column in frame]
+    figure = make_subplots(len(down), len(across), shared_yaxes=True, shared_xaxes=True, horizontal_spacing=0.04)
+    for index, model in frame.iterrows():
+        marker = {"color": _COLOURS[index % len(_COLOURS)], "symbol": _SYMBOLS[index % len(_SYMBOLS)], "size": 12}
+        for row, quality in enumerate(down, 1):
+            for col, cost in enumerate(across, 1):
+                figure.add_scatter(
+                    x=[model[cost]],
+                    y=[model[quality]],
+                    mode="markers",
+                    marker=marker,
+                    name=label(model["model"]),
+                    legendgroup=str(index),
+                    showlegend=row == col == 1,
+                    row=row,
+                    col=col,
+                )
+    for col, cost in enumerate(across, 1):
+        figure.update_xaxes(title=titles[cost], row=len(down), col=col)
+    wide = frame["perplexity"].max() > 5 * frame["perplexity"].min()
+    figure.update_yaxes(type="log" if wide else "linear", row=1)
+    figure.update_yaxes(title="perplexity", row=1, col=1)
+    figure.update_yaxes(title="accuracy", tickformat=".0%", row=2, col=1)
+    figure.update_layout(legend={"tracegroupgap": 0})
+    timed = len(across) > 1
+    how = "Each mark is a model. Low perplexity is better" + (", and so is high speed." if timed else ".")
+    return styled(figure, "Quality against size" + " and speed" * timed, how, 200 + 240 * len(down))
+
+
+def distillation_figure(result: Distillation) -> go.Figure:
+    frame, best = result.to_frame(), result.best
+    figure = make_subplots(1, 2, horizontal_spacing=0.12)
+    ring = {"color": ORANGE, "symbol": "circle-open", "size": 15, "line_width": 2}
+    for col, (column, title) in enumerate((("kl", "KL from the teacher, nats"), ("perplexity", "perplexity")), 1):
+        place = {"row": 1, "col": col, "showlegend": col == 1}
+        line = {"mode": "lines+markers", "line_color": BLUE, "name": "student"}
+        figure.add_scatter(x=frame["tokens"], y=frame[column], **line, **place)
+        figure.add_scatter(
+            x=[best.tokens], y=[getattr(best, column)], mode="markers", marker=ring, name="kept", **place
+        )
+        figure.update_yaxes(title=title, row=1, col=col)
+    dotted = {"mode": "lines", "line": {"color": GREY, "dash": "dot"}, "name": "teacher"}
+    figure.add_scatter(x=frame["tokens"], y=frame["teacher_perplexity"], **dotted, row=1, col=2)
+    figure.update_yaxes(rangemode="tozero", row=1, col=1)
+    figure.update_xaxes(title="tokens trained on")
+    how = f"Measured on {result.held_out_tokens:,} tokens that were not trained on. Lower is better."
+    return styled(figure, "Distillation" if result.loss == "kl" else "Fine-tuning", how)
+
+
+def pruning_figure(result: Pruning) -> go.Figure:
+    if result.trials:
+        colours = [BLUE] + [GREY] * (len(result.trials) - 1)
+        figure = go.Figure(go.Bar(x=[trial.loss for trial in result.trials], orientation="h", marker_color=colours))
+        ticks = named_ticks([str(trial.shape) for trial in result.trials], 80)
+        figure.update_layout(xaxis_title="loss, nats", yaxis={"title": "shape", "autorange": "reversed", **ticks})
+        return styled(figure, "Shapes that fit the budget", "Each was built and measured. The blue one was chosen.")
+    frame = result.to_frame()
+    text = [f"{after:,} of {before:,}" for before, after in zip(frame["before"], frame["after"], strict=True)]
+    figure = go.Figure(go.Bar(x=frame["after"] / frame["before"], text=text, orientation="h", marker_color=BLUE))
+    names = ["neurons", "heads", "channels", "layers", "key-value heads", "parameters"]
+    figure.update_xaxes(title="share kept", tickformat=".0%", range=[0, 1])
+    figure.update_yaxes(title="axis", autorange="reversed", **named_ticks(names))
+    return styled(figure, f"Pruned by {result.importance} importance", "Neurons and heads are counted in one layer.")
+
+
+def sparsity_figure(result: Sparsity) -> go.Figure:
+    figure = go.Figure(go.Bar(y=np.array(result.zeros), marker_color=BLUE))
+    figure.update_layout(xaxis_title="layer", yaxis={"title": "zeros", "tickformat": ".0%", "range": [0, 1]})
+    return styled(figure, f"Sparsity by {result.method}", "The share of each layer's matrices that is zero.")

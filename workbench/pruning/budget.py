@@ -1,0 +1,38 @@
+"""Shapes that fit a parameter budget, each of which spends the cut on other axes."""
+
+from workbench.core.model import Model
+from workbench.errors import WorkbenchError
+from workbench.pruning.shapes import AXES, Shape, nearest_shape, shape_of
+from workbench.pruning.surgery import parameters
+
+MIXES = [*((axis,) for axis in AXES), *(("mlp", axis) for axis in AXES[1:]), AXES[:3], AXES]
+_SHARES = [step / 100 for step in range(1, 96)]
+
+
+def candidates(model: Model, budget: int) -> list[Shape]:
+    """For each mix of axes, the largest shape within the budget that takes an equal share from each of them."""
+    if budget >= model.n_parameters:
+        raise WorkbenchError(f"max_parameters is {budget:,}, and the model has only {model.n_parameters:,}. Lower it.")
+    found = [shape for axes in MIXES if (shape := _largest(model, axes, budget))]
+    if not found:
+        least = min(parameters(model, shape) for axes in MIXES if (shape := _cut(model, axes, _SHARES[-1])))
+        raise WorkbenchError(f"No shape of this model has as few as {budget:,} parameters. Allow {least:,} or more.")
+    return list(dict.fromkeys(found))
+
+
+def _cut(model: Model, axes: tuple[str, ...], share: float) -> Shape | None:
+    full = shape_of(model.anatomy)
+    sizes = {axis: max(round(getattr(full, axis) * (1 - share * (axis in axes))), 1) for axis in AXES}
+    return nearest_shape(model.anatomy, sizes)
+
+
+def _largest(model: Model, axes: tuple[str, ...], budget: int) -> Shape | None:
+    shapes = dict.fromkeys(filter(None, (_cut(model, axes, share) for share in _SHARES)))
+    shape = next((shape for shape in shapes if parameters(model, shape) <= budget), None)
+    if shape is None or "mlp" not in axes:
+        return shape
+    # The other axes move in large steps, so neurons take up what those leave.
+    used = parameters(model, shape)
+    each = used - parameters(model, shape._replace(mlp=shape.mlp - 1)) if shape.mlp > 1 else budget
+    width = min(shape.mlp + (budget - used) // each, model.d_mlp)
+    return shape._replace(mlp=width - width % 8 if 128 < width < model.d_mlp else width)  # kernels like multiples of 8

@@ -1,0 +1,222 @@
+"""`wb.distill`: train a student to predict what its teacher predicts (forward KL at temperature 1, as in Minitron)."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+import torch
+
+from workbench.core.bulk import bulk, take, total
+from workbench.core.model import Model
+from workbench.core.progress import progress, say
+from workbench.core.results import Result
+from workbench.core.saving import source_name
+from workbench.core.storage import PathLike
+from workbench.core.tokens import Tokens
+from workbench.core.weights import check_plain, copied, derived, fingerprint
+from workbench.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
+from workbench.inputs.text import Text, read_text
+from workbench.pruning.checkpoints import Checkpoint
+from workbench.pruning.divergence import fits, same_vocabulary
+from workbench.pruning.training import Trainer, default_rate, schedule
+
+HELD_OUT = 2048  # tokens, or a fifth of a shorter text
+_EVALUATIONS = 6
+_OWN_DRAW = 1 << 32  # added to the seed, so that the held-out text is not what pruning calibrated on
+
+
+class Point(NamedTuple):
+    """The student on held-out text, after some training."""
+
+    step: int
+    tokens: int
+    kl: float
+    perplexity: float
+    teacher_perplexity: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Distillation(Result):
+    """What `wb.distill` did. It is the new model's `report`."""
+
+    curve: list[Point]
+    best: Point  # the state that was kept
+    teacher: str
+    loss: str
+    learning_rate: float
+    batch_tokens: int
+    held_out_tokens: int
+    own_text: bool
+    seed: int
+    interrupted: bool
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.curve)
+
+    def __repr__(self) -> str:
+        first, best, last = self.curve[0], self.best, self.curve[-1]
+        how = f"Distilled from {self.teacher}" if self.loss == "kl" else "Fine-tuned"
+        origin = "that the teacher sampled" if self.own_text else "of the given text"
+        lines = [
+            f"{how} on {last.tokens:,} tokens {origin}; learning rate {self.learning_rate:g}, seed {self.seed}.",
+            f"On {self.held_out_tokens:,} held-out tokens, KL went from {first.kl:.3f} to {best.kl:.3f} and perplexity "
+            f"from {first.perplexity:.2f} to {best.perplexity:.2f}; the teacher's is {best.teacher_perplexity:.2f}.",
+        ]
+        if self.interrupted:
+            lines.append(f"It was interrupted. The best state so far was kept, that after {best.tokens:,} tokens.")
+        elif not best.step:
+            lines.append("Training did not help, so the student is unchanged. Try a lower learning rate, or more text.")
+        elif best != last:
+            lines.append(f"The best state was kept, that after {best.tokens:,} tokens.")
+        return "\n".join(lines)
+
+
+@torch.inference_mode(False)
+def distill(
+    student: Model,
+    teacher: Model,
+    text: Text | None = None,
+    *,
+    tokens: int = 100_000,
+    batch_tokens: int = 1024,
+    window: int = 256,
+    learning_rate: float | None = None,
+    loss: Literal["kl", "cross-entropy"] = "kl",
+    evaluate_every: int | None = None,
+    checkpoint: PathLike | None = None,
+    seed: int = 0,
+) -> Model:
+    """A new model: the student, trained on at most `tokens` tokens to predict as the teacher does.
+
+        healed = wb.distill(wb.prune(model, mlp=0.25), model, "articles.txt", checkpoint="run")
+
+    With no text, the teacher samples its own; a short text is repeated. Each step accumulates the gradient of
+    `batch_tokens` tokens, in windows of `window`. Held-out text is measured every `evaluate_every` steps, and the best
+    state is returned, after Ctrl-C too. Each measurement is also saved in the `checkpoint` folder, from which the same
+    call resumes. `loss="cross-entropy"` is plain fine-tuning, for comparison.
+    """
+    _check_pair(student, teacher)
+    check_choice("loss", loss, ("kl", "cross-entropy"))
+    tokens, seed = check_count("tokens", tokens, 2), check_seed(seed)
+    size = min(check_count("batch_tokens", batch_tokens, 2), tokens)
+    window = min(check_count("window", window, 2), size, student.encoder.context or window)
+    steps = tokens // size
+    every = math.ceil(steps / _EVALUATIONS) if evaluate_every is None else check_count("evaluate_every", evaluate_every)
+    rate = default_rate(student) if learning_rate is None else check_number("learning_rate", learning_rate)
+    if rate <= 0:
+        raise WorkbenchError(f"learning_rate must be above 0, not {rate}.")
+    passages = None if text is None else read_text(text)
+    store = None
+    if checkpoint is not None:
+        run = {"student": fingerprint(student), "teacher": fingerprint(teacher), "text": _digest(passages)}
+        settings = {"steps": steps, "batch_tokens": size, "window": window, "learning_rate": rate, "loss": loss}
+        settings |= {"evaluate_every": every, "seed": seed}
+        store = Checkpoint(checkpoint, run | settings, 16 * student.n_parameters)
+    saved = store.read() if store else None
+    trainer = Trainer(student, teacher)
+    held_out, batches = _divided(teacher, passages, window, size, seed + _OWN_DRAW)
+
+    def measure(step: int) -> Point:
+        theirs, own = fits([teacher, trainer.model], held_out, "Held-out text")
+        _check_finite(own.kl + own.loss, step, rate)
+        return Point(step, step * size, own.kl, math.exp(min(own.loss, 700)), math.exp(theirs.loss))
+
+    def score(point: Point) -> float:
+        return point.kl if loss == "kl" else point.perplexity
+
+    if store and saved:
+        try:
+            curve, best = [Point(**point) for point in saved[0]], saved[1]["best"]
+            trainer.restore(best)  # only to see that it is whole
+            trainer.resume(saved[1])
+            say(f"Resuming from step {curve[-1].step} of {steps}.")
+        except (KeyError, TypeError, IndexError, RuntimeError) as error:
+            raise store.damaged() from error
+    else:
+        curve, best = [measure(0)], trainer.snapshot()
+    done, interrupted = curve[-1].step, False
+    try:
+        with progress("Distilling", steps, "step") as bar:
+            for step, windows in zip(range(1, steps + 1), batches, strict=False):
+                if step > done:
+                    _check_finite(trainer.step(windows, rate * schedule(step, steps), loss), step, rate)
+                    if step % every == 0 or step == steps:
+                        point = measure(step)
+                        better = score(point) < min(map(score, curve))
+                        curve, best = [*curve, point], trainer.snapshot() if better else best
+                        bar.set_postfix_str(f"held-out KL {point.kl:.3f}", refresh=False)
+                        if store:
+                            store.write([point._asdict() for point in curve], trainer.state() | {"best": best})
+                bar.update()
+    except KeyboardInterrupt:
+        interrupted = True
+        say("Interrupted. Returning the best state so far.")
+    trainer.restore(best)
+    report = Distillation(
+        curve=curve,
+        best=min(curve, key=score),
+        teacher=source_name(teacher),
+        loss=loss,
+        learning_rate=rate,
+        batch_tokens=size,
+        held_out_tokens=total(held_out),
+        own_text=text is None,
+        seed=seed,
+        interrupted=interrupted,
+    )
+    trainer.optimizer.state.clear()
+    return derived(copied(trainer.model, student.hf.dtype), student, "distilled", report)
+
+
+def _check_pair(student: Model, teacher: Model) -> None:
+    check_plain(student)
+    if not isinstance(teacher, Model):
+        raise WorkbenchError(f"The teacher must be a model from wb.load, not a {type(teacher).__name__}.")
+    if not same_vocabulary(student, teacher):
+        raise WorkbenchError(
+            f"The teacher, {teacher.name}, has another vocabulary than the student, so their predictions cannot be "
+            "compared. Use the model that the student was pruned from, or one with the same tokenizer."
+        )
+
+
+def _check_finite(loss: float, step: int, rate: float) -> None:
+    if not math.isfinite(loss):
+        fix = (
+            f"Lower learning_rate from {rate:g}" if step else "A model gives NaN before any training: check its weights"
+        )
+        raise WorkbenchError(
+            f"The loss turned NaN or infinite at step {step}. {fix}, and prefer bfloat16 or float32 to float16. "
+            "The student is unchanged."
+        )
+
+
+def _digest(passages: Any) -> str:
+    return hashlib.sha256(json.dumps(passages).encode()).hexdigest()
+
+
+def _divided(
+    teacher: Model, passages: list[str] | None, window: int, size: int, seed: int
+) -> tuple[list[Tokens], Iterator[list[Tokens]]]:
+    """The held-out windows, and endless batches of the others."""
+
+    def source() -> Iterator[Tokens]:
+        return bulk(teacher, passages, window=window, seed=seed)
+
+    count = HELD_OUT if passages is None else total(take(source(), 5 * HELD_OUT)) // 5
+    first = source()
+    held_out = take(first, count)
+    if not held_out or next(first, None) is None:
+        raise WorkbenchError("Too little text to train on and to hold some out. Give more, or leave it out.")
+
+    def others() -> Iterator[Tokens]:
+        while True:
+            windows = source()
+            take(windows, count)
+            yield from windows
+
+    stream = others()
+    return held_out, iter(lambda: take(stream, size), [])

@@ -1,0 +1,63 @@
+"""Least squares on one linear map: which inputs can go, and how the others make up for them.
+
+With inputs X, the Gram matrix H = XᵀX and weights W, removing the inputs g and refitting the rest costs a squared error
+of tr(W_g ([H⁻¹]_gg)⁻¹ W_gᵀ). This is the Optimal Brain Surgeon's rule, in the structured form of ZipLM.
+"""
+
+import torch
+from torch import Tensor
+
+# The prior on the original weights counts as this many tokens for each input. It keeps a short text from overfitting.
+PRIOR = 0.5
+
+
+def damped(gram: Tensor, tokens: int) -> Tensor:
+    """In float64, with a ridge. Its scale is the median input's, as a few inputs are thousands of times larger."""
+    gram = gram.double()
+    energy = gram.diagonal()
+    typical = energy[energy > 0].median() if energy.any() else 1.0
+    ridge = PRIOR * len(gram) / tokens * typical + 1e-5 * energy  # the second term covers float32 rounding in the sums
+    return gram + torch.diag(ridge)
+
+
+def inverse(gram: Tensor) -> Tensor:
+    return torch.cholesky_inverse(torch.linalg.cholesky(gram))
+
+
+def correction(gram: Tensor, cross: Tensor) -> Tensor:
+    """[output, input]: the change of weights that best explains an error E, given `cross` = XᵀE."""
+    return torch.cholesky_solve(cross.double(), torch.linalg.cholesky(gram)).T
+
+
+def elimination_costs(weight: Tensor, gram: Tensor, size: int, count: int) -> Tensor:
+    """Remove the cheapest run of `size` inputs, refit, and repeat `count` times.
+
+    Each run scores the total error up to and with its removal; for a run that stayed, as if it went next. So any number
+    of lowest scores, up to `count`, is the greedy choice. Two copies of one input each look free, but only one goes.
+    """
+    full = inverse(gram)
+    runs = len(full) // size
+    weight = weight.to(full).T.contiguous()  # [input, output]
+    blocks = full.view(runs, size, runs, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1).clone()
+    taken = full.new_zeros(count * size, len(full))  # the inverse now is full − takenᵀ taken
+    scores, gone = full.new_zeros(runs), torch.zeros(runs, dtype=torch.bool, device=full.device)
+    spent = full.new_zeros(())
+    for step in range(count + 1):
+        blocks[gone] = torch.eye(size).to(full)
+        rows = weight.view(runs, size, -1)
+        if size == 1:
+            costs = torch.linalg.vector_norm(weight, dim=1).square() / blocks.flatten()
+        else:
+            costs = (rows * torch.linalg.solve(blocks, rows)).sum((1, 2))
+        scores = torch.where(gone, scores, spent + costs)
+        if step == count:
+            break
+        run = int(costs.masked_fill(gone, torch.inf).argmin())
+        span, earlier = slice(run * size, (run + 1) * size), taken[: step * size]
+        root = torch.linalg.cholesky(blocks[run])
+        new = torch.linalg.solve_triangular(root, full[span] - earlier[:, span].T @ earlier, upper=False)
+        weight.addmm_(new.T, torch.linalg.solve_triangular(root, rows[run], upper=False), alpha=-1)
+        parts = new.view(size, runs, size).transpose(0, 1)
+        blocks -= parts.mT @ parts
+        taken[step * size : (step + 1) * size], gone[run], spent = new, True, scores[run].clone()
+    return scores

@@ -1,0 +1,181 @@
+"""`wb.prune`: score the units, cut out the least important, and refit what stays."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from workbench.core.bulk import take, total
+from workbench.core.metrics import Task
+from workbench.core.model import Model
+from workbench.core.progress import progress
+from workbench.core.results import Result, table
+from workbench.core.tokens import Tokens
+from workbench.core.weights import check_plain, derived
+from workbench.errors import WorkbenchError, check_choice, check_count, check_seed
+from workbench.inputs.reading import Cases
+from workbench.inputs.text import Text, read_text
+from workbench.pruning import importance as ranking
+from workbench.pruning.budget import candidates
+from workbench.pruning.calibration import TOKENS, calibration_windows, described, drawn
+from workbench.pruning.divergence import fits
+from workbench.pruning.refit import check_enough, refit_in_place, tokens_needed
+from workbench.pruning.shapes import AXES, Shape, check_shares, shape_of, wanted_shape
+from workbench.pruning.surgery import Kept, cut_out, parameters
+
+_JUDGING_TOKENS = 1024  # set aside, to choose between shapes
+
+
+class Trial(NamedTuple):
+    shape: Shape
+    parameters: int
+    loss: float  # KL from the original on text that was set aside; with cases, the logistic loss of their margins
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pruning(Result):
+    """What `wb.prune` did. It is the new model's `report`."""
+
+    before: Shape
+    after: Shape
+    parameters_before: int
+    parameters_after: int
+    importance: str
+    refit: bool
+    calibration_tokens: int
+    own_text: bool  # whether the model sampled the calibration text
+    cases: int
+    seed: int
+    kept: Kept
+    trials: list[Trial]  # the shapes tried for a budget, best first
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {
+                "axis": [*Shape._fields, "parameters"],
+                "before": [*self.before, self.parameters_before],
+                "after": [*self.after, self.parameters_after],
+            }
+        )
+
+    def __repr__(self) -> str:
+        fewer = 1 - self.parameters_after / self.parameters_before
+        lines = [
+            f"Pruned from {self.parameters_before:,} to {self.parameters_after:,} parameters ({fewer:.1%} fewer), "
+            f"by {self.importance} importance, {'with a' if self.refit else 'with no'} refit, seed {self.seed}.",
+            f"  before: {self.before}",
+            f"  after:  {self.after}",
+            described(self.calibration_tokens, self.own_text) + (f" {self.cases} cases led it." if self.cases else ""),
+        ]
+        if self.trials:
+            rows = [(str(trial.shape), f"{trial.parameters:,}", f"{trial.loss:.3f}") for trial in self.trials]
+            lines.append(table(pd.DataFrame(rows, columns=["shape tried", "parameters", "loss"])))
+        return "\n".join(lines)
+
+
+def prune(
+    model: Model,
+    *,
+    mlp: float = 0,
+    heads: float = 0,
+    channels: float = 0,
+    layers: float = 0,
+    max_parameters: float | None = None,
+    importance: ranking.Importance | None = None,
+    refit: bool = True,
+    calibration: Text | None = None,
+    calibration_tokens: int = TOKENS,
+    cases: Cases | None = None,
+    seed: int = 0,
+) -> Model:
+    """A new, smaller model. The original is untouched.
+
+        wb.prune(model, mlp=0.25, calibration="articles.txt").save("small")
+
+    `mlp`, `heads`, `channels` and `layers` are the shares to remove. Give `max_parameters` instead, and several mixes
+    of them are measured. `importance` is "second-order" by default, or "gradient" with `cases`, which prunes for that
+    task. `refit` corrects the weights that stay by least squares. With no `calibration`, the model samples its own.
+    """
+    check_plain(model)
+    method = ("second-order" if cases is None else "gradient") if importance is None else importance
+    check_choice("importance", method, ranking.METHODS)
+    if method == "gradient" and cases is None:
+        raise WorkbenchError("The 'gradient' importance prunes for a task. Give its cases, or choose 'second-order'.")
+    limit, seed = check_count("calibration_tokens", calibration_tokens, 2), check_seed(seed)
+    shapes = _shapes(model, dict(zip(AXES, (mlp, heads, channels, layers), strict=True)), max_parameters)
+    task = None if cases is None else Task(model, cases)
+    source = calibration_windows(model, None if calibration is None else read_text(calibration), seed)
+
+    judging = drawn(source, min(_JUDGING_TOKENS, max(limit // 4, 2))) if len(shapes) > 1 and not task else []
+    text = drawn(source, limit) if refit or method in ("second-order", "activation") else []
+    prompts = take(iter(task.sequences), limit) if task and text else []
+    needed = max(tokens_needed(shape, model.anatomy.d_head) for shape in shapes)
+    if refit:
+        check_enough(prompts + text, needed)
+    scores = _ranking(model, method, prompts + text, task, Shape(*map(min, zip(*shapes, strict=True))), seed)
+
+    def build(shape: Shape, windows: list[Tokens]) -> tuple[Model, Kept]:
+        kept = ranking.choose(model, scores, shape)
+        pruned = cut_out(model, kept)
+        if refit:
+            refit_in_place(model, kept, pruned, windows)
+        return pruned, kept
+
+    trials = []
+    if len(shapes) > 1:
+        sample = take(iter(prompts), needed) + take(iter(text), 2 * needed)  # a short refit is enough to rank them
+        with progress("Trying shapes", len(shapes), "shape") as bar:
+            for shape in shapes:
+                loss = _loss(model, build(shape, sample)[0], judging, task)
+                trials.append(Trial(shape, parameters(model, shape), loss))
+                bar.update()
+        trials.sort(key=lambda trial: trial.loss)
+    shape = trials[0].shape if trials else shapes[0]
+    pruned, kept = build(shape, prompts + text)
+    report = Pruning(
+        before=shape_of(model.anatomy),
+        after=shape,
+        parameters_before=model.n_parameters,
+        parameters_after=pruned.n_parameters,
+        importance=method,
+        refit=bool(refit),
+        calibration_tokens=total(text),
+        own_text=calibration is None,
+        cases=len(task.cases) if task else 0,
+        seed=seed,
+        kept=kept,
+        trials=trials,
+    )
+    return derived(pruned, model, "pruned", report)
+
+
+def _shapes(model: Model, shares: dict[str, float], budget: float | None) -> list[Shape]:
+    check_shares(shares)
+    if any(shares.values()) == (budget is not None):
+        raise WorkbenchError(
+            "Say how much to remove in one way: shares (mlp, heads, channels, layers), as in mlp=0.25, "
+            "or max_parameters."
+        )
+    if budget is None:
+        return [wanted_shape(model.anatomy, shares)]
+    whole = int(budget) if isinstance(budget, float) and budget.is_integer() else budget  # 1e8 is a float
+    return candidates(model, check_count("max_parameters", whole))
+
+
+def _ranking(
+    model: Model, method: str, windows: list[Tokens], task: Task | None, smallest: Shape, seed: int
+) -> ranking.Ranking:
+    if method == "second-order":
+        return ranking.by_second_order(model, windows, smallest)
+    if method == "activation":
+        return ranking.by_activation(model, windows)
+    if method == "gradient" and task:
+        return ranking.by_gradient(task)
+    return ranking.by_magnitude(model) if method == "magnitude" else ranking.at_random(model, seed)
+
+
+def _loss(model: Model, pruned: Model, windows: list[Tokens], task: Task | None) -> float:
+    if task:
+        return float(np.logaddexp(0, -Task(pruned, task.cases).measure()).mean())
+    return float(np.nan_to_num(fits([model, pruned], windows, "Judging")[1].kl, nan=np.inf))
