@@ -3,7 +3,7 @@
     pip install --constraint constraints.txt --editable '.[benchmarks]'
     python benchmarks/pruning.py --calibration wikitext-a.txt --evaluation wikitext-b.txt --other alice.txt
 
-Every method gets the same calibration windows, and is measured on the first 16 windows of 512 tokens of the evaluation
+Every method gets the same calibration text, and is measured on the first 16 windows of 512 tokens of the evaluation
 text. Finished runs are kept, so the script can resume. Run the "speed" part on an idle machine.
 """
 
@@ -24,6 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
+from workbench.core.weights import copied
 from workbench.pruning import speed
 from workbench.pruning.calibration import TOKENS, calibration_windows, drawn
 
@@ -31,6 +32,7 @@ SHARE, EVALUATED = 0.25, 16 * 512
 DEFAULT, MINITRON = "second-order, refit", "activation"
 METHODS = {
     DEFAULT: {},
+    "second-order": {"refit": False},
     MINITRON: {"importance": "activation", "refit": False},
     "activation, refit": {"importance": "activation"},
     "magnitude": {"importance": "magnitude", "refit": False},
@@ -42,6 +44,9 @@ PARTS = ("methods", "distillation", "speed", "sparsity")
 class Benchmark:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.dense = args, wb.load(args.model)
+        inputs = {name: str(getattr(args, name)) for name in ("model", "calibration", "evaluation", "other")}
+        if self.kept("inputs", lambda: inputs) != inputs:
+            raise SystemExit(f"{args.out} holds results for another model or text. Choose another --out.")
 
     def kept(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         return remembered(self.args.out / f"{name.replace(':', '-')}.json", measure)
@@ -60,16 +65,15 @@ class Benchmark:
 
     def prune(self, name: str) -> wb.Model:
         folder = self.args.out / "pruned"
-        if name == DEFAULT and folder.exists():
-            return wb.load(folder)
         model = wb.prune(self.dense, mlp=SHARE, calibration=self.args.calibration, **METHODS[name])
-        if name == DEFAULT:
+        if name == DEFAULT and not folder.exists():
             model.save(folder)
         return model
 
     @cached_property
     def pruned(self) -> wb.Model:
-        return self.prune(DEFAULT)
+        folder = self.args.out / "pruned"
+        return wb.load(folder) if folder.exists() else self.prune(DEFAULT)
 
     def methods(self) -> None:
         from torch_pruning_peer import IMPORTANCES, Peer
@@ -110,7 +114,7 @@ class Benchmark:
 
     def speed(self) -> None:
         def measure() -> dict[str, Any]:
-            timings = speed.speeds([self.dense, self.pruned], self.args.rounds)
+            timings = speed.speeds([copied(self.dense), copied(self.pruned)], self.args.rounds)  # neither memory-mapped
             saved, removed = 1 - timings[:, 0] / timings[:, 1], 1 - arithmetic(self.pruned) / arithmetic(self.dense)
             return {
                 phase: {
@@ -125,7 +129,7 @@ class Benchmark:
                 for index, phase in enumerate(("prefill", "decode"))
             }
 
-        show("Speed of the stock model", self.kept("speed", measure))
+        show("Speed of the stock model", self.kept(f"speed-{self.args.rounds}", measure))
 
     def sparsity(self) -> None:
         sparsify = partial(wb.sparsify, self.dense, calibration=self.args.calibration)

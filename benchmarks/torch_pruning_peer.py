@@ -1,4 +1,4 @@
-"""Torch-Pruning on the MLPs of a Llama, with each importance that it offers for linear layers."""
+"""Torch-Pruning on the MLPs of a Llama, with seven of its importances. The three that use gradients share them."""
 
 import copy
 from functools import cached_property, partial

@@ -46,13 +46,13 @@ def interrupt(trainer):
 def test_the_accumulated_gradient_is_that_of_stock_transformers(family, loss):
     wide = {"hidden_size": 256, "initializer_range": 0.05, "num_hidden_layers": 3}  # wide enough for the fast path
     teacher, student = (tiny.build(family, seed=seed, **wide) for seed in (0, 1))
-    windows, trainer = take(bulk(teacher, TEXT, window=100, seed=0), 900), Trainer(student, teacher)
+    windows, trainer = take(bulk(teacher, TEXT, window=100, seed=0), 900), Trainer(student, teacher, loss)
     for ids in (torch.tensor([window.ids]) for window in windows):
         own = student.hf(ids).logits[0, :-1]
         wanted = tiny.logits(teacher, ids)[0, :-1].softmax(1) if loss == "kl" else ids[0, 1:]
         (F.cross_entropy(own, wanted, reduction="sum") / sum(len(w.ids) - 1 for w in windows)).backward()
     torch.nn.utils.clip_grad_norm_(student.hf.parameters(), 1.0)
-    trainer.step(windows, 0.0, loss)
+    trainer.step(windows, 0.0)
     first_moments = trainer.state()["exp_avg"]
     for name, weight in student.hf.named_parameters():
         close(first_moments[name] * 10, weight.grad, 1e-5)
@@ -72,7 +72,7 @@ def test_the_student_comes_closer_on_other_text_and_neither_source_changes(model
 def test_the_budget_holds_and_held_out_text_is_never_trained_on(llama, monkeypatch):
     taken = after_steps(monkeypatch, -1, None)
     measured = []
-    monkeypatch.setattr("workbench.pruning.distillation.fits", lambda m, w, _: measured.extend(w) or fits(m, w, _))
+    monkeypatch.setattr("workbench.pruning.run.fits", lambda m, w, _: measured.extend(w) or fits(m, w, _))
     wb.distill(halved(llama), llama, TEXT[:3], **RUN | {"tokens": 1600})  # so short that it is repeated
     trained = [window.ids for windows in taken for window in windows]
     assert 1500 < sum(map(len, trained)) <= 1600 and len(set(trained)) < len(trained)
@@ -118,11 +118,15 @@ wb.distill(student, model, tiny.TEXT, checkpoint=sys.argv[1], **{RUN})
     assert [path.name for path in tmp_path.iterdir()] == ["state.safetensors"]
 
 
-def test_ctrl_c_returns_the_best_so_far(llama, monkeypatch):
+def test_ctrl_c_loses_no_step_and_the_run_resumes_to_the_same_result(llama, tmp_path, monkeypatch):
+    whole = wb.distill(halved(llama), llama, TEXT, **RUN)
     after_steps(monkeypatch, 6, interrupt)
-    stopped = wb.distill(halved(llama), llama, TEXT, **RUN)
-    assert stopped.report.interrupted and stopped.report.best.step == 4
+    stopped = wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
+    assert stopped.report.interrupted and stopped.report.best.step == 6
     monkeypatch.undo()
+    taken = after_steps(monkeypatch, -1, None)
+    resumed = wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
+    assert (fingerprint(resumed), resumed.report.curve, len(taken)) == (fingerprint(whole), whole.report.curve, 6)
     assert wb.distill(stopped, llama, TEXT, **RUN).report.curve[0].kl == stopped.report.best.kl
 
 
@@ -163,7 +167,7 @@ def test_bad_input(llama):
     for arguments, changes, message in [
         ((llama, foreign, TEXT), {}, "another vocabulary"),
         ((llama, llama.hf, TEXT), {}, "teacher must be"),
-        ((offloaded, llama, TEXT), {}, "cannot be offloaded"),
+        ((offloaded, llama, TEXT), {"learning_rate": None}, "cannot be offloaded"),
         ((llama, llama, "Too short."), {}, "Too little text"),
         ((llama, llama, TEXT), {"learning_rate": 0}, "above 0"),
         ((llama, llama, TEXT), {"tokens": 0}, "tokens"),

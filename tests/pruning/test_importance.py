@@ -25,8 +25,8 @@ def divergence(model, other):
     return wb.compare({"a": model, "b": other}, tiny.OTHER_TEXT, max_tokens=1000, speed_rounds=0)["b"].kl
 
 
-@pytest.mark.parametrize("size", [1, 3])
-def test_second_order_elimination_equals_brute_force_least_squares(size):
+@pytest.mark.parametrize(("size", "group"), [(1, 1), (3, 1), (2, 3)])
+def test_second_order_elimination_equals_brute_force_least_squares(size, group):
     rng = np.random.default_rng(0)
     inputs, weight = rng.normal(size=(200, 18)) @ rng.normal(size=(18, 18)), rng.normal(size=(5, 18))
 
@@ -34,10 +34,12 @@ def test_second_order_elimination_equals_brute_force_least_squares(size):
         kept = inputs[:, [run * size + i for run in runs for i in range(size)]]
         return np.linalg.lstsq(kept, inputs @ weight.T)[1].sum()
 
-    scores = elimination_costs(torch.tensor(weight), torch.tensor(inputs.T @ inputs), size, 4)
+    scores = elimination_costs(torch.tensor(weight), torch.tensor(inputs.T @ inputs), size, 4, group)
     staying = list(range(18 // size))
     for run in scores.argsort()[:4].tolist():
-        assert run == min(staying, key=lambda gone: error([other for other in staying if other != gone]))
+        left = {run: sum(other // group == run // group for other in staying) for run in staying}
+        allowed = [run for run in staying if left[run] == max(left.values())]
+        assert run == min(allowed, key=lambda gone: error([other for other in staying if other != gone]))
         staying.remove(run)
         assert float(scores[run]) == pytest.approx(error(staying), rel=1e-6)
 
@@ -173,6 +175,16 @@ def test_an_offloaded_model_prunes_to_the_same_result(llama):
 def test_bad_input(llama, options, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.prune(llama, **options)
+
+
+def test_a_refit_does_not_silently_fill_zeros(llama):
+    with pytest.raises(wb.WorkbenchError, match="sparsify last"):
+        wb.prune(wb.sparsify(llama, method="magnitude"), mlp=0.5)
+
+
+@pytest.mark.parametrize(("share", "width"), [(0.2, 208), (0.001 + 1 / 256, 248), (0.75, 64)])
+def test_a_wide_mlp_is_cut_to_a_multiple_of_eight(share, width):
+    assert wb.prune(tiny.build(intermediate_size=256), mlp=share, importance="random", refit=False).d_mlp == width
 
 
 def test_an_ablation_in_force_is_not_silently_dropped(llama):

@@ -18,6 +18,7 @@ from workbench.cli.shared import (
     read_cases,
     shared_options,
 )
+from workbench.core.storage import check_space
 from workbench.errors import WorkbenchError
 
 _AXES = {"mlp": "MLP neurons", "heads": "attention heads", "channels": "embedding channels", "layers": "layers"}
@@ -47,22 +48,27 @@ _result_options = options(
 @click.option("--sparsity", metavar="SHARE|2:4", help="Then zero this share of the weights. It saves no bytes or time.")
 @click.option("--sparsity-method", type=click.Choice(["sparsegpt", "wanda", "magnitude"]), default="sparsegpt")
 @click.option("--calibration", type=PATH, help="Text, as a file or folder. By default the model samples its own.")
-@click.option("--calibration-tokens", type=_COUNT, default=16384, help="How much of it to use.")
+@click.option("--calibration-tokens", type=_COUNT, help="How much of it to use. By default 16,384, or more if wide.")
 @click.option("--cases", type=PATH, help="Prune for the task in this case file.")
 @_result_options
 @shared_options
 def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
     """Write a smaller copy of MODEL that stock transformers loads."""
-    from workbench.pruning.shapes import check_shares
-    from workbench.pruning.sparsity import checked_pattern
+    from workbench.pruning.shapes import check_shares, wanted_shape
+    from workbench.pruning.sparsity import check_widths, checked_pattern
 
     check_shares({axis: given[axis] for axis in _AXES})
     structured = any(given[axis] for axis in _AXES) or given["max_parameters"] is not None
     if not structured and sparsity is None:
         raise WorkbenchError("Say how much to remove: a share such as --mlp 0.25, --max-parameters, or --sparsity.")
     pattern = None if sparsity is None else checked_pattern(_number(sparsity))
+    if pattern == "2:4" and given["max_parameters"] is not None:
+        raise WorkbenchError("A budget may choose widths that 2:4 does not fit. Prune first, then sparsify the result.")
     text, evaluation, cases = _inputs(given, given["calibration"], model)
     result = original = load(model, given["revision"], given)
+    _check_room(original, given)
+    shape = wanted_shape(original.anatomy, {axis: given[axis] for axis in _AXES})
+    check_widths(pattern, [shape.mlp, shape.channels])
     shared = {"calibration": text, "calibration_tokens": given["calibration_tokens"], "seed": seed}
     if structured:
         settings = {name: given[name] for name in (*_AXES, "max_parameters", "importance", "refit")}
@@ -89,6 +95,7 @@ def distill(student: str, teacher: str, checkpoint: Path | None, **given: Any) -
     check_distinct([given["out"], given["figure"], checkpoint], [])
     text, evaluation, cases = _inputs(given, given["text"], student, teacher)
     pupil, original = load(student, None, given), load(teacher, given["revision"], given)
+    _check_room(pupil, given)
     settings = {name: given[name] for name in ("tokens", "batch_tokens", "learning_rate", "loss", "seed")}
     result = wb.distill(pupil, original, text, checkpoint=checkpoint, **settings)
     if result.report.interrupted:
@@ -118,10 +125,20 @@ def _inputs(given: dict[str, Any], text: Path | None, *models: str) -> tuple[Any
     return text and read_text(text), read_text(given["evaluate"]), given["cases"] and read_cases(given)
 
 
+def _check_room(model: "wb.Model", given: dict[str, Any]) -> None:
+    """The result is no larger than this model."""
+    each = {None: model.hf.dtype.itemsize, "float32": 4}.get(given["save_dtype"], 2)
+    check_space(given["out"].expanduser(), each * model.n_parameters)
+
+
 def _finish(models: dict[str, "wb.Model"], earlier: int, text: Any, cases: Any, given: dict[str, Any]) -> None:
     """Saves the last of the models first, so that a comparison that fails or is interrupted loses nothing."""
     result = list(models.values())[-1]
-    click.echo(f"Wrote {result.save(given['out'], dtype=given['save_dtype'])}", err=True)
+    folder = result.save(given["out"], dtype=given["save_dtype"])
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    wide = not given["save_dtype"] and result.hf.dtype.itemsize == 4
+    hint = " in float32. Most hub models are in 16 bits: --save-dtype bfloat16 halves it" * wide
+    click.echo(f"Wrote {folder}: {size / 1e6:,.0f} MB{hint}.", err=True)
     steps = result.history[earlier:]
     if not given["as_json"]:
         click.echo("\n".join(step["summary"] for step in steps))

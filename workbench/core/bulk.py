@@ -47,7 +47,7 @@ def total(windows: list[Tokens]) -> int:
 
 
 def _shuffled(model: Model, passages: list[str], window: int, seed: int) -> Iterator[Tokens]:
-    """Only the pieces that are drawn get tokenised, so a large file costs no more than a small one."""
+    """Only the pieces that are drawn get tokenised."""
     pieces = [(passage, *span) for passage in passages for span in _spans(passage, _CHARACTERS * window)]
     random.Random(seed).shuffle(pieces)
     return model.encoder.windows((passage[start:end] for passage, start, end in pieces), window)
@@ -107,8 +107,9 @@ def _sample(model: Model, length: int, seed: int) -> list[list[int]]:
     """Documents from their start, at temperature 1. An end-of-text token simply begins another."""
     generator, cache = torch.Generator().manual_seed(seed), DynamicCache(config=model.hf.config)
     ids = [torch.full((_ROWS, 1), _first_token(model))]
+    skipped = 0 if model.encoder.lead else 1  # where prompts start with no special token, nor should these
     with progress("Sampling text from the model", _ROWS * length, "token") as bar:
-        while len(ids) < length:
+        while len(ids) < length + skipped:
             with evaluating(model), fast_products(model.device):
                 hidden = model.anatomy.base(input_ids=ids[-1].to(model.device), past_key_values=cache, use_cache=True)
             logits = check_finite(runner.logits(model, hidden[0][:, -1]))[:, : len(model.tokenizer)]
@@ -116,4 +117,4 @@ def _sample(model: Model, length: int, seed: int) -> list[list[int]]:
             drawn = torch.searchsorted(shares, torch.rand(_ROWS, 1, generator=generator) * shares[:, -1:])
             ids.append(drawn)
             bar.update(_ROWS)
-    return torch.cat(ids, dim=1).tolist()
+    return torch.cat(ids[skipped:], dim=1).tolist()

@@ -18,8 +18,8 @@ def check_writable(path: PathLike, *, overwrite: bool = False, folder: bool = Fa
     path = Path(path).expanduser()
     if folder:
         path = path.resolve()  # a link to an empty folder is filled, not replaced
-        if path == Path.cwd():
-            raise WorkbenchError(f"{path} is the working folder. Name a new folder inside it.")
+        if path == Path.cwd() or os.path.ismount(path):  # neither can be replaced by a rename
+            raise WorkbenchError(f"{path} is the working folder or a mount point. Name a new folder inside it.")
         if path.exists() and not (path.is_dir() and not any(path.iterdir())):
             raise WorkbenchError(f"{path} already exists. Choose a new or empty folder.")
     elif path.is_dir():

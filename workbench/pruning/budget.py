@@ -2,7 +2,7 @@
 
 from workbench.core.model import Model
 from workbench.errors import WorkbenchError
-from workbench.pruning.shapes import AXES, Shape, nearest_shape, shape_of
+from workbench.pruning.shapes import AXES, Shape, aligned, nearest_shape, shape_of
 from workbench.pruning.surgery import parameters
 
 MIXES = [*((axis,) for axis in AXES), *(("mlp", axis) for axis in AXES[1:]), AXES[:3], AXES]
@@ -35,4 +35,4 @@ def _largest(model: Model, axes: tuple[str, ...], budget: int) -> Shape | None:
     used = parameters(model, shape)
     each = used - parameters(model, shape._replace(mlp=shape.mlp - 1)) if shape.mlp > 1 else budget
     width = min(shape.mlp + (budget - used) // each, model.d_mlp)
-    return shape._replace(mlp=width - width % 8 if 128 < width < model.d_mlp else width)  # kernels like multiples of 8
+    return shape._replace(mlp=aligned(width) if width < model.d_mlp else width)

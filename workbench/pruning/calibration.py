@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from workbench.core.bulk import bulk, take
 from workbench.core.model import Model
 from workbench.core.tokens import Tokens
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, check_count
 from workbench.inputs.text import Text
 
 TOKENS, WINDOW = 16384, 512
+
+
+def token_limit(given: int | None, width: int) -> int:
+    """By default, enough for least squares on a map with this many inputs."""
+    return max(TOKENS, 8 * width) if given is None else check_count("calibration_tokens", given, 2)
 
 
 def calibration_windows(model: Model, text: Text | None, seed: int) -> Iterator[Tokens]:

@@ -113,7 +113,7 @@ def compare(
     rows = {}
     for index, (name, model) in enumerate(models.items()):
         if fit := found.get(name):
-            perplexity = math.exp(min(fit.loss, 700))
+            perplexity = fit.perplexity
         else:
             perplexity = float(perplexity_of(model, first_tokens(model.encoder.windows(passages, window), limit)))
         prefill, decode = (None, None) if timings is None else np.median(timings[:, index], axis=0).tolist()

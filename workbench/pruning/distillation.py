@@ -1,18 +1,16 @@
 """`wb.distill`: train a student to predict what its teacher predicts (forward KL at temperature 1, as in Minitron)."""
 
 import hashlib
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 import pandas as pd
 import torch
 
 from workbench.core.bulk import bulk, take, total
 from workbench.core.model import Model
-from workbench.core.progress import progress, say
 from workbench.core.results import Result
 from workbench.core.saving import source_name
 from workbench.core.storage import PathLike
@@ -21,22 +19,13 @@ from workbench.core.weights import check_plain, copied, derived, fingerprint
 from workbench.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
 from workbench.inputs.text import Text, read_text
 from workbench.pruning.checkpoints import Checkpoint
-from workbench.pruning.divergence import fits, same_vocabulary
-from workbench.pruning.training import Trainer, default_rate, schedule
+from workbench.pruning.divergence import same_vocabulary
+from workbench.pruning.run import Point, Run
+from workbench.pruning.training import Trainer, check_trainable, default_rate
 
 HELD_OUT = 2048  # tokens, or a fifth of a shorter text
 _EVALUATIONS = 6
 _OWN_DRAW = 1 << 32  # added to the seed, so that the held-out text is not what pruning calibrated on
-
-
-class Point(NamedTuple):
-    """The student on held-out text, after some training."""
-
-    step: int
-    tokens: int
-    kl: float
-    perplexity: float
-    teacher_perplexity: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +85,7 @@ def distill(
 
     With no text, the teacher samples its own; a short text is repeated. Each step accumulates the gradient of
     `batch_tokens` tokens, in windows of `window`. Held-out text is measured every `evaluate_every` steps, and the best
-    state is returned, after Ctrl-C too. Each measurement is also saved in the `checkpoint` folder, from which the same
+    state is returned, after Ctrl-C too. The run is saved as it goes in the `checkpoint` folder, from which the same
     call resumes. `loss="cross-entropy"` is plain fine-tuning, for comparison.
     """
     _check_pair(student, teacher)
@@ -112,53 +101,16 @@ def distill(
     passages = None if text is None else read_text(text)
     store = None
     if checkpoint is not None:
-        run = {"student": fingerprint(student), "teacher": fingerprint(teacher), "text": _digest(passages)}
+        inputs = {"student": fingerprint(student), "teacher": fingerprint(teacher), "text": _digest(passages)}
         settings = {"steps": steps, "batch_tokens": size, "window": window, "learning_rate": rate, "loss": loss}
         settings |= {"evaluate_every": every, "seed": seed}
-        store = Checkpoint(checkpoint, run | settings, 16 * student.n_parameters)
-    saved = store.read() if store else None
-    trainer = Trainer(student, teacher)
+        store = Checkpoint(checkpoint, inputs | settings, 16 * student.n_parameters)
     held_out, batches = _divided(teacher, passages, window, size, seed + _OWN_DRAW)
-
-    def measure(step: int) -> Point:
-        theirs, own = fits([teacher, trainer.model], held_out, "Held-out text")
-        _check_finite(own.kl + own.loss, step, rate)
-        return Point(step, step * size, own.kl, math.exp(min(own.loss, 700)), math.exp(theirs.loss))
-
-    def score(point: Point) -> float:
-        return point.kl if loss == "kl" else point.perplexity
-
-    if store and saved:
-        try:
-            curve, best = [Point(**point) for point in saved[0]], saved[1]["best"]
-            trainer.restore(best)  # only to see that it is whole
-            trainer.resume(saved[1])
-            say(f"Resuming from step {curve[-1].step} of {steps}.")
-        except (KeyError, TypeError, IndexError, RuntimeError) as error:
-            raise store.damaged() from error
-    else:
-        curve, best = [measure(0)], trainer.snapshot()
-    done, interrupted = curve[-1].step, False
-    try:
-        with progress("Distilling", steps, "step") as bar:
-            for step, windows in zip(range(1, steps + 1), batches, strict=False):
-                if step > done:
-                    _check_finite(trainer.step(windows, rate * schedule(step, steps), loss), step, rate)
-                    if step % every == 0 or step == steps:
-                        point = measure(step)
-                        better = score(point) < min(map(score, curve))
-                        curve, best = [*curve, point], trainer.snapshot() if better else best
-                        bar.set_postfix_str(f"held-out KL {point.kl:.3f}", refresh=False)
-                        if store:
-                            store.write([point._asdict() for point in curve], trainer.state() | {"best": best})
-                bar.update()
-    except KeyboardInterrupt:
-        interrupted = True
-        say("Interrupted. Returning the best state so far.")
-    trainer.restore(best)
+    run = Run(Trainer(student, teacher, loss), held_out, store, rate, size)
+    interrupted = run.train(batches, steps, every)
     report = Distillation(
-        curve=curve,
-        best=min(curve, key=score),
+        curve=run.curve,
+        best=run.best,
         teacher=source_name(teacher),
         loss=loss,
         learning_rate=rate,
@@ -168,12 +120,12 @@ def distill(
         seed=seed,
         interrupted=interrupted,
     )
-    trainer.optimizer.state.clear()
-    return derived(copied(trainer.model, student.hf.dtype), student, "distilled", report)
+    return derived(copied(run.trainer.model, student.hf.dtype), student, "distilled", report)
 
 
 def _check_pair(student: Model, teacher: Model) -> None:
     check_plain(student)
+    check_trainable(student)
     if not isinstance(teacher, Model):
         raise WorkbenchError(f"The teacher must be a model from wb.load, not a {type(teacher).__name__}.")
     if not same_vocabulary(student, teacher):
@@ -183,19 +135,11 @@ def _check_pair(student: Model, teacher: Model) -> None:
         )
 
 
-def _check_finite(loss: float, step: int, rate: float) -> None:
-    if not math.isfinite(loss):
-        fix = (
-            f"Lower learning_rate from {rate:g}" if step else "A model gives NaN before any training: check its weights"
-        )
-        raise WorkbenchError(
-            f"The loss turned NaN or infinite at step {step}. {fix}, and prefer bfloat16 or float32 to float16. "
-            "The student is unchanged."
-        )
-
-
-def _digest(passages: Any) -> str:
-    return hashlib.sha256(json.dumps(passages).encode()).hexdigest()
+def _digest(passages: list[str] | None) -> str:
+    digest = hashlib.sha256()
+    for passage in passages or []:
+        digest.update(f"{len(passage)} {passage}".encode(errors="replace"))
+    return digest.hexdigest()
 
 
 def _divided(

@@ -1,5 +1,6 @@
 """How far one model's next-token predictions lie from another's."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,10 @@ class Fit(NamedTuple):
     loss: float  # nats; the log of perplexity
     kl: float  # KL(reference ‖ model), in nats
     agreement: float  # how often both have the same top token
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))  # more would overflow
 
 
 def same_vocabulary(one: Model, other: Model) -> bool:

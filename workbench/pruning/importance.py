@@ -167,7 +167,9 @@ def by_second_order(model: Model, windows: list[Tokens], smallest: Shape) -> Ran
                     scores[axis] += (weight.square().sum(0) / inverse(gram).diagonal() / energy).cpu()
                 else:
                     size = model.anatomy.d_head if axis == "heads" else 1
-                    scores[axis][layer] = elimination_costs(weight, gram, size, removed[axis]).cpu()
+                    even = axis == "heads" and smallest.kv_heads == full.kv_heads  # all groups stay, and shrink alike
+                    each = full.heads // full.kv_heads if even else 1
+                    scores[axis][layer] = elimination_costs(weight, gram, size, removed[axis], each).cpu()
             bar.update()
     return scores
 

@@ -35,7 +35,7 @@ def check_enough(windows: list[Tokens], needed: int, otherwise: str = "pass refi
     if total(windows) < needed:
         raise WorkbenchError(
             f"Too little calibration text: {total(windows):,} tokens, and a refit needs at least {needed:,}; ten times "
-            f"that is better. Give more text, raise calibration_tokens, leave the text out, or {otherwise}."
+            f"that is better. Give more text or none, allow more calibration_tokens, or {otherwise}."
         )
 
 
@@ -50,11 +50,16 @@ def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens
             twin[pruned.anatomy.blocks[place]] = model.anatomy.blocks[until - 1]
             goals = {point: (twin[point[0]], point[1]) for stage in stages for point in stage.values()}
             keys = {point: f"goal-{index}" for index, point in enumerate(goals)}
+            queries = model.anatomy.linears(kept.layers[place])[0][0]
+            factor = model.anatomy.query_scale(kept.layers[place]) / pruned.anatomy.query_scale(place)
             for number, (batch, found) in enumerate(dense.read(goals.values(), advance=until)):
                 for point, (module, side) in goals.items():
                     rows = plan[module][0] if module in plan and side == "output" else channels
                     growth = head_growth(model, pruned) if module in model.anatomy.norms(None) else 1
-                    shelf.put(f"{keys[point]}-{number}", real(batch, found[module, side])[:, rows] / growth)
+                    goal = real(batch, found[module, side])[:, rows] / growth
+                    if module is queries:  # the cut scaled them, where attention's scale depends on a block's place
+                        goal[:, : pruned.n_heads * pruned.anatomy.d_head] *= factor
+                    shelf.put(f"{keys[point]}-{number}", goal)
             for stage in stages:
                 (_fit_norm if _is_norm(stage) else _fit_linears)(streams, stage, shelf, keys)
             streams.step()

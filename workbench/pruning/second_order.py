@@ -29,11 +29,12 @@ def correction(gram: Tensor, cross: Tensor) -> Tensor:
     return torch.cholesky_solve(cross.double(), torch.linalg.cholesky(gram)).T
 
 
-def elimination_costs(weight: Tensor, gram: Tensor, size: int, count: int) -> Tensor:
+def elimination_costs(weight: Tensor, gram: Tensor, size: int, count: int, group: int = 1) -> Tensor:
     """Remove the cheapest run of `size` inputs, refit, and repeat `count` times.
 
     Each run scores the total error up to and with its removal; for a run that stayed, as if it went next. So any number
     of lowest scores, up to `count`, is the greedy choice. Two copies of one input each look free, but only one goes.
+    Runs come in groups of `group`, and none loses another run before the others have caught up.
     """
     full = inverse(gram)
     runs = len(full) // size
@@ -52,7 +53,8 @@ def elimination_costs(weight: Tensor, gram: Tensor, size: int, count: int) -> Te
         scores = torch.where(gone, scores, spent + costs)
         if step == count:
             break
-        run = int(costs.masked_fill(gone, torch.inf).argmin())
+        lost = gone.view(-1, group).sum(1).repeat_interleave(group)
+        run = int(costs.masked_fill(gone | (lost > lost.min()), torch.inf).argmin())
         span, earlier = slice(run * size, (run + 1) * size), taken[: step * size]
         root = torch.linalg.cholesky(blocks[run])
         new = torch.linalg.solve_triangular(root, full[span] - earlier[:, span].T @ earlier, upper=False)

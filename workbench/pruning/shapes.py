@@ -7,6 +7,7 @@ from workbench.core.anatomy import Anatomy
 from workbench.errors import WorkbenchError, check_number
 
 AXES = ("mlp", "heads", "channels", "layers")
+ALIGNED_FROM = 128
 
 
 class Shape(NamedTuple):
@@ -23,6 +24,11 @@ class Shape(NamedTuple):
 
 def shape_of(anatomy: Anatomy) -> Shape:
     return Shape(anatomy.d_mlp, anatomy.n_heads, anatomy.d_model, anatomy.n_layers, anatomy.n_kv_heads)
+
+
+def aligned(neurons: int) -> int:
+    """Rounded down to a multiple of 8, which fast 16-bit kernels and 2:4 sparsity need. A tiny width stays as it is."""
+    return neurons - neurons % 8 if neurons > ALIGNED_FROM else neurons
 
 
 def check_shares(shares: dict[str, float]) -> None:
@@ -42,6 +48,10 @@ def wanted_shape(anatomy: Anatomy, shares: dict[str, float]) -> Shape:
             low, high = _share(size - 1, size), _share(1, size)
             fix = f"Give a share from {low} to {high}." if size > 1 else "Leave it out."
             raise WorkbenchError(f"{axis}={shares[axis]} would remove {size - sizes[axis]} of {size}. {fix}")
+    if shares["mlp"]:
+        sizes["mlp"] = min(
+            aligned(sizes["mlp"] + 4) if sizes["mlp"] > ALIGNED_FROM else sizes["mlp"], aligned(full.mlp - 1)
+        )
     nearest = nearest_shape(anatomy, sizes)
     if nearest is not None and (nearest.heads, nearest.channels) == (sizes["heads"], sizes["channels"]):
         return nearest

@@ -13,9 +13,9 @@ from workbench.core.model import Model
 from workbench.core.progress import progress
 from workbench.core.results import Result
 from workbench.core.weights import check_plain, copied, derived
-from workbench.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
+from workbench.errors import WorkbenchError, check_choice, check_number, check_seed
 from workbench.inputs.text import Text, read_text
-from workbench.pruning.calibration import TOKENS, calibration_windows, described, drawn
+from workbench.pruning.calibration import calibration_windows, described, drawn, token_limit
 from workbench.pruning.layerwise import Streams, shelved
 from workbench.pruning.refit import check_enough
 from workbench.pruning.second_order import inverse
@@ -54,7 +54,7 @@ def sparsify(
     *,
     method: Literal["sparsegpt", "wanda", "magnitude"] = "sparsegpt",
     calibration: Text | None = None,
-    calibration_tokens: int = TOKENS,
+    calibration_tokens: int | None = None,
     seed: int = 0,
 ) -> Model:
     """A new model with a share of its attention and MLP weights set to zero, or with "2:4", two of every four.
@@ -66,9 +66,8 @@ def sparsify(
     check_choice("method", method, METHODS)
     widths = [matrix(group[0]).shape[1] for group in model.anatomy.linears(0)]
     sparsity = checked_pattern(sparsity)
-    if sparsity == "2:4" and (odd := [width for width in widths if width % 4]):
-        raise WorkbenchError(f"2:4 needs widths that 4 divides, and this model has {odd[0]}. Give a share instead.")
-    limit, seed = check_count("calibration_tokens", calibration_tokens, 2), check_seed(seed)
+    check_widths(sparsity, widths)
+    limit, seed = token_limit(calibration_tokens, max(widths)), check_seed(seed)
     source = calibration_windows(model, None if calibration is None else read_text(calibration), seed)
     windows = [] if method == "magnitude" else drawn(source, limit)
     if method == "sparsegpt":
@@ -96,6 +95,11 @@ def checked_pattern(sparsity: Pattern) -> Pattern:
     if isinstance(sparsity, str) or not 0 < check_number("sparsity", sparsity) < 1:
         raise WorkbenchError(f"sparsity is the share to zero, between 0 and 1, or '2:4'; not {sparsity!r}.")
     return float(sparsity)
+
+
+def check_widths(sparsity: Pattern | None, widths: list[int]) -> None:
+    if sparsity == "2:4" and (odd := [width for width in widths if width % 4]):
+        raise WorkbenchError(f"2:4 needs widths that 4 divides, not {odd[0]}. Prune to one, or give a share to zero.")
 
 
 def _thin(weights: list[Tensor], gram: Tensor | None, method: str, sparsity: Pattern) -> None:

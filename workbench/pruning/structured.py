@@ -18,7 +18,7 @@ from workbench.inputs.reading import Cases
 from workbench.inputs.text import Text, read_text
 from workbench.pruning import importance as ranking
 from workbench.pruning.budget import candidates
-from workbench.pruning.calibration import TOKENS, calibration_windows, described, drawn
+from workbench.pruning.calibration import calibration_windows, described, drawn, token_limit
 from workbench.pruning.divergence import fits
 from workbench.pruning.refit import check_enough, refit_in_place, tokens_needed
 from workbench.pruning.shapes import AXES, Shape, check_shares, shape_of, wanted_shape
@@ -85,7 +85,7 @@ def prune(
     importance: ranking.Importance | None = None,
     refit: bool = True,
     calibration: Text | None = None,
-    calibration_tokens: int = TOKENS,
+    calibration_tokens: int | None = None,
     cases: Cases | None = None,
     seed: int = 0,
 ) -> Model:
@@ -102,15 +102,19 @@ def prune(
     check_choice("importance", method, ranking.METHODS)
     if method == "gradient" and cases is None:
         raise WorkbenchError("The 'gradient' importance prunes for a task. Give its cases, or choose 'second-order'.")
-    limit, seed = check_count("calibration_tokens", calibration_tokens, 2), check_seed(seed)
+    if refit and any(step.get("step") == "sparsified" for step in model.history):
+        raise WorkbenchError(
+            "A refit would fill this model's zeros. Prune first and sparsify last, or pass refit=False."
+        )
     shapes = _shapes(model, dict(zip(AXES, (mlp, heads, channels, layers), strict=True)), max_parameters)
+    needed = max(tokens_needed(shape, model.anatomy.d_head) for shape in shapes)
+    limit, seed = token_limit(calibration_tokens, needed), check_seed(seed)
     task = None if cases is None else Task(model, cases)
     source = calibration_windows(model, None if calibration is None else read_text(calibration), seed)
 
     judging = drawn(source, min(_JUDGING_TOKENS, max(limit // 4, 2))) if len(shapes) > 1 and not task else []
     text = drawn(source, limit) if refit or method in ("second-order", "activation") else []
     prompts = take(iter(task.sequences), limit) if task and text else []
-    needed = max(tokens_needed(shape, model.anatomy.d_head) for shape in shapes)
     if refit:
         check_enough(prompts + text, needed)
     scores = _ranking(model, method, prompts + text, task, Shape(*map(min, zip(*shapes, strict=True))), seed)

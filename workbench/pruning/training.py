@@ -35,9 +35,8 @@ def schedule(step: int, steps: int) -> float:
 class Trainer:
     """It trains a float32 copy of the student, with dropout off, so that a run depends on its seed alone."""
 
-    def __init__(self, student: Model, teacher: Model) -> None:
-        _check_memory(student)
-        self.model, self.teacher = copied(student, torch.float32), teacher
+    def __init__(self, student: Model, teacher: Model, loss: str) -> None:
+        self.model, self.teacher, self.loss = copied(student, torch.float32), teacher, loss
         self.autocast = student.hf.dtype == torch.bfloat16 and student.device.type == "cuda"
         hf, anatomy = self.model.hf, self.model.anatomy
         hf.requires_grad_(True)
@@ -54,18 +53,23 @@ class Trainer:
         fused = student.device.type in ("cpu", "cuda")
         self.optimizer = torch.optim.Adam(self.weights.values(), betas=(0.9, 0.95), fused=fused)
 
-    def step(self, windows: Sequence[Tokens], rate: float, loss: str) -> float:
+    @property
+    def steps(self) -> int:
+        """How many updates the weights have had. Adam's own count stays true if Ctrl-C lands inside a step."""
+        return int(self.optimizer.state[next(iter(self.weights.values()))].get("step", 0))
+
+    def step(self, windows: Sequence[Tokens], rate: float) -> float:
         """Accumulates the gradient over as many passes as the windows need. Returns the mean loss before the update."""
         count, summed = sum(len(window.ids) - 1 for window in windows), 0.0
         for batch in runner.batches(self.model, windows, share="none"):
             nodes, targets = predictions(batch)
-            theirs = runner.forward(self.teacher, batch)[nodes] if loss == "kl" else targets
+            theirs = runner.forward(self.teacher, batch)[nodes] if self.loss == "kl" else targets
             with torch.autocast("cuda", torch.bfloat16, enabled=self.autocast):
                 hidden = runner.forward(self.model, batch, train=True)[nodes]
             states = hidden.detach().float().requires_grad_()
             for part, wanted in zip(states.split(ROWS), theirs.split(ROWS), strict=True):
                 own = runner.logits(self.model, part, train=True).log_softmax(1)
-                if loss == "kl":
+                if self.loss == "kl":
                     value = kl(runner.logits(self.teacher, wanted).log_softmax(1), own).sum() / count
                 else:
                     value = F.nll_loss(own, wanted.to(own.device), reduction="sum") / count
@@ -101,10 +105,11 @@ class Trainer:
             self.optimizer.state[weight] = {part: state[part][name].to(weight.device) for part in parts}
 
 
-def _check_memory(student: Model) -> None:
+def check_trainable(student: Model) -> None:
     if any(weight.is_meta for weight in student.hf.parameters()):
         raise WorkbenchError("A student in training cannot be offloaded. Load it on one device; the teacher may be.")
-    needed, free = 16 * student.n_parameters, memory.free_bytes(student.device)
+    each = 20 if student.device.type == "cpu" else 16  # the best state is kept on the CPU
+    needed, free = each * student.n_parameters, memory.free_bytes(student.device)
     if needed > free:
         raise WorkbenchError(
             f"Training {student.name} needs about {needed / 1e9:.1f} GB for weights, gradients and Adam's state, and "
