@@ -1,5 +1,7 @@
 """Packing, caching and resuming must change nothing but the time taken."""
 
+import platform
+
 import pytest
 import tiny
 import torch
@@ -159,6 +161,7 @@ def test_an_offloaded_model_gives_the_same_results(model, family):
 
 
 def test_the_fast_path_is_exact_with_gradients(model, monkeypatch):
+    monkeypatch.setattr(fastpath, "WORTHWHILE", platform.machine() == "x86_64")
     if not isinstance(fastpath.fast_products(model.device), fastpath._OneDnn):
         pytest.skip("this CPU has no oneDNN path")
     expected, calls, product = wb.attribute(model, CASES), [], fastpath._product

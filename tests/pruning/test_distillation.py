@@ -1,4 +1,5 @@
 import copy
+import platform
 import signal
 import subprocess
 import sys
@@ -43,7 +44,8 @@ def interrupt(trainer):
 
 @pytest.mark.parametrize("loss", ["kl", "cross-entropy"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "opt-350m"])
-def test_the_accumulated_gradient_is_that_of_stock_transformers(family, loss):
+def test_the_accumulated_gradient_is_that_of_stock_transformers(family, loss, monkeypatch):
+    monkeypatch.setattr("workbench.core.fastpath.WORTHWHILE", platform.machine() == "x86_64")
     wide = {"hidden_size": 256, "initializer_range": 0.05, "num_hidden_layers": 3}  # wide enough for the fast path
     teacher, student = (tiny.build(family, seed=seed, **wide) for seed in (0, 1))
     windows, trainer = take(bulk(teacher, TEXT, window=100, seed=0), 900), Trainer(student, teacher, loss)

@@ -1,6 +1,5 @@
-"""Float32 matrix products through oneDNN, which on many CPUs beats the BLAS that `F.linear` calls."""
+"""Float32 matrix products through oneDNN, which with AVX-512 can beat the BLAS that `F.linear` calls."""
 
-import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+WORTHWHILE = torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX2 alone, the BLAS is faster
 _MIN_WEIGHTS = 1 << 16  # on smaller matrices, setting up costs more than it saves
 
 
@@ -72,7 +72,7 @@ def fast_products(device: torch.device, train: bool = False) -> AbstractContextM
     """
     usable = (
         device.type == "cpu"
-        and platform.machine().lower() in ("x86_64", "amd64")
+        and WORTHWHILE
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
