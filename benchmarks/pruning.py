@@ -97,7 +97,7 @@ class Benchmark:
             models = {"dense": self.dense, "pruned": self.pruned}
             for name, loss in (("distilled", "kl"), ("fine-tuned", "cross-entropy")):
                 run = {"tokens": args.tokens, "loss": loss, "checkpoint": args.out / f"{name}-{args.tokens}"}
-                models[name] = wb.distill(self.pruned, self.dense, args.calibration, **run)
+                models[name] = wb.distill(self.pruned, self.dense, args.calibration, evaluate_every=32, **run)
                 print(models[name].report, models[name].report.to_frame(), sep="\n", flush=True)
             rows: dict[str, Any] = {name: {} for name in models}
             for prefix, text, count in (("", args.evaluation, EVALUATED), ("other: ", args.other, EVALUATED // 2)):
@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--evaluation", type=Path, required=True, help="other text of the same kind")
     parser.add_argument("--other", type=Path, help="text from another domain; by default the starter corpus")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Llama, for the peer's sake")
-    parser.add_argument("--tokens", type=int, default=65536, help="the training budget")
+    parser.add_argument("--tokens", type=int, default=49152, help="the training budget")
     parser.add_argument("--rounds", type=int, default=31, help="of timing")
     parser.add_argument("--two-of-four", action="store_true", help="also measure 2:4 sparsity")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
