@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from shared import remembered
+from shared import BLIMP_COLUMNS, remembered
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -38,7 +38,9 @@ METHODS = {
     "magnitude": {"importance": "magnitude", "refit": False},
     "random": {"importance": "random", "refit": False},
 }
-PARTS = ("methods", "distillation", "speed", "sparsity")
+OTHER_AXES = {"heads": 1 / 3, "channels": 1 / 8, "layers": 1 / 5}
+SHORT = 4096  # calibration tokens for the parts that compare defaults
+PARTS = ("methods", "distillation", "speed", "sparsity", "axes", "task")
 
 
 class Benchmark:
@@ -140,6 +142,36 @@ class Benchmark:
         }
         show("Half of the blocks' weights zeroed", rows)
 
+    def axes(self) -> None:
+        prune = partial(wb.prune, self.dense, calibration=self.args.calibration, calibration_tokens=SHORT)
+        rows = {
+            f"{axis}, {name}": self.row(f"{axis}, {name}", partial(prune, **{axis: share}, **METHODS[name]))
+            for axis, share in OTHER_AXES.items()
+            for name in (DEFAULT, "activation, refit", MINITRON)
+        }
+        show("The other axes", rows)
+
+    def task(self) -> None:
+        if not self.args.blimp:
+            print("\nPruning for a task is skipped: it needs --blimp.")
+            return
+        split = wb.split_cases(wb.read_cases(self.args.blimp, columns=BLIMP_COLUMNS), seed=0)
+        prune = partial(wb.prune, self.dense, mlp=0.5, calibration=self.args.calibration, calibration_tokens=SHORT)
+        builders = {
+            "dense": lambda: self.dense,
+            "gradient": partial(prune, cases=split.search, importance="gradient"),
+            "second-order": partial(prune, cases=split.search, importance="second-order"),
+            "second-order, no cases": prune,
+        }
+
+        def measure(name: str) -> dict[str, Any]:
+            model = builders[name]()
+            found = wb.compare({name: model}, self.args.evaluation, cases=split.held_out, speed_rounds=0)[name]
+            return {"accuracy": found.accuracy, "perplexity": found.perplexity}
+
+        rows = {name: self.kept(f"task, {name}", partial(measure, name)) for name in builders}
+        show(f"Half of the MLP neurons removed for a task; {len(split.held_out)} held-out cases", rows)
+
 
 @torch.no_grad()
 def arithmetic(model: wb.Model) -> np.ndarray:
@@ -163,6 +195,7 @@ def main() -> None:
     parser.add_argument("--calibration", type=Path, required=True, help="text for calibration and training")
     parser.add_argument("--evaluation", type=Path, required=True, help="other text of the same kind")
     parser.add_argument("--other", type=Path, help="text from another domain; by default the starter corpus")
+    parser.add_argument("--blimp", type=Path, help="BLiMP's distractor_agreement_relative_clause, as JSON Lines")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Llama, for the peer's sake")
     parser.add_argument("--tokens", type=int, default=49152, help="the training budget")
     parser.add_argument("--rounds", type=int, default=31, help="of timing")

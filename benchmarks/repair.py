@@ -15,14 +15,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from shared import remembered
+from shared import BLIMP_COLUMNS, remembered
 
 import workbench as wb
 from workbench.inputs.cases import prompt_key
 from workbench.inputs.splits import Split
 
 MODELS = {"decimals": "HuggingFaceTB/SmolLM2-360M-Instruct", "blimp": "openai-community/gpt2"}
-BLIMP_COLUMNS = {"prompt": "one_prefix_prefix", "correct": "one_prefix_word_good", "wrong": "one_prefix_word_bad"}
 OUTSIDE_TOKENS = 4096
 
 load = cache(wb.load)

@@ -1,4 +1,4 @@
-"""What the benchmarks have in common: results that survive an interruption."""
+"""What the benchmarks have in common: results that survive an interruption, and how to read BLiMP."""
 
 import json
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core.storage import writing
+
+BLIMP_COLUMNS = {"prompt": "one_prefix_prefix", "correct": "one_prefix_word_good", "wrong": "one_prefix_word_bad"}
 
 
 def remembered(path: Path, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:

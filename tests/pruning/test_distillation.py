@@ -1,5 +1,6 @@
 import copy
 import platform
+import shutil
 import signal
 import subprocess
 import sys
@@ -130,6 +131,18 @@ def test_ctrl_c_loses_no_step_and_the_run_resumes_to_the_same_result(llama, tmp_
     resumed = wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
     assert (fingerprint(resumed), resumed.report.curve, len(taken)) == (fingerprint(whole), whole.report.curve, 6)
     assert wb.distill(stopped, llama, TEXT, **RUN).report.curve[0].kl == stopped.report.best.kl
+
+
+def test_a_run_stored_in_version_1_resumes(tmp_path, monkeypatch):
+    stored = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "distillation-v1", tmp_path / "stored")
+    inputs = wb.load(stored / "student"), wb.load(stored / "teacher"), "the red fox ran to a tall tree and hid " * 40
+    run = {"tokens": 128, "batch_tokens": 32, "window": 16, "learning_rate": 0.01, "evaluate_every": 2}
+    whole = wb.distill(*inputs, **run)
+    taken = after_steps(monkeypatch, -1, None)
+    resumed = wb.distill(*inputs, checkpoint=stored / "run", **run)
+    assert len(taken) == 2
+    close(resumed.report.curve, whole.report.curve)
+    close(resumed.anatomy.down[0].weight, whole.anatomy.down[0].weight)
 
 
 def test_a_checkpoint_serves_only_its_own_run(llama, tmp_path):
