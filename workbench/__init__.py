@@ -41,6 +41,15 @@ if TYPE_CHECKING:
     from workbench.inputs.reading import read_cases as read_cases
     from workbench.inputs.splits import Split as Split
     from workbench.inputs.splits import split_cases as split_cases
+    from workbench.lineage.camouflage import camouflage as camouflage
+    from workbench.lineage.independence import independence as independence
+    from workbench.lineage.kinship import Kinship as Kinship
+    from workbench.lineage.kinship import kinship as kinship
+    from workbench.lineage.report import Independence as Independence
+    from workbench.memorization.comparison import Extractions as Extractions
+    from workbench.memorization.comparison import compare_extraction as compare_extraction
+    from workbench.memorization.extraction import extraction as extraction
+    from workbench.memorization.report import Extraction as Extraction
     from workbench.neurons.diagnosis import diagnose as diagnose
     from workbench.neurons.repair import Repair as Repair
     from workbench.neurons.report import Diagnosis as Diagnosis
@@ -72,6 +81,13 @@ _MODULES = {
     "inputs.decimals": ["decimal_cases"],
     "inputs.reading": ["read_cases"],
     "inputs.splits": ["Split", "split_cases"],
+    "lineage.camouflage": ["camouflage"],
+    "lineage.independence": ["independence"],
+    "lineage.kinship": ["Kinship", "kinship"],
+    "lineage.report": ["Independence"],
+    "memorization.comparison": ["Extractions", "compare_extraction"],
+    "memorization.extraction": ["extraction"],
+    "memorization.report": ["Extraction"],
     "neurons.diagnosis": ["diagnose"],
     "neurons.repair": ["Repair"],
     "neurons.report": ["Diagnosis"],

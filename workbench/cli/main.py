@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import workbench as wb
+from workbench.cli.audits import lineage, memorization
 from workbench.cli.neurons import diagnose, score
 from workbench.cli.pruning import distill, prune
 from workbench.errors import WorkbenchError
@@ -30,7 +31,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(wb.__version__)
 def main() -> None:
-    """Trace a language model's errors to its neurons and repair them, or make the model smaller.
+    """Trace a language model's errors to its neurons and repair them, make the model smaller, or audit it.
 
     MODEL is a Hugging Face id or a folder. CASES is a CSV, TSV, JSON or JSON Lines file with the columns prompt,
     correct and wrong.
@@ -39,5 +40,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for command in (score, diagnose, prune, distill):
+for command in (score, diagnose, prune, distill, lineage, memorization):
     main.add_command(command)

@@ -26,6 +26,11 @@ def options(*listed: Callable[[Command], Command]) -> Callable[[Command], Comman
     return decorate
 
 
+output_options = options(
+    click.option("--figure", type=PATH, help="Write the figure as an HTML page that works offline."),
+    click.option("--overwrite", is_flag=True, help="Replace output files that exist."),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+)
 shared_options = options(
     click.option(
         "--column", multiple=True, metavar="FIELD=NAME", help="Read a field of the cases from another column."
@@ -35,9 +40,7 @@ shared_options = options(
     click.option("--revision", help="A branch, tag or commit of a hub model."),
     click.option("--device", help="By default a CUDA GPU if there is one, else the CPU."),
     click.option("--dtype", type=DTYPE, help="By default float32 on a CPU."),
-    click.option("--figure", type=PATH, help="Write the figure as an HTML page that works offline."),
-    click.option("--overwrite", is_flag=True, help="Replace output files that exist."),
-    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+    output_options,
 )
 
 
@@ -63,11 +66,15 @@ def read_cases(shared: dict[str, Any]) -> list["wb.Case"]:
     return wb.read_cases(shared["cases"], columns=columns, chat=shared["chat"], prefill=shared["prefill"])
 
 
-def load(name: str, revision: str | None, shared: dict[str, Any]) -> "wb.Model":
+def quiet_if_local(*names: str) -> None:
     from transformers.utils import logging
 
-    if Path(name).is_dir():  # nothing to download, so nothing to wait for
+    if all(Path(name).is_dir() for name in names):  # nothing to download, so nothing to wait for
         logging.disable_progress_bar()
+
+
+def load(name: str, revision: str | None, shared: dict[str, Any]) -> "wb.Model":
+    quiet_if_local(name)
     return wb.load(name, revision=revision, device=shared["device"], dtype=shared["dtype"])
 
 

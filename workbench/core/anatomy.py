@@ -111,13 +111,13 @@ class Anatomy:
         self.layout = FAMILIES[self.family]
         if getattr(config, "use_parallel_residual", False):
             self.layout = replace(self.layout, mlp_in=None)
-        norms_first = getattr(config, "do_layer_norm_before", True)
-        if not norms_first:
+        self.norms_first: bool = getattr(config, "do_layer_norm_before", True)
+        if not self.norms_first:
             self.layout = replace(self.layout, mlp_in="fc1")
         if _ropes(config).get(None, {}).get("rope_type") == "longrope" and self.family == "phi3":
             self.layout = replace(self.layout, width_rule="product")  # its config checks the factors against that
         # Whether the output projections add straight into a stream that no norm rescales.
-        self.additive: bool = norms_first and self.layout.mlp_out is None
+        self.additive: bool = self.norms_first and self.layout.mlp_out is None
         try:
             self.base: nn.Module = hf.get_submodule(self.layout.base)
             self.blocks: list[nn.Module] = list(self.base.get_submodule(self.layout.blocks).children())

@@ -48,12 +48,12 @@ def total(windows: list[Tokens]) -> int:
 
 def _shuffled(model: Model, passages: list[str], window: int, seed: int) -> Iterator[Tokens]:
     """Only the pieces that are drawn get tokenised."""
-    pieces = [(passage, *span) for passage in passages for span in _spans(passage, _CHARACTERS * window)]
+    pieces = [(passage, *span) for passage in passages for span in spans(passage, _CHARACTERS * window)]
     random.Random(seed).shuffle(pieces)
     return model.encoder.windows((passage[start:end] for passage, start, end in pieces), window)
 
 
-def _spans(passage: str, size: int) -> Iterator[tuple[int, int]]:
+def spans(passage: str, size: int) -> Iterator[tuple[int, int]]:
     """Runs of at most `size` characters, cut before a space where there is one."""
     start = 0
     while len(passage) - start > size:

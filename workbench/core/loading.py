@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import cached_file
 
 from workbench.core import memory, runner
-from workbench.core.anatomy import FAMILIES
+from workbench.core.anatomy import FAMILIES, unsupported
 from workbench.core.hooks import tapped
 from workbench.core.model import Model, evaluating
 from workbench.core.saving import named_dtype, read_history
 from workbench.errors import WorkbenchError
+
+Given = Model | str | os.PathLike[str]  # where a study takes a model, a hub id or a folder
 
 
 def load(
@@ -59,20 +61,51 @@ def load(
     return model
 
 
+def by_name(models: Sequence[Given] | Mapping[str, Given], fewest: int) -> dict[str, Given]:
+    """Models, hub ids or folders under the names that results show. Nothing is loaded."""
+    if not isinstance(models, Mapping | list | tuple) or len(models) < fewest:
+        raise WorkbenchError(f"Give a list or dict of at least {fewest} models, hub ids or folders.")
+    values = list(models.values() if isinstance(models, Mapping) else models)
+    for value in values:
+        if not isinstance(value, Model | str | os.PathLike):
+            raise WorkbenchError(f"A {type(value).__name__} is not a hub id, a folder, or a model from wb.load.")
+    names = [each.name if isinstance(each, Model) else str(each) for each in models]
+    if len(set(names)) < len(names):
+        twice = max(names, key=names.count)
+        raise WorkbenchError(f"Two models are called {twice!r}. Give each once, or name them in a dict.")
+    return dict(zip(names, values, strict=True))
+
+
+def located(source: str | os.PathLike[str], revision: str | None) -> str:
+    """A hub id as it is, or the path of a folder that has a config."""
+    name = os.fspath(source)
+    folder = Path(name).expanduser()
+    if isinstance(source, str) and not folder.exists() and not name.startswith((".", "/", "~")):
+        return name
+    if not (folder / "config.json").is_file():
+        raise WorkbenchError(f"{name} is not a folder with a config.json. Give one that save_pretrained wrote.")
+    if revision is not None:
+        raise WorkbenchError(f"{name} is a folder, and only hub models have revisions. Leave revision out.")
+    return str(folder)
+
+
+def read_config(source: str | os.PathLike[str]) -> Any:
+    """The config of a checkpoint in a supported family."""
+    name = located(source, None)
+    with explained(name, None):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type not in FAMILIES:
+        raise unsupported(config.model_type)
+    return config
+
+
 def _from_name(
     source: str | os.PathLike[str], tokenizer: Any, revision: str | None, device: torch.device, dtype: Any
 ) -> Model:
-    name = os.fspath(source)
-    folder = Path(name).expanduser()
-    if not isinstance(source, str) or folder.exists() or name.startswith((".", "/", "~")):
-        if not (folder / "config.json").is_file():
-            raise WorkbenchError(f"{name} is not a folder with a config.json. Give one that save_pretrained wrote.")
-        if revision is not None:
-            raise WorkbenchError(f"{name} is a folder, and only hub models have revisions. Leave revision out.")
-        name = str(folder)
-    dtype = _dtype(dtype, device)
+    name, dtype = located(source, revision), _dtype(dtype, device)
+    folder = Path(name)
     options = {"revision": revision, "trust_remote_code": False}
-    with _explained(name, revision):
+    with explained(name, revision):
         config = AutoConfig.from_pretrained(name, **options)
         commit = None if folder.is_dir() else Path(cached_file(name, "config.json", revision=revision)).parent.name
         causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
@@ -109,7 +142,7 @@ def _not_causal(what: str) -> WorkbenchError:
 
 
 @contextmanager
-def _explained(name: str, revision: str | None) -> Iterator[None]:
+def explained(name: str, revision: str | None) -> Iterator[None]:
     """Turns the many ways in which loading fails into one sentence each."""
     try:
         yield

@@ -89,6 +89,13 @@ class Encoder:
                 if len(ids) > 1:
                     yield Tokens(ids, len(ids))
 
+    def with_offsets(self, text: str) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
+        """A text's tokens without a BOS, and the characters of each. Some tokenizers leave a leading space out."""
+        if not getattr(self.tokenizer, "is_fast", False):
+            raise WorkbenchError("This needs character offsets. Load the model with its tokenizer.json.")
+        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return self._known(tuple(found["input_ids"])), found["offset_mapping"]
+
     def check_fits(self, length: int, room: int = 0) -> None:
         if self.context is not None and length + room > self.context:
             more = f" and needs {room} more" if room else ""
@@ -128,6 +135,9 @@ class Encoder:
         ids = self._bare(text)
         if isinstance(prompt, str) and ids[: len(self.lead)] != self.lead:  # a template writes its own BOS
             ids = self.lead + ids
+        return self._known(ids)
+
+    def _known(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         if max(ids, default=0) >= self.vocabulary:
             raise WorkbenchError(
                 f"Token {max(ids)} is outside the model's vocabulary of {self.vocabulary}. Use its own tokenizer."

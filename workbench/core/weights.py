@@ -81,8 +81,13 @@ def copied(model: Model, dtype: torch.dtype | None = None) -> Model:
 
 
 def derived(new: Model, source: Model, verb: str, report: Any) -> Model:
+    new.report = report
+    return noted(new, source, verb, repr(report), report.to_dict())
+
+
+def noted(new: Model, source: Model, verb: str, summary: str, details: dict[str, Any]) -> Model:
     """Name a new model after its source, and note on it how it was made."""
-    step = {"step": verb, "source": source_name(source), "revision": source.revision, "summary": repr(report)}
-    new.name, new.revision, new.report = f"{source_name(source)}, {verb}", None, report
-    new.history = [*source.history, step | report.to_dict()]
+    step = {"step": verb, "source": source_name(source), "revision": source.revision, "summary": summary}
+    new.name, new.revision = f"{source_name(source)}, {verb}", None
+    new.history = [*source.history, step | details]
     return new

@@ -14,9 +14,15 @@ from workbench.core.results import Result
 from workbench.core.scoring import Scores
 from workbench.display.diagnosis import diagnosis_figure
 from workbench.display.figure import BLUE, DIVERGING, GREY, ORANGE, StaticFigure, label, named_ticks, styled
+from workbench.display.lineage import independence_figure, kinship_figure
+from workbench.display.memorization import extraction_figure, extractions_figure
 from workbench.display.pruning import comparison_figure, distillation_figure, pruning_figure, sparsity_figure
 from workbench.errors import WorkbenchError
 from workbench.inputs.cases import group_rows, prompt_text
+from workbench.lineage.kinship import Kinship
+from workbench.lineage.report import Independence
+from workbench.memorization.comparison import Extractions
+from workbench.memorization.report import Extraction
 from workbench.neurons.repair import Repair
 from workbench.neurons.report import Diagnosis
 from workbench.pruning.comparison import Comparison
@@ -135,4 +141,8 @@ _FIGURES: dict[type, Callable[[Any], go.Figure]] = {
     Sparsity: sparsity_figure,
     Distillation: distillation_figure,
     Comparison: comparison_figure,
+    Independence: independence_figure,
+    Kinship: kinship_figure,
+    Extraction: extraction_figure,
+    Extractions: extractions_figure,
 }

@@ -1,0 +1,69 @@
+"""`workbench lineage` and `workbench memorization`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import workbench as wb
+from workbench.cli.shared import PATH, check_distinct, check_figure, output_options, quiet_if_local, show
+from workbench.errors import WorkbenchError
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command()
+@click.argument("models", nargs=-1, required=True)
+@click.option(
+    "--test",
+    "tests",
+    multiple=True,
+    type=click.Choice(["weights", "activations", "robust", "permutation"]),
+    help="Repeatable. By default the first three in turn, until one finds a relation.",
+)
+@click.option("--blocks", type=click.Choice(["all", "same"]), default="all", help="Which pairs of blocks to try.")
+@click.option("--text", type=PATH, help="Text to run the models on. By default the starter corpus.")
+@click.option("--alpha", default=0.001, help="The accepted chance of a false link.")
+@click.option("--max-neurons", type=click.IntRange(min=0), default=512, help="Matched in each block; 0 for all.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the samples of neurons and the shuffles.")
+@output_options
+def lineage(models: tuple[str, ...], tests: tuple[str, ...], max_neurons: int, **given: Any) -> None:
+    """Test whether two or more MODELS were trained independently."""
+    if len(models) < 2:
+        raise WorkbenchError("Give at least two models, as hub ids or folders.")
+    check_figure(given)
+    check_distinct([given["figure"]], [given["text"]])
+    quiet_if_local(*models)
+    settings = {name: given[name] for name in ("blocks", "text", "alpha", "seed")}
+    settings |= {"tests": tests or None, "max_neurons": max_neurons or None}
+    _finish(wb.independence(*models, **settings) if len(models) == 2 else wb.kinship(models, **settings), given)
+
+
+@click.command()
+@click.argument("models", nargs=-1, required=True)
+@click.argument("text", type=PATH)
+@click.option("--prefix", type=_COUNT, default=50, help="The tokens that the model is given.")
+@click.option("--suffix", type=_COUNT, default=50, help="The tokens that it must reproduce.")
+@click.option("--stride", type=_COUNT, default=50, help="From one window's start to the next.")
+@click.option("--stride-unit", type=click.Choice(["tokens", "characters"]), default="tokens")
+@click.option("--temperature", default=1.0, help="0 is greedy decoding.")
+@click.option("--top-k", type=click.IntRange(min=0), default=40, help="0 keeps every token.")
+@click.option("--control", type=PATH, help="Text that the models have not seen. By default the starter corpus.")
+@click.option("--no-control", is_flag=True, help="Measure no control.")
+@output_options
+def memorization(models: tuple[str, ...], text: Path, control: Path | None, no_control: bool, **given: Any) -> None:
+    """Measure how likely one or more MODELS are to reproduce TEXT, a file or folder, word for word."""
+    if control and no_control:
+        raise WorkbenchError("--control and --no-control contradict each other. Give one.")
+    check_figure(given)
+    check_distinct([given["figure"]], [text, control])
+    quiet_if_local(*models)
+    settings = {name: given[name] for name in ("prefix", "suffix", "stride", "stride_unit", "temperature")}
+    found = wb.compare_extraction(models, text, top_k=given["top_k"] or None, control=control or not no_control, **settings)
+    _finish(found if len(models) > 1 else found[models[0]], given)
+
+
+def _finish(result: Any, given: dict[str, Any]) -> None:
+    show(result, given)
+    if getattr(result, "interrupted", False):
+        raise KeyboardInterrupt

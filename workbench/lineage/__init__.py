@@ -1,0 +1,1 @@
+"""Whether two models were trained independently, judged from their weights and activations."""

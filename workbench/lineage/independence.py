@@ -1,0 +1,169 @@
+"""`wb.independence`: choose the tests, run them, and combine them."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from workbench.core.loading import Given
+from workbench.core.progress import progress
+from workbench.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
+from workbench.inputs.text import Text, read_text
+from workbench.lineage.matching import FEWEST, Views, origins, pair_log_p, promising, screen
+from workbench.lineage.permutation import permutation_log_p
+from workbench.lineage.report import Finding, Independence, deciding
+from workbench.lineage.responses import Responses, pieces_of
+from workbench.lineage.sources import Source
+from workbench.lineage.statistics import corrected, fisher_log_p
+from workbench.lineage.views import TESTS, by_activations, by_weights, obstacle
+
+_DEFAULT = ("weights", "activations", "robust")  # cheapest first
+_CHARACTERS = 8000  # of the text, for the tests that run the models
+
+
+def independence(
+    a: Given,
+    b: Given,
+    *,
+    tests: str | Sequence[str] | None = None,
+    blocks: str = "all",
+    text: Text | None = None,
+    alpha: float = 0.001,
+    max_neurons: int | None = 512,
+    seed: int = 0,
+) -> Independence:
+    """Tests whether two models, hub ids or folders were trained from independent initialisations.
+
+        result = wb.independence("openai-community/gpt2", "distilbert/distilgpt2")
+        result.log10_p, result.matches
+
+    `tests` are among "weights", "activations", "robust" and "permutation". By default the first three run in turn,
+    where they apply, until one finds the models related at the level `alpha`. The weight test alone never loads a
+    checkpoint. `blocks` is "all" pairs, or those at the "same" position. `text`, by default the starter corpus, is
+    what the models run on. `max_neurons` of each block are matched; None matches all, as the paper does.
+    """
+    with examiner(tests, blocks, text, alpha, max_neurons, seed) as own:
+        return own.examine(Source(a), Source(b))
+
+
+@contextmanager
+def examiner(
+    tests: str | Sequence[str] | None, blocks: str, text: Text | None, alpha: float, most: int | None, seed: int
+) -> Iterator["Examiner"]:
+    chosen = None if tests is None else list(tests) if isinstance(tests, list | tuple) else [tests]
+    for test in [] if chosen is None else chosen or [None]:
+        check_choice("tests", test, TESTS)
+    check_choice("blocks", blocks, ("all", "same"))
+    if not 0 < check_number("alpha", alpha) < 1:
+        raise WorkbenchError(f"alpha must lie between 0 and 1, such as 0.001, not {alpha!r}.")
+    most = None if most is None else check_count("max_neurons", most, FEWEST)
+    named = None if chosen is None else [test for test in TESTS if test in chosen]
+    pieces = pieces_of(read_text(text), _CHARACTERS)
+    with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
+        yield Examiner(named, blocks == "all", pieces, float(alpha), most, check_seed(seed), Path(folder))
+
+
+class _CannotRun(WorkbenchError):
+    """A checkpoint can be read but not run, for want of memory or of a tokenizer."""
+
+
+@dataclass
+class Examiner:
+    """Settings, and the activations of the models that have run so far."""
+
+    tests: list[str] | None
+    all_pairs: bool
+    pieces: list[str]
+    alpha: float
+    max_neurons: int | None
+    seed: int
+    folder: Path
+    seen: dict[Source, Responses] = field(default_factory=dict)
+
+    def applicable(self, a: Source, b: Source) -> tuple[list[str], dict[str, str]]:
+        """The tests that apply, and why each other one does not."""
+        skipped = {test: reason for test in self.tests or _DEFAULT if (reason := obstacle(test, a, b))}
+        for test, reason in skipped.items() if self.tests else ():
+            raise WorkbenchError(
+                f"The {test} test does not apply to {a.name} and {b.name}: {reason}. "
+                "Leave tests out, or choose 'activations' or 'robust'."
+            )
+        return [test for test in self.tests or _DEFAULT if test not in skipped], skipped
+
+    def examine(self, a: Source, b: Source) -> Independence:
+        (planned, skipped), level = self.applicable(a, b), math.log10(self.alpha)
+        flipped = a.anatomy.d_mlp < b.anatomy.d_mlp
+        wide, narrow = (b, a) if flipped else (a, b)
+        found: dict[str, Finding] = {}
+        for test in planned:
+            if not self.tests and any(corrected(each.log10_p, len(planned)) <= level for each in found.values()):
+                skipped[test] = "an earlier test was enough"
+                continue
+            try:
+                if finding := self._run(test, wide, narrow):
+                    found[test] = finding
+                else:
+                    skipped[test] = f"no pair of blocks has {FEWEST} distinct live neurons"
+            except _CannotRun as error:
+                if self.tests or not found:
+                    raise WorkbenchError(str(error)) from error
+                skipped[test] = f"a model cannot run. {error}"
+        if not found:
+            reasons = "; ".join(dict.fromkeys(skipped.values()))
+            raise WorkbenchError(f"No test applies to {a.name} and {b.name}: {reasons}. Give models with working MLPs.")
+
+        test = deciding(found, len(planned), self.alpha)
+        log10_p, table = corrected(found[test].log10_p, len(planned)), found[test].blocks
+        pairs = [] if table is None or log10_p > level else [(i, j) for i, j in np.argwhere(table <= level).tolist()]
+        pairs.sort(key=lambda pair: pair[::-1] if flipped else pair)
+        widths = a.anatomy.d_mlp, b.anatomy.d_mlp
+        kept = [origins(self._views(test, wide, narrow), pair) for pair in pairs if widths[0] != widths[1]]
+        if flipped:
+            found, pairs = {name: _transposed(each) for name, each in found.items()}, [(j, i) for i, j in pairs]
+        return Independence((a.name, b.name), log10_p, self.alpha, test, found, skipped, pairs, kept, widths)
+
+    def _run(self, test: str, wide: Source, narrow: Source) -> Finding | None:
+        rng = np.random.default_rng([self.seed, TESTS.index(test)])
+        if test == "permutation":
+            return Finding(permutation_log_p(wide, narrow, rng) / math.log(10), exact=True)
+        views = self._views(test, wide, narrow)
+        similarity = screen(views, rng) if self.all_pairs else None
+        same = [(block, block) for block in range(min(views.depths))]
+        disjoint, others = (same, []) if similarity is None else promising(similarity)
+        tries = math.prod(views.depths) if self.all_pairs else len(same)
+        table, independent = np.full(views.depths, np.nan), []
+        with progress(f"Matching neurons ({test})", len(disjoint) + len(others), "pair") as bar:
+            for pair in disjoint + others:
+                if (log_p := pair_log_p(views, pair, self.max_neurons, rng)) is not None:
+                    table[pair] = corrected(log_p / math.log(10), tries)
+                    independent += [log_p] * (pair in disjoint)
+                bar.update()
+        if not independent:
+            return None
+        return Finding(fisher_log_p(independent) / math.log(10), test != "robust", table, similarity)
+
+    def _views(self, test: str, wide: Source, narrow: Source) -> Views:
+        if test == "weights":
+            return by_weights(wide, narrow)
+        return by_activations(wide, narrow, (self._responses(wide), self._responses(narrow)), test == "robust")
+
+    def _responses(self, source: Source) -> Responses:
+        if source not in self.seen:
+            try:
+                model = source.model()
+            except WorkbenchError as error:
+                raise _CannotRun(str(error)) from error
+            try:
+                self.seen[source] = Responses(model, self.pieces, Path(tempfile.mkdtemp(dir=self.folder)))
+            except OSError as error:
+                raise WorkbenchError(f"Cannot keep activations: {error}. Set TMPDIR to a disk with room.") from error
+        return self.seen[source]
+
+
+def _transposed(found: Finding) -> Finding:
+    blocks, similarity = (None if table is None else table.T for table in (found.blocks, found.similarity))
+    return replace(found, blocks=blocks, similarity=similarity)

@@ -1,0 +1,104 @@
+"""`wb.kinship`: every pair among many models, and the groups that they form."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.sparse.csgraph import connected_components
+
+from workbench.core.loading import Given, by_name
+from workbench.core.progress import progress
+from workbench.core.results import Result, plain, table
+from workbench.errors import WorkbenchError, nearest
+from workbench.inputs.text import Text
+from workbench.lineage.independence import examiner
+from workbench.lineage.report import NO_PROOF, Independence
+from workbench.lineage.sources import Source
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kinship(Result):
+    """`result[name, other]` is the `Independence` of a pair, with the one that was given first as its `a`."""
+
+    names: list[str]
+    alpha: float  # for all pairs together
+    pairs: list[Independence]  # each at its share of that level
+
+    def __getitem__(self, names: tuple[str, str]) -> Independence:
+        for pair in self.pairs:
+            if names in (pair.names, pair.names[::-1]):
+                return pair
+        hints = [nearest(str(name), self.names) for name in names if name not in self.names]
+        raise WorkbenchError(f"The pair {names!r} was not tested. Give two of .names.{''.join(hints[:1])}")
+
+    @property
+    def interrupted(self) -> bool:
+        return len(self.pairs) < math.comb(len(self.names), 2)
+
+    @property
+    def log10_p(self) -> np.ndarray:
+        """[model, model], NaN on the diagonal and where Ctrl-C came first."""
+        found = np.full((len(self.names),) * 2, np.nan)
+        for pair in self.pairs:
+            a, b = map(self.names.index, pair.names)
+            found[a, b] = found[b, a] = pair.log10_p
+        return found
+
+    @property
+    def groups(self) -> list[list[str]]:
+        """Models that a chain of related pairs joins."""
+        count, labels = connected_components(self.log10_p <= math.log10(self.pairs[0].alpha), directed=False)
+        return [[self.names[index] for index in np.flatnonzero(labels == label)] for label in range(count)]
+
+    def __repr__(self) -> str:
+        frame = self.to_frame()
+        related = frame[frame["related"]].drop(columns="related").round(1)
+        lines = [f"{len(related)} of {len(frame)} pairs are related, at level {self.alpha:g} for all pairs together"]
+        lines += ["  Interrupted: some pairs were not tested."] * self.interrupted
+        lines += [f"  Group {number}: {', '.join(group)}" for number, group in enumerate(self.groups, 1)]
+        return "\n".join([*lines, *([table(related)] if len(related) else []), "  " + NO_PROOF])
+
+    def to_frame(self) -> pd.DataFrame:
+        rows = [(*pair.names, pair.log10_p, pair.related, pair.test, pair.exact) for pair in self.pairs]
+        return pd.DataFrame(rows, columns=["a", "b", "log10_p", "related", "test", "exact"])
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = {"groups": self.groups, "log10_p": plain(self.log10_p), "interrupted": self.interrupted}
+        return derived | super().to_dict()
+
+
+def kinship(
+    models: Sequence[Given] | Mapping[str, Given],
+    *,
+    tests: str | Sequence[str] | None = None,
+    blocks: str = "all",
+    text: Text | None = None,
+    alpha: float = 0.001,
+    max_neurons: int | None = 512,
+    seed: int = 0,
+) -> Kinship:
+    """`wb.independence` for every pair in a list or dict of models, hub ids or folders.
+
+    `alpha` is the chance of any false link, so each pair is tested at its share of it. Each model runs at most once,
+    and only one checkpoint is in memory at a time. Ctrl-C returns the pairs that are done.
+    """
+    given = by_name(models, 2)
+    done: list[Independence] = []
+    with examiner(tests, blocks, text, alpha, max_neurons, seed) as own:
+        sources = [Source(model, name) for name, model in given.items()]
+        pairs = list(combinations(sources, 2))
+        for pair in pairs:
+            own.applicable(*pair)  # a refusal comes before any work
+        own.alpha /= len(pairs)
+        with suppress(KeyboardInterrupt), progress("Testing pairs of models", len(pairs), "pair") as bar:
+            for pair in pairs:
+                done.append(own.examine(*pair))
+                bar.update()
+    if not done:
+        raise KeyboardInterrupt
+    return Kinship(list(given), float(alpha), done)

@@ -1,0 +1,110 @@
+"""Matching the neurons of two models, block by block (Zhu, Ahmed, Kuditipudi and Liang, 2025).
+
+1. Describe each neuron by a vector: its weights, or its activations on a text.
+2. Screen all pairs of blocks with a few neurons, and keep the promising ones.
+3. In each of those, match neurons by a linear assignment on |cosine|.
+4. If the models are independent, that matching is a random one. Spearman's test says whether it follows the neurons'
+   own order instead, or a second matching that was made from other vectors.
+
+The screen cannot see the order of the neurons, so choosing pairs by it does not bias step 4.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from workbench.core.fastpath import moments
+from workbench.core.progress import progress
+from workbench.lineage.statistics import spearman_log_p
+
+FEWEST = 8  # distinct live neurons in a block; with fewer it is not tested
+_PROBES = 32  # the neurons of each block that the screen uses
+
+Pair = tuple[int, int]
+View = Callable[[int], Tensor]  # from a block to its [neuron, feature] vectors
+
+
+@dataclass(frozen=True)
+class Views:
+    """Two models' neurons as vectors. The second model has no more neurons in a block than the first."""
+
+    wide: View
+    narrow: View
+    depths: Pair
+    again: Callable[[int, int], tuple[Tensor, Tensor]] | None = None  # other vectors of two blocks' neurons
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return F.normalize(vectors, dim=1, eps=1e-30)
+
+
+def _distinct(rng: np.random.Generator, *views: Tensor) -> np.ndarray:
+    """The neurons that can be told apart, shuffled: no dead one, and one of each set of twins.
+
+    The others tie, and would be matched by their places, which independent models can have in common.
+    """
+    order = rng.permutation(len(views[0]))
+    for vectors in views:
+        directions = torch.from_numpy(rng.standard_normal((vectors.shape[1], 8), dtype=np.float32))
+        marks = (vectors @ directions).abs().numpy()[order]
+        _, first = np.unique(marks.round(4), axis=0, return_index=True)
+        order = order[np.sort(first[marks[first].any(1)])]
+    return order
+
+
+def _assigned(narrow: Tensor, wide: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    rows, columns = linear_sum_assignment(moments(narrow.T, wide.T).abs_().neg_().numpy())
+    return rows, columns
+
+
+def screen(views: Views, rng: np.random.Generator) -> np.ndarray:
+    """[wide block, narrow block]: the mean |cosine| of a few of the narrow block's neurons with their nearest."""
+    probes, found = [], np.zeros(views.depths)
+    with progress("Screening blocks", sum(views.depths), "block") as bar:
+        for block in range(views.depths[1]):
+            vectors = _unit(views.narrow(block))
+            probes.append(vectors[_distinct(rng, vectors)[:_PROBES]])
+            bar.update()
+        stacked, sizes = torch.cat(probes), [len(part) for part in probes]
+        for block in range(views.depths[0] if len(stacked) else 0):
+            nearest = moments(stacked.T, _unit(views.wide(block)).T).abs_().amax(1)
+            found[block] = [float(part.sum()) / max(len(part), 1) for part in nearest.split(sizes)]
+            bar.update()
+    return found
+
+
+def promising(similarity: np.ndarray) -> tuple[list[Pair], list[Pair]]:
+    """Pairs that use no block twice, whose p-values are independent; and each block's best partner besides."""
+    rows, columns = linear_sum_assignment(similarity, maximize=True)
+    disjoint = list(zip(rows.tolist(), columns.tolist(), strict=True))
+    best = {*enumerate(similarity.argmax(1).tolist())}
+    best |= {(row, column) for column, row in enumerate(similarity.argmax(0).tolist())}
+    return disjoint, sorted(best - set(disjoint))
+
+
+def pair_log_p(views: Views, pair: Pair, most: int | None, rng: np.random.Generator) -> float | None:
+    """The test of two blocks, on a sample of at most `most` of the narrow one's neurons. None if too few are alive."""
+    both = [(views.wide(pair[0]), views.narrow(pair[1])), *([views.again(*pair)] if views.again else [])]
+    wides, narrows = ([_unit(vectors) for vectors in side] for side in zip(*both, strict=True))
+    candidates = _distinct(rng, *wides)
+    sample = _distinct(rng, *narrows)[: len(candidates)][:most]
+    if len(sample) < FEWEST:
+        return None
+    orders = [sample]
+    for wide, narrow in zip(wides, narrows, strict=True):
+        candidates = rng.permutation(candidates)  # the solver breaks ties by place
+        orders.append(candidates[_assigned(narrow[sample], wide[candidates])[1]])
+    return spearman_log_p(*orders[-2:])
+
+
+def origins(views: Views, pair: Pair) -> list[int | None]:
+    """For each neuron of the narrow block, the one that it matches in the wide block. None for a dead one."""
+    narrow = _unit(views.narrow(pair[1]))
+    alive = narrow.any(1).nonzero()[:, 0]
+    found = dict(zip(alive.tolist(), _assigned(narrow[alive], _unit(views.wide(pair[0])))[1].tolist(), strict=True))
+    return [found.get(neuron) for neuron in range(len(narrow))]

@@ -1,0 +1,88 @@
+"""What an independence test found, and what that does and does not show."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.core.results import Result, plain
+from workbench.lineage.statistics import corrected
+
+_KINDS = {
+    "weights": "exact, up to Student's t for the tail",
+    "activations": "exact, up to Student's t for the tail",
+    "robust": "not exact: it is only empirically a p-value",
+    "permutation": "exact",
+}
+NO_PROOF = (
+    "A large p-value does not prove independence. These tests miss distillation into a fresh model, a copy whose "
+    "MLPs were retrained, and shared training data."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """One test's outcome. Tables are [block of a, block of b]."""
+
+    log10_p: float
+    exact: bool
+    blocks: np.ndarray | None = field(default=None, repr=False)  # log10 p, corrected for all pairs; NaN if not solved
+    similarity: np.ndarray | None = field(default=None, repr=False)  # what the screen saw
+
+
+def deciding(tests: dict[str, Finding], tries: int, alpha: float) -> str:
+    """The test to report: the strongest exact one that is significant, or else the strongest."""
+    significant = [name for name, found in tests.items() if corrected(found.log10_p, tries) <= math.log10(alpha)]
+    return min([name for name in significant if tests[name].exact] or tests, key=lambda name: tests[name].log10_p)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Independence(Result):
+    """A small `log10_p` is evidence that two models share their initialisation, as a fine-tuned copy does."""
+
+    names: tuple[str, str]
+    log10_p: float  # that of the deciding test, corrected for the number of tests
+    alpha: float
+    test: str  # the deciding one
+    tests: dict[str, Finding]
+    skipped: dict[str, str]  # each with the reason
+    matches: list[tuple[int, int]]  # (block of a, block of b)
+    kept: list[list[int | None]]  # if widths differ: by match, the wider model's neuron for each of the narrower's
+    widths: tuple[int, int]  # neurons in a block
+
+    @property
+    def related(self) -> bool:
+        return self.log10_p <= math.log10(self.alpha)
+
+    @property
+    def exact(self) -> bool:
+        return self.tests[self.test].exact
+
+    def __repr__(self) -> str:
+        verdict = "are related" if self.related else "show no sign of being related"
+        lines = [f"{self.names[0]} and {self.names[1]} {verdict}: log10 p = {self.log10_p:.1f}, level {self.alpha:g}"]
+        lines += [f"  {name} test: log10 p = {found.log10_p:.1f} ({_KINDS[name]})" for name, found in self.tests.items()]
+        lines += [f"  {name} test: not run, as {reason}" for name, reason in self.skipped.items()]
+        if self.matches:
+            lines.append("  Matching blocks: " + ", ".join(f"{a}–{b}" for a, b in self.matches))
+        if self.kept:
+            lines.append(f"  .kept says which {min(self.widths):,} of {max(self.widths):,} neurons each one has kept.")
+        shown = "This shows a shared origin, which may be a shared seed. It does not show which model came first."
+        return "\n".join([*lines, "  " + (shown if self.related else NO_PROOF)])
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each pair of blocks that a test solved. The permutation test has one row, without blocks."""
+        rows: list[tuple[Any, ...]] = []
+        for name, found in self.tests.items():
+            if found.blocks is None:
+                rows.append((name, None, None, found.log10_p, False))
+            else:
+                for a, b in np.argwhere(~np.isnan(found.blocks)).tolist():
+                    rows.append((name, a, b, found.blocks[a, b], name == self.test and (a, b) in self.matches))
+        frame = pd.DataFrame(rows, columns=["test", "block_a", "block_b", "log10_p", "match"])
+        return frame.astype({"block_a": "Int64", "block_b": "Int64"})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"related": plain(self.related), "exact": self.exact, **super().to_dict()}

@@ -1,0 +1,50 @@
+"""Which tests apply to two models, and the vectors by which each one describes a neuron."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from workbench.core.fastpath import moments
+from workbench.lineage.matching import Views
+from workbench.lineage.responses import Responses
+from workbench.lineage.sources import Source
+
+TESTS = ("weights", "activations", "robust", "permutation")
+
+
+def obstacle(test: str, a: Source, b: Source) -> str | None:
+    """Why a test does not apply, if it does not."""
+    one, other = a.anatomy, b.anatomy
+    if test in ("weights", "permutation") and one.d_model != other.d_model:
+        return f"the models have {one.d_model} and {other.d_model} channels"
+    if test == "permutation" and (one.d_mlp, one.layout.gated) != (other.d_mlp, other.layout.gated):
+        return "the models' MLPs differ in shape"
+    return None
+
+
+def by_weights(wide: Source, narrow: Source) -> Views:
+    depths = wide.anatomy.n_layers, narrow.anatomy.n_layers
+    return Views(partial(wide.neurons, part="up"), partial(narrow.neurons, part="up"), depths)
+
+
+def by_activations(wide: Source, narrow: Source, seen: tuple[Responses, Responses], robust: bool) -> Views:
+    depths = wide.anatomy.n_layers, narrow.anatomy.n_layers
+    first, second = (partial(own.read, tokens=own.shared(other)) for own, other in (seen, seen[::-1]))
+
+    def ups(one: int, other: int) -> tuple[Tensor, Tensor]:
+        return first(one, "up"), second(other, "up")
+
+    def outputs(one: int, other: int) -> tuple[Tensor, Tensor]:
+        """What the neurons write, in the rotation that best aligns the streams.
+
+        It is fitted on the stream before the block: fitted after it, it would make any matched neurons write alike.
+        """
+        covariance = moments(first(one, "stream").T, second(other, "stream").T)
+        left, _, right = torch.linalg.svd(covariance, full_matrices=False)
+        return moments(wide.neurons(one, "down").T, left), moments(narrow.neurons(other, "down").T, right.T)
+
+    if not robust:
+        return Views(partial(first, kind="hidden"), partial(second, kind="hidden"), depths)
+    again = ups if seen[0].gated and seen[1].gated else outputs
+    return Views(partial(first, kind="gate"), partial(second, kind="gate"), depths, again)

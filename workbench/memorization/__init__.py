@@ -1,0 +1,1 @@
+"""How likely a model is to reproduce a text word for word."""

@@ -1,0 +1,160 @@
+"""`wb.extraction`: the chance that sampling reproduces a text (Hayes et al., 2025; Cooper et al., 2025).
+
+Given a window's prefix, the chance of its exact suffix is the product of its tokens' probabilities under the decoding
+rule. One teacher-forced pass gives that, so nothing is sampled.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.core import runner
+from workbench.core.metrics import check_finite, check_model
+from workbench.core.model import Model
+from workbench.core.progress import progress
+from workbench.core.tokens import Tokens
+from workbench.errors import WorkbenchError, check_choice, check_count, check_number
+from workbench.inputs.text import Text, read_text
+from workbench.memorization.report import Extraction, Settings
+from workbench.memorization.windows import Cutter, Window
+
+_GROUP = 24  # windows that are tokenised ahead
+_CONTROL = 50  # the most windows of the starter corpus
+_ROWS = 64  # of full-vocabulary logits at once
+
+
+def extraction(
+    model: Model,
+    text: Text,
+    *,
+    prefix: int = 50,
+    suffix: int = 50,
+    stride: int = 50,
+    stride_unit: str = "tokens",
+    temperature: float = 1.0,
+    top_k: int | None = 40,
+    control: Text | bool = True,
+) -> Extraction:
+    """For each window of a text, the probability that the model continues its prefix with exactly its suffix.
+
+        result = wb.extraction(model, "book.txt")
+        result.log_probs, result.coverage(0.01)
+
+    `prefix` and `suffix` count tokens. A window starts every `stride` "tokens" or "characters"; the paper starts one
+    every 10 characters. `temperature=0` is greedy decoding, and `top_k=None` keeps every token. `control` is text that
+    the model has not seen, measured in the same way: True takes some of the starter corpus, and False none.
+    Ctrl-C returns the windows that are done.
+    """
+    check_model(model)
+    settings = checked(prefix, suffix, stride, stride_unit, temperature, top_k)
+    return measured(model, model.name, *texts(text, control), settings)
+
+
+def checked(prefix: int, suffix: int, stride: int, unit: str, temperature: float, top_k: int | None) -> Settings:
+    check_choice("stride_unit", unit, ("tokens", "characters"))
+    if check_number("temperature", temperature) < 0:
+        raise WorkbenchError(f"temperature must be 0, for greedy decoding, or more, not {temperature!r}.")
+    counts = check_count("prefix", prefix), check_count("suffix", suffix), check_count("stride", stride)
+    return Settings(*counts, unit, float(temperature), None if top_k is None else check_count("top_k", top_k))
+
+
+def texts(text: Text, control: Text | bool) -> tuple[list[str], list[str] | bool]:
+    if text is None:
+        raise WorkbenchError("Give the text to test: a string, a file, a folder or a list of strings.")
+    return read_text(text), bool(control) if control is None or isinstance(control, bool) else read_text(control)
+
+
+def measured(model: Model, name: str, text: list[str], control: list[str] | bool, settings: Settings) -> Extraction:
+    reader, length = _Reader(model, name, settings), settings.prefix + settings.suffix
+    if model.encoder.context is not None and length > model.encoder.context:
+        raise WorkbenchError(
+            f"A window has {length} tokens, but the context of {name} holds {model.encoder.context}. "
+            "Shorten prefix or suffix."
+        )
+    if settings.prefix < len(model.encoder.lead):
+        raise WorkbenchError(f"prefix must hold the {len(model.encoder.lead)} tokens that lead every text. Raise it.")
+    unseen = ["\n\n".join(read_text())] if control is True else control or None
+    reader.check_long_enough(text, "text")
+    if unseen:
+        reader.check_long_enough(unseen, "control")
+    result = reader.read(text, None, "Extraction")
+    if not unseen or result.interrupted:
+        return result
+    try:
+        found = reader.read(unseen, min(_CONTROL, len(result.log_probs)) if control is True else None, "Control")
+    except KeyboardInterrupt:
+        return replace(result, interrupted=True)
+    return replace(result, control=found, interrupted=found.interrupted)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    model: Model
+    name: str
+    settings: Settings
+
+    def _windows(self, passages: list[str]) -> Iterator[tuple[int, Window]]:
+        settings = self.settings
+        cutter = Cutter(self.model.encoder, settings.prefix, settings.suffix)
+        cut = cutter.by_tokens if settings.stride_unit == "tokens" else cutter.by_characters
+        return ((number, window) for number, text in enumerate(passages) for window in cut(text, settings.stride))
+
+    def check_long_enough(self, passages: list[str], what: str) -> None:
+        if next(self._windows(passages), None) is None:
+            longest = max(len(self.model.encoder.with_offsets(passage)[0]) for passage in passages)
+            raise WorkbenchError(
+                f"The {what} is shorter than one window: its longest passage has {longest} tokens, and a window has "
+                f"{self.settings.prefix} + {self.settings.suffix}. Give a longer {what}, or a shorter prefix or suffix."
+            )
+
+    def read(self, passages: list[str], limit: int | None, label: str) -> Extraction:
+        windows, interrupted = islice(self._windows(passages), limit), False
+        rows: list[tuple[float, ...]] = []
+        before = np.cumsum([0, *map(len, passages)])
+        with progress(label, limit or int(before[-1]), "window" if limit else "character") as bar:
+            try:
+                while group := list(islice(windows, _GROUP)):
+                    for index, scores in self._scored([window for _, window in group]):
+                        number, window = group[index]
+                        rows.append((number, window.start, window.end, *scores))
+                        bar.update(1 if limit else int(before[number]) + window.end - bar.n)
+            except KeyboardInterrupt:
+                if not rows:
+                    raise
+                interrupted = True
+        table = np.array(rows).T
+        (numbers, starts, ends), (log_probs, plain, greedy) = table[:3].astype(int), table[3:]
+        found = log_probs, plain, greedy == 0, numbers, starts, ends
+        return Extraction(self.name, self.settings, *found, passages, None, interrupted)
+
+    def _scored(self, windows: list[Window]) -> Iterator[tuple[int, list[float]]]:
+        prefix, suffix = self.settings.prefix, self.settings.suffix
+        sequences = [Tokens(window.ids[:-1], prefix) for window in windows]
+        for batch in runner.batches(self.model, sequences, share="none"):
+            hidden = runner.forward(self.model, batch)
+            for row, nodes in zip(batch.rows, batch.nodes, strict=True):
+                targets = torch.tensor(windows[row].ids[-suffix:])
+                parts = zip(hidden[nodes[-suffix:]].split(_ROWS), targets.split(_ROWS), strict=True)
+                yield row, torch.cat([self._log_probs(*part) for part in parts]).cpu().double().sum(0).tolist()
+
+    def _log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """[token, 3]: under the chosen decoding, under the same without top-k, and under greedy decoding."""
+        logits, (temperature, top_k) = runner.logits(self.model, hidden), self.settings.decoding
+        targets = targets.to(logits.device)
+        best, chosen = logits.max(1)
+        check_finite(best)
+        greedy = (chosen == targets).float().log()
+        if temperature == 0:
+            return greedy[:, None].expand(-1, 3)
+        logits = (logits - best[:, None]) / temperature
+        own = logits.gather(1, targets[:, None])[:, 0]
+        plain = cut = own - logits.logsumexp(1)
+        if top_k is not None and top_k < logits.shape[1]:
+            least = logits.topk(top_k).values[:, -1]  # ties with it stay, as in transformers
+            total = logits.masked_fill_(logits < least[:, None], -torch.inf).logsumexp(1)
+            cut = (own - total).where(own >= least, -torch.inf)
+        return torch.stack([cut, plain, greedy], 1)
