@@ -14,16 +14,18 @@ from nbclient import NotebookClient
 import workbench as wb
 
 ROOT = Path(__file__).parents[1]
-LEVELS = ["errors", "inputs", "core", "causal", "neurons", "pruning", "display", "cli", "__init__", "__main__"]
+STUDIES = ["neurons", "pruning", "lineage", "memorization"]
+LEVELS = ["errors", "inputs", "core", "causal", *STUDIES, "display", "cli", "__init__", "__main__"]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 def test_imports_point_one_way():
     for path in ROOT.glob("workbench/**/*.py"):
-        level = LEVELS.index(path.relative_to(ROOT / "workbench").parts[0].removesuffix(".py"))
+        own = path.relative_to(ROOT / "workbench").parts[0].removesuffix(".py")
+        allowed = {own, *LEVELS[: LEVELS.index(STUDIES[0] if own in STUDIES else own)]}
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("workbench."):
-                assert LEVELS.index(node.module.split(".")[1]) <= level, f"{path} imports {node.module}"
+                assert node.module.split(".")[1] in allowed, f"{path} imports {node.module}"
 
 
 def test_the_package_and_its_command_start_without_torch():

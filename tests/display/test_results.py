@@ -31,6 +31,12 @@ RESULTS = {
     "sparsity": lambda m: wb.sparsify(m, method="magnitude").report,
     "distillation": lambda m: wb.distill(tiny.build(), m, tiny.TEXT[:5], tokens=64).report,
     "comparison": lambda m: wb.compare({MARKUP: m, "b": m}, max_tokens=50, speed_rounds=2),
+    "independence": lambda m: wb.kinship({MARKUP: m, "b": m}).pairs[0],
+    "same blocks": lambda m: wb.independence(m, m, blocks="same"),
+    "permutation test": lambda m: wb.independence(m, m, tests="permutation"),
+    "kinship": lambda m: wb.kinship({MARKUP: m, "b": m, "c": tiny.build("gpt2")}),
+    "extraction": lambda m: wb.extraction(m, MARKUP * 20, prefix=3, stride=1),
+    "extractions": lambda m: wb.compare_extraction({MARKUP: m, "b": m}, MARKUP * 20),
     "empty diagnosis": lambda m: wb.diagnose(
         tiny.scaled_weights(m, [planted.CULPRIT], 0), planted.cases(), text_tokens=200
     ),

@@ -129,7 +129,8 @@ class Examiner:
     def _run(self, test: str, wide: Source, narrow: Source) -> Finding | None:
         rng = np.random.default_rng([self.seed, TESTS.index(test)])
         if test == "permutation":
-            return Finding(permutation_log_p(wide, narrow, rng) / math.log(10), exact=True)
+            log_p = permutation_log_p(wide, narrow, rng)
+            return None if log_p is None else Finding(log_p / math.log(10), exact=True)
         views = self._views(test, wide, narrow)
         similarity = screen(views, rng) if self.all_pairs else None
         same = [(block, block) for block in range(min(views.depths))]

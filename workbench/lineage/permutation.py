@@ -11,10 +11,11 @@ from workbench.lineage.sources import Part, Source
 COPIES = 1999
 
 
-def permutation_log_p(a: Source, b: Source, rng: np.random.Generator) -> float:
+def permutation_log_p(a: Source, b: Source, rng: np.random.Generator) -> float | None:
     """The statistic is the squared distance between the MLPs' weights, in blocks at the same position.
 
     Shuffling changes only its cross term, which is a sum over one table of inner products. So no copy is built.
+    None if shuffling changes nothing, as when all neurons are dead.
     """
     parts: list[Part] = ["up", "down", "gate"] if a.anatomy.layout.gated else ["up", "down"]
     neurons, depth = np.arange(a.anatomy.d_mlp), min(a.anatomy.n_layers, b.anatomy.n_layers)
@@ -27,4 +28,4 @@ def permutation_log_p(a: Source, b: Source, rng: np.random.Generator) -> float:
                 closeness[copy] += np.asarray(table)[neurons, order].sum(dtype=np.float64)
             bar.update()
     closer, tied = (closeness[1:] > closeness[0]).sum(), (closeness[1:] == closeness[0]).sum()
-    return math.log((1 + closer + rng.integers(tied + 1)) / (1 + COPIES))
+    return None if tied == COPIES else math.log((1 + closer + rng.integers(tied + 1)) / (1 + COPIES))
