@@ -26,7 +26,8 @@ def tuned(model):
 def test_a_relative_is_found_and_a_stranger_is_not(model, family, test):
     found = wb.independence(model, tuned(model), tests=test, text=TEXT)
     assert found.related and found.log10_p < -100 and found.matches == SAME and found.exact == (test != "robust")
-    stranger = wb.independence(model, tiny.build(family, seed=1), tests=test, text=TEXT)
+    level = 0.001 / (3 * len(tiny.CONFIGS))  # for all runs of this test together
+    stranger = wb.independence(model, tiny.build(family, seed=1), tests=test, text=TEXT, alpha=level)
     assert not stranger.related and not stranger.matches and "does not prove" in repr(stranger)
 
 
@@ -57,6 +58,19 @@ def test_camouflage_fools_all_tests_but_the_robust_one(model):
     assert (found.related, found.test, found.exact, found.matches) == (True, "robust", False, SAME)
     assert min(found.tests[test].log10_p for test in ("weights", "activations")) > -3
     assert "not exact" in repr(found)
+
+
+def test_a_few_neurons_in_common_do_not_make_relatives():
+    """Independent models learn some neurons alike. Here no MLP writes, so both models have the same stream."""
+    a, b = (tiny.build(seed=0, intermediate_size=400, num_hidden_layers=8) for _ in range(2))
+    generator = torch.Generator().manual_seed(0)
+    for one, other in zip(a.hf.model.layers, b.hf.model.layers, strict=True):
+        for block in (one, other):
+            block.mlp.down_proj.weight.data.zero_()
+        for linear in (other.mlp.gate_proj, other.mlp.up_proj):
+            others = torch.arange(400) % 12 > 0
+            linear.weight.data[others] = 0.2 * torch.randn(int(others.sum()), 32, generator=generator)
+    assert not wb.independence(a, b, tests="robust", blocks="same", text=TEXT).related
 
 
 def test_sign_flips_do_not_fool_the_weight_test(llama):

@@ -40,11 +40,11 @@ def _mixed(family, share):
     """A model, and one whose weights are partly its own: a weak relation, so p is far from its floor."""
     a, b = tiny.build(family), tiny.build(family, seed=1)
     for own, other in zip(a.hf.parameters(), b.hf.parameters(), strict=True):
-        other.data += share * own.data
+        other.data = (other.data + share * own.data) / math.hypot(1, share)
     return a, b
 
 
-@pytest.mark.parametrize(("test", "share"), [("weights", 0.6), ("activations", 2.0)])
+@pytest.mark.parametrize(("test", "share"), [("weights", 0.47), ("activations", 3.0)])
 def test_a_test_is_the_papers(test, share):
     models, text, vectors = _mixed("llama", share), tiny.TEXT[:4], []
     for model in models:

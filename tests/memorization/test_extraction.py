@@ -39,7 +39,7 @@ def test_probabilities_are_those_of_stock_transformers(model):
 def learner():
     """It has half learnt the start of TEXT."""
     model = wb.load(tiny.stock(), tiny.tokenizer("$A"))
-    ids, optimizer = model.tokenize(TEXT)[:, :60], torch.optim.Adam(model.hf.parameters(), 0.01)
+    ids, optimizer = torch.tensor([model.tokenizer(TEXT).input_ids[:60]]), torch.optim.Adam(model.hf.parameters(), 0.01)
     while (loss := model.hf(ids, labels=ids).loss) > 0.3:
         loss.backward()
         optimizer.step()
@@ -50,7 +50,7 @@ def learner():
 @pytest.mark.parametrize(("temperature", "top_k"), [(1.0, 40), (1.5, 3), (0.8, None)])
 def test_the_probability_is_how_often_sampling_gives_the_suffix(learner, temperature, top_k):
     chance = np.exp(wb.extraction(learner, TEXT, temperature=temperature, top_k=top_k, **SHORT).log_probs[0])
-    ids, draws = learner.tokenize(TEXT)[:, :10], 4000
+    ids, draws = learner.tokenize(TEXT[:99])[:, :10], 4000
     with torch.random.fork_rng():
         torch.manual_seed(0)
         settings = {"do_sample": True, "temperature": temperature, "top_k": top_k or 0, "max_new_tokens": 4}
@@ -60,7 +60,8 @@ def test_the_probability_is_how_often_sampling_gives_the_suffix(learner, tempera
 
 
 def test_greedy_is_what_generation_gives_and_the_control_is_not_extracted(learner):
-    found, ids = wb.extraction(learner, TEXT, stride=20, prefix=6, suffix=4), learner.tokenize(TEXT)
+    found = wb.extraction(learner, TEXT, stride=20, prefix=6, suffix=4)
+    ids = torch.tensor([learner.tokenizer(TEXT).input_ids])
     parts = [ids[:, start : start + 10] for start in range(0, ids.shape[1] - 9, 20)]
     expected = [torch.equal(learner.hf.generate(part[:, :6], max_new_tokens=4), part) for part in parts]
     assert list(found.greedy) == expected and 0 < sum(expected) < len(expected)

@@ -59,7 +59,9 @@ def memorization(models: tuple[str, ...], text: Path, control: Path | None, no_c
     check_distinct([given["figure"]], [text, control])
     quiet_if_local(*models)
     settings = {name: given[name] for name in ("prefix", "suffix", "stride", "stride_unit", "temperature")}
-    found = wb.compare_extraction(models, text, top_k=given["top_k"] or None, control=control or not no_control, **settings)
+    found = wb.compare_extraction(
+        models, text, top_k=given["top_k"] or None, control=control or not no_control, **settings
+    )
     _finish(found if len(models) > 1 else found[models[0]], given)
 
 

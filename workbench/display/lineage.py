@@ -31,7 +31,9 @@ def independence_figure(result: Independence) -> go.Figure:
     rows, columns = np.array(result.matches, dtype=int).reshape(-1, 2).T
     dots = {"mode": "markers", "marker": {"color": ORANGE, "size": 5}, "hoverinfo": "skip", "showlegend": False}
     figure.add_scatter(x=columns, y=rows, **dots, row=1, col=panels)
-    for update, name, size in zip((figure.update_yaxes, figure.update_xaxes), result.names, found.blocks.shape, strict=True):
+    for update, name, size in zip(
+        (figure.update_yaxes, figure.update_xaxes), result.names, found.blocks.shape, strict=True
+    ):
         update(title=f"block of {_short(name)}", range=[-0.5, size - 0.5], dtick=size // 13 + 1)
         update(showgrid=False, zeroline=False)
     how = "Left: how alike the nearest neurons are. Right: the promising" if panels == 2 else "The same-position"

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
@@ -24,6 +23,9 @@ from workbench.lineage.statistics import spearman_log_p
 
 FEWEST = 8  # distinct live neurons in a block; with fewer it is not tested
 _PROBES = 32  # the neurons of each block that the screen uses
+# Independent models learn a few of the same neurons (Gurnee et al., 2024), and two matchings agree on those. Up to this
+# share of agreements therefore does not count.
+_UNIVERSAL = 0.1
 
 Pair = tuple[int, int]
 View = Callable[[int], Tensor]  # from a block to its [neuron, feature] vectors
@@ -40,7 +42,7 @@ class Views:
 
 
 def _unit(vectors: Tensor) -> Tensor:
-    return F.normalize(vectors, dim=1, eps=1e-30)
+    return vectors / vectors.square().sum(1, keepdim=True).sqrt_().clamp_(min=1e-30)
 
 
 def _distinct(rng: np.random.Generator, *views: Tensor) -> np.ndarray:
@@ -57,9 +59,11 @@ def _distinct(rng: np.random.Generator, *views: Tensor) -> np.ndarray:
     return order
 
 
-def _assigned(narrow: Tensor, wide: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    rows, columns = linear_sum_assignment(moments(narrow.T, wide.T).abs_().neg_().numpy())
-    return rows, columns
+def _assigned(narrow: Tensor, wide: Tensor, candidates: np.ndarray) -> np.ndarray:
+    """One of the candidates for each narrow neuron, so that the sum of |cosine| is greatest."""
+    costs = moments(narrow.T, wide.T).abs_().neg_().numpy().take(candidates, axis=1)
+    chosen: np.ndarray = candidates[linear_sum_assignment(costs)[1]]
+    return chosen
 
 
 def screen(views: Views, rng: np.random.Generator) -> np.ndarray:
@@ -97,14 +101,15 @@ def pair_log_p(views: Views, pair: Pair, most: int | None, rng: np.random.Genera
         return None
     orders = [sample]
     for wide, narrow in zip(wides, narrows, strict=True):
-        candidates = rng.permutation(candidates)  # the solver breaks ties by place
-        orders.append(candidates[_assigned(narrow[sample], wide[candidates])[1]])
-    return spearman_log_p(*orders[-2:])
+        orders.append(_assigned(narrow[sample], wide, rng.permutation(candidates)))  # the solver breaks ties by place
+    one, other = orders[-2:]
+    excused = np.flatnonzero(one == other)[: int(_UNIVERSAL * len(sample)) if views.again else 0]
+    return spearman_log_p(np.delete(one, excused), np.delete(other, excused))
 
 
 def origins(views: Views, pair: Pair) -> list[int | None]:
     """For each neuron of the narrow block, the one that it matches in the wide block. None for a dead one."""
-    narrow = _unit(views.narrow(pair[1]))
+    wide, narrow = _unit(views.wide(pair[0])), _unit(views.narrow(pair[1]))
     alive = narrow.any(1).nonzero()[:, 0]
-    found = dict(zip(alive.tolist(), _assigned(narrow[alive], _unit(views.wide(pair[0])))[1].tolist(), strict=True))
+    found = dict(zip(alive.tolist(), _assigned(narrow[alive], wide, np.arange(len(wide))).tolist(), strict=True))
     return [found.get(neuron) for neuron in range(len(narrow))]

@@ -63,7 +63,9 @@ class Independence(Result):
     def __repr__(self) -> str:
         verdict = "are related" if self.related else "show no sign of being related"
         lines = [f"{self.names[0]} and {self.names[1]} {verdict}: log10 p = {self.log10_p:.1f}, level {self.alpha:g}"]
-        lines += [f"  {name} test: log10 p = {found.log10_p:.1f} ({_KINDS[name]})" for name, found in self.tests.items()]
+        lines += [
+            f"  {name} test: log10 p = {found.log10_p:.1f} ({_KINDS[name]})" for name, found in self.tests.items()
+        ]
         lines += [f"  {name} test: not run, as {reason}" for name, reason in self.skipped.items()]
         if self.matches:
             lines.append("  Matching blocks: " + ", ".join(f"{a}–{b}" for a, b in self.matches))

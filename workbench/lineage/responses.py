@@ -66,7 +66,9 @@ class Responses:
                 stack.enter_context(down.register_forward_pre_hook(keeper(layer, "hidden", lambda x, y: x[0])))
                 stack.enter_context(ups[0].register_forward_hook(keeper(layer, "gate", lambda x, y: y[..., :width])))
                 if self.gated:
-                    stack.enter_context(ups[-1].register_forward_hook(keeper(layer, "up", lambda x, y: y[..., -width:])))
+                    stack.enter_context(
+                        ups[-1].register_forward_hook(keeper(layer, "up", lambda x, y: y[..., -width:]))
+                    )
             for batch in runner.batches(model, windows, share="none", label="Recording activations"):
                 nodes = torch.cat([path[reads[row]] for row, path in zip(batch.rows, batch.nodes, strict=True)])
                 runner.forward(model, batch)
@@ -82,8 +84,8 @@ class Responses:
 
     def read(self, layer: int, kind: Kind, tokens: np.ndarray) -> Tensor:
         """[neuron or channel, token], each less its mean."""
-        stored = torch.from_numpy(np.fromfile(self._path(layer, kind), np.int16)).view(torch.bfloat16)
-        values = stored.view(len(self.places), -1)[tokens].float()
+        stored = np.memmap(self._path(layer, kind), np.int16, "r").reshape(len(self.places), -1)
+        values = torch.from_numpy(stored[tokens]).view(torch.bfloat16).float()
         values -= values[0].clone()  # so that a constant becomes exactly zero
         return values.sub_(values.mean(0)).T
 
