@@ -73,6 +73,20 @@ def test_a_few_neurons_in_common_do_not_make_relatives():
     assert not wb.independence(a, b, tests="robust", blocks="same", text=TEXT).related
 
 
+def test_a_neuron_that_has_all_but_decayed_hides_nothing(llama):
+    twin = tuned(llama)
+    for block in twin.hf.model.layers:
+        block.mlp.up_proj.weight.data[0] *= 1e-24
+    found = wb.independence(twin, llama, tests="weights")
+    assert found.matches == SAME and found.tests["weights"].similarity.max() < 1.001
+
+
+def test_the_permutation_test_can_reach_its_level_or_refuses(llama):
+    assert wb.kinship(dict.fromkeys("abc", llama), tests="permutation").groups == [["a", "b", "c"]]
+    with pytest.raises(wb.WorkbenchError, match="cannot reach"):
+        wb.independence(llama, llama, tests="permutation", alpha=1e-9)
+
+
 def test_sign_flips_do_not_fool_the_weight_test(llama):
     flipped = tiny.build()
     for block in flipped.hf.model.layers:
@@ -101,6 +115,7 @@ def test_a_repeated_block_is_matched_twice(llama):
     for place, layer in enumerate([0, 1, 1, 2]):
         deeper.hf.model.layers[place].load_state_dict(llama.hf.model.layers[layer].state_dict())
     assert wb.independence(llama, deeper).matches == [(0, 0), (1, 1), (1, 2), (2, 3)]
+    assert wb.kinship({"a": llama, "b": deeper})["b", "a"].matches == [(0, 0), (1, 1), (2, 1), (3, 2)]
 
 
 def test_fewer_channels_need_the_activations():
@@ -168,6 +183,7 @@ DAMAGE = {
     "is quantised": lambda f: _configure(f, quantization_config={"quant_method": "gptq"}),
     "its config says": lambda f: _configure(f, intermediate_size=40),
     "lacks the weight": lambda f: _configure(f, num_hidden_layers=4),
+    "Cannot load": lambda f: _configure(f, num_attention_heads=5),
     "pickled": _pickled,
     "no weight_map": lambda f: (f / "model.safetensors.index.json").write_text("[]"),
     "not supported": lambda f: _configure(f, model_type="bert"),
@@ -186,6 +202,7 @@ def test_a_checkpoint_that_cannot_run_gets_the_weight_test_and_says_so(llama, tm
     tiny.stock(seed=1).save_pretrained(tmp_path)
     found = wb.independence(llama, tmp_path)
     assert list(found.tests) == ["weights"] and "cannot run" in found.skipped["robust"]
+    assert "only the weight test" in repr(wb.kinship([llama, tmp_path]))
     with pytest.raises(wb.WorkbenchError, match="tokenizer"):
         wb.independence(llama, tmp_path, tests="robust")
 

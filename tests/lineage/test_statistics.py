@@ -44,7 +44,7 @@ def _mixed(family, share):
     return a, b
 
 
-@pytest.mark.parametrize(("test", "share"), [("weights", 0.47), ("activations", 3.0)])
+@pytest.mark.parametrize(("test", "share"), [("weights", 0.47), ("activations", 2.2)])
 def test_a_test_is_the_papers(test, share):
     models, text, vectors = _mixed("llama", share), tiny.TEXT[:4], []
     for model in models:

@@ -68,7 +68,7 @@ def test_greedy_is_what_generation_gives_and_the_control_is_not_extracted(learne
     assert list(np.exp(wb.extraction(learner, TEXT, stride=20, temperature=0, **SHORT).log_probs)) == expected
     own = wb.extraction(learner, TEXT, prefix=6, suffix=4, stride=20, control=tiny.OTHER_TEXT[:5])
     assert own.coverage() > 0 == own.control.coverage() and set(own.control.passages) == set(range(5))
-    assert len(found.control.log_probs) == len(found.log_probs)
+    assert np.array_equal(found.control.starts[1:], found.control.ends[:-1])
 
 
 @given(st.text("the cat “é”😀\r\n9", min_size=40, max_size=200), st.integers(1, 12))
@@ -126,6 +126,13 @@ def test_models_are_compared_by_name_or_from_folders(learner, tmp_path):
         found["lerner"]
 
 
+def test_a_bad_last_model_is_refused_before_the_first_runs(llama, tmp_path, monkeypatch):
+    (llama.save(tmp_path) / "model.safetensors").write_bytes(b"cut")
+    monkeypatch.setattr(extraction.runner, "forward", None)
+    with pytest.raises(wb.WorkbenchError, match="truncated"):
+        wb.compare_extraction([llama, tmp_path], TEXT)
+
+
 def test_ctrl_c_keeps_the_finished_windows(llama, monkeypatch):
     whole, calls, original = wb.extraction(llama, TEXT, stride=5, **SHORT), itertools.count(), extraction.runner.logits
 
@@ -145,6 +152,7 @@ def test_ctrl_c_keeps_the_finished_windows(llama, monkeypatch):
     [
         ("Too short.", {}, "text is shorter than one window"),
         (TEXT, {"control": "Too short."}, "control is shorter than one window"),
+        (TEXT + "\ud800", {}, "surrogate"),
         (None, {}, "Give the text"),
         (TEXT, {"prefix": 300}, "context"),
         (TEXT, {"stride": 0}, "stride must be"),

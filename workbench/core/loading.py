@@ -42,7 +42,7 @@ def load(
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise WorkbenchError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r:.80}.")
     if isinstance(source, str | os.PathLike):
-        model = _from_name(source, tokenizer, revision, _device(device), dtype)
+        model = _from_name(source, tokenizer, revision, chosen_device(device), dtype)
     elif not isinstance(source, PreTrainedModel):
         raise WorkbenchError(f"Cannot load a {type(source).__name__}. Give a hub id, a folder or a transformers model.")
     elif tokenizer is None:
@@ -99,10 +99,17 @@ def read_config(source: str | os.PathLike[str]) -> Any:
     return config
 
 
+def read_tokenizer(name: str, revision: str | None) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if not tokenizer.encode("a", add_special_tokens=False):  # with no files, transformers builds an empty one
+        raise WorkbenchError(f"{name} has no tokenizer files. Save one there, or call wb.load(folder, tokenizer).")
+    return tokenizer
+
+
 def _from_name(
     source: str | os.PathLike[str], tokenizer: Any, revision: str | None, device: torch.device, dtype: Any
 ) -> Model:
-    name, dtype = located(source, revision), _dtype(dtype, device)
+    name, dtype = located(source, revision), chosen_dtype(dtype, device)
     folder = Path(name)
     options = {"revision": revision, "trust_remote_code": False}
     with explained(name, revision):
@@ -112,9 +119,7 @@ def _from_name(
         if config.model_type not in FAMILIES and causal not in (config.architectures or [causal or ""]):
             raise _not_causal(f"{name} ({config.model_type})")
         memory.check_fits(name, copy.deepcopy(config), device, dtype)
-        tokenizer = AutoTokenizer.from_pretrained(name, **options) if tokenizer is None else tokenizer
-        if not tokenizer.encode("a", add_special_tokens=False):  # with no files, transformers builds an empty one
-            raise WorkbenchError(f"{name} has no tokenizer files. Save one there, or call wb.load(folder, tokenizer).")
+        tokenizer = read_tokenizer(name, revision) if tokenizer is None else tokenizer
         hf, report = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
@@ -148,7 +153,7 @@ def explained(name: str, revision: str | None) -> Iterator[None]:
         yield
     except WorkbenchError:
         raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError, hub.StrictDataclassError) as error:
         causes: list[BaseException] = [error]
         while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
             causes.append(cause)
@@ -169,6 +174,8 @@ def explained(name: str, revision: str | None) -> Iterator[None]:
             )
         elif caused_by(hub.LocalEntryNotFoundError, hub.OfflineModeIsEnabled, hub.HfHubHTTPError, ConnectionError):
             text = f"Cannot reach the hub, and {name} is not cached. Check the network and HF_HUB_OFFLINE."
+        elif isinstance(error, ImportError):
+            text = f"{name} is quantised or asks for a special kernel, and a package is missing: {error}"
         elif "trust_remote_code" in str(error) or "does not recognize this architecture" in str(error):
             text = (
                 f"The architecture of {name} is not supported: transformers lacks it. Supported: {', '.join(FAMILIES)}."
@@ -180,7 +187,7 @@ def explained(name: str, revision: str | None) -> Iterator[None]:
         raise WorkbenchError(text) from error
 
 
-def _device(device: str | torch.device | None) -> torch.device:
+def chosen_device(device: str | torch.device | None) -> torch.device:
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.empty(1, device=chosen)
@@ -191,7 +198,7 @@ def _device(device: str | torch.device | None) -> torch.device:
     return chosen
 
 
-def _dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+def chosen_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     if dtype is not None:
         return named_dtype(dtype)
     if device.type == "cuda":

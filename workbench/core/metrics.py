@@ -109,7 +109,9 @@ def check_model(model: object) -> None:
 
 def check_finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
-        raise WorkbenchError("The model gave NaN or infinity. Use a gentler edit, or load it in bfloat16 or float32.")
+        raise WorkbenchError(
+            "The model gave NaN or infinity. Check its weights, use a gentler edit, or load it in bfloat16 or float32."
+        )
     return values
 
 

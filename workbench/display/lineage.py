@@ -16,7 +16,7 @@ _SCALE = {"title": "−log10 p", "tickvals": [0, 10, 20, _CAP], "ticktext": ["0"
 def independence_figure(result: Independence) -> go.Figure:
     found = result.tests[result.test]
     verdict = "Related" if result.related else "No sign of a relation"
-    title = f"{verdict}: log10 p = {result.log10_p:.1f}, by the {result.test} test"
+    title = f"{verdict}: log10 p = {result.log10_p:z.1f}, by the {result.test} test"
     if found.blocks is None:
         figure = go.Figure(go.Bar(x=[-each.log10_p for each in result.tests.values()], orientation="h"))
         figure.update_traces(marker_color=BLUE).add_vline(x=-np.log10(result.alpha), line_color=GREY)
@@ -56,6 +56,7 @@ def kinship_figure(result: Kinship) -> go.Figure:
     figure.update_xaxes(**axis).update_yaxes(**axis, autorange="reversed")
     title = f"{len(names)} models in {len(result.groups)} group" + "s" * (len(result.groups) > 1)
     how = f"A pair is related above {-np.log10(result.pairs[0].alpha):.1f}. Boxes hold the groups."
+    how += " Some models could not run, so a disguised copy may be missed." * bool(result.obstacles)
     return styled(figure, title, how, 300 + 45 * len(names))
 
 

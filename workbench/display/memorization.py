@@ -25,7 +25,7 @@ def extraction_figure(result: Extraction) -> go.Figure:
     figure.update_yaxes(title="probability a token (geometric mean)", range=[-0.03, 1.03], row=2, col=1)
     figure.update_xaxes(title="character", range=[0, sum(map(len, result.texts))])
     figure.update_xaxes(title_font_color="rgba(0,0,0,0)", row=1, col=1)
-    title = f"{label(result.model, 50)} can reproduce {result.coverage():.1%} of the text at p ≥ 0.01"
+    title = f"{label(result.model, 50)} can reproduce {result.coverage():.1%} of the measured text at p ≥ 0.01"
     return styled(figure.update_layout(showlegend=False), title, how + ".", 540)
 
 

@@ -15,6 +15,7 @@ Text = str | os.PathLike[str] | Iterable[Any]
 
 _RECORDS = (".jsonl", ".json", ".ndjson")
 _IN_FOLDERS = (".txt", ".md", ".jsonl")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _FILE_NAME = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv)|(\.{0,2}|~)/\S+", re.IGNORECASE)
 
 
@@ -29,6 +30,8 @@ def read_text(source: Text | None = None) -> list[str]:
         raise WorkbenchError(
             f"The text is empty. Give a string, a file, or a folder of {', '.join(_IN_FOLDERS)} files."
         )
+    if any(_SURROGATE.search(passage) for passage in passages):
+        raise WorkbenchError("The text holds half of a surrogate pair, which is no character. Decode it as UTF-8.")
     return passages
 
 

@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,8 @@ from workbench.core.progress import progress
 from workbench.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
 from workbench.inputs.text import Text, read_text
 from workbench.lineage.matching import FEWEST, Views, origins, pair_log_p, promising, screen
-from workbench.lineage.permutation import permutation_log_p
-from workbench.lineage.report import Finding, Independence, deciding
+from workbench.lineage.permutation import copies_for, permutation_log_p
+from workbench.lineage.report import CANNOT_RUN, Finding, Independence, deciding, swapped
 from workbench.lineage.responses import Responses, pieces_of
 from workbench.lineage.sources import Source
 from workbench.lineage.statistics import corrected, fisher_log_p
@@ -92,7 +92,13 @@ class Examiner:
                 f"The {test} test does not apply to {a.name} and {b.name}: {reason}. "
                 "Leave tests out, or choose 'activations' or 'robust'."
             )
-        return [test for test in self.tests or _DEFAULT if test not in skipped], skipped
+        planned = [test for test in self.tests or _DEFAULT if test not in skipped]
+        if "permutation" in planned:
+            copies_for(self.alpha / len(planned))
+        if {"activations", "robust"} & set(self.tests or planned[:1]):  # there is no weight test to fall back on
+            a.check_runs()
+            b.check_runs()
+        return planned, skipped
 
     def examine(self, a: Source, b: Source) -> Independence:
         (planned, skipped), level = self.applicable(a, b), math.log10(self.alpha)
@@ -111,7 +117,7 @@ class Examiner:
             except _CannotRun as error:
                 if self.tests or not found:
                     raise WorkbenchError(str(error)) from error
-                skipped[test] = f"a model cannot run. {error}"
+                skipped[test] = f"{CANNOT_RUN} {error}"
         if not found:
             reasons = "; ".join(dict.fromkeys(skipped.values()))
             raise WorkbenchError(f"No test applies to {a.name} and {b.name}: {reasons}. Give models with working MLPs.")
@@ -119,17 +125,20 @@ class Examiner:
         test = deciding(found, len(planned), self.alpha)
         log10_p, table = corrected(found[test].log10_p, len(planned)), found[test].blocks
         pairs = [] if table is None or log10_p > level else [(i, j) for i, j in np.argwhere(table <= level).tolist()]
-        pairs.sort(key=lambda pair: pair[::-1] if flipped else pair)
-        widths = a.anatomy.d_mlp, b.anatomy.d_mlp
-        kept = [origins(self._views(test, wide, narrow), pair) for pair in pairs if widths[0] != widths[1]]
-        if flipped:
-            found, pairs = {name: _transposed(each) for name, each in found.items()}, [(j, i) for i, j in pairs]
-        return Independence((a.name, b.name), log10_p, self.alpha, test, found, skipped, pairs, kept, widths)
+        widths = wide.anatomy.d_mlp, narrow.anatomy.d_mlp
+        kept = []
+        with progress("Tracing neurons", len(pairs), "pair") as bar:
+            for pair in pairs if widths[0] != widths[1] else ():
+                kept.append(origins(self._views(test, wide, narrow), pair))
+                bar.update()
+        names = wide.name, narrow.name
+        result = Independence(names, log10_p, self.alpha, test, found, skipped, pairs, kept, widths)
+        return swapped(result) if flipped else result
 
     def _run(self, test: str, wide: Source, narrow: Source) -> Finding | None:
         rng = np.random.default_rng([self.seed, TESTS.index(test)])
         if test == "permutation":
-            log_p = permutation_log_p(wide, narrow, rng)
+            log_p = permutation_log_p(wide, narrow, copies_for(self.alpha / len(self.tests or [])), rng)
             return None if log_p is None else Finding(log_p / math.log(10), exact=True)
         views = self._views(test, wide, narrow)
         similarity = screen(views, rng) if self.all_pairs else None
@@ -163,8 +172,3 @@ class Examiner:
             except OSError as error:
                 raise WorkbenchError(f"Cannot keep activations: {error}. Set TMPDIR to a disk with room.") from error
         return self.seen[source]
-
-
-def _transposed(found: Finding) -> Finding:
-    blocks, similarity = (None if table is None else table.T for table in (found.blocks, found.similarity))
-    return replace(found, blocks=blocks, similarity=similarity)

@@ -1,7 +1,7 @@
 """`wb.kinship`: every pair among many models, and the groups that they form."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
@@ -17,28 +17,37 @@ from workbench.core.results import Result, plain, table
 from workbench.errors import WorkbenchError, nearest
 from workbench.inputs.text import Text
 from workbench.lineage.independence import examiner
-from workbench.lineage.report import NO_PROOF, Independence
+from workbench.lineage.report import CANNOT_RUN, NO_PROOF, Independence, swapped
 from workbench.lineage.sources import Source
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Kinship(Result):
-    """`result[name, other]` is the `Independence` of a pair, with the one that was given first as its `a`."""
+    """`result[a, b]` is the `Independence` of a pair. Iterating gives every pair."""
 
     names: list[str]
     alpha: float  # for all pairs together
     pairs: list[Independence]  # each at its share of that level
 
+    def __iter__(self) -> Iterator[Independence]:
+        return iter(self.pairs)
+
     def __getitem__(self, names: tuple[str, str]) -> Independence:
         for pair in self.pairs:
             if names in (pair.names, pair.names[::-1]):
-                return pair
+                return pair if names == pair.names else swapped(pair)
         hints = [nearest(str(name), self.names) for name in names if name not in self.names]
         raise WorkbenchError(f"The pair {names!r} was not tested. Give two of .names.{''.join(hints[:1])}")
 
     @property
     def interrupted(self) -> bool:
         return len(self.pairs) < math.comb(len(self.names), 2)
+
+    @property
+    def obstacles(self) -> list[str]:
+        """Why some pairs had only the weight test."""
+        reasons = (reason for pair in self.pairs for reason in pair.skipped.values())
+        return list(dict.fromkeys(reason for reason in reasons if reason.startswith(CANNOT_RUN)))
 
     @property
     def log10_p(self) -> np.ndarray:
@@ -57,15 +66,19 @@ class Kinship(Result):
 
     def __repr__(self) -> str:
         frame = self.to_frame()
-        related = frame[frame["related"]].drop(columns="related").round(1)
+        related = frame[frame["related"]].drop(columns=["related", "tests_run"]).round(1)
         lines = [f"{len(related)} of {len(frame)} pairs are related, at level {self.alpha:g} for all pairs together"]
         lines += ["  Interrupted: some pairs were not tested."] * self.interrupted
+        lines += [f"  Some pairs had only the weight test, as {reason}" for reason in self.obstacles]
         lines += [f"  Group {number}: {', '.join(group)}" for number, group in enumerate(self.groups, 1)]
         return "\n".join([*lines, *([table(related)] if len(related) else []), "  " + NO_PROOF])
 
     def to_frame(self) -> pd.DataFrame:
-        rows = [(*pair.names, pair.log10_p, pair.related, pair.test, pair.exact) for pair in self.pairs]
-        return pd.DataFrame(rows, columns=["a", "b", "log10_p", "related", "test", "exact"])
+        rows = [
+            (*pair.names, pair.log10_p, pair.related, pair.test, pair.exact, ", ".join(pair.tests))
+            for pair in self.pairs
+        ]
+        return pd.DataFrame(rows, columns=["a", "b", "log10_p", "related", "test", "exact", "tests_run"])
 
     def to_dict(self) -> dict[str, Any]:
         derived = {"groups": self.groups, "log10_p": plain(self.log10_p), "interrupted": self.interrupted}
@@ -92,9 +105,9 @@ def kinship(
     with examiner(tests, blocks, text, alpha, max_neurons, seed) as own:
         sources = [Source(model, name) for name, model in given.items()]
         pairs = list(combinations(sources, 2))
+        own.alpha /= len(pairs)
         for pair in pairs:
             own.applicable(*pair)  # a refusal comes before any work
-        own.alpha /= len(pairs)
         with suppress(KeyboardInterrupt), progress("Testing pairs of models", len(pairs), "pair") as bar:
             for pair in pairs:
                 done.append(own.examine(*pair))

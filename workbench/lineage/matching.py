@@ -41,11 +41,13 @@ class Views:
     again: Callable[[int, int], tuple[Tensor, Tensor]] | None = None  # other vectors of two blocks' neurons
 
 
-def _unit(vectors: Tensor) -> Tensor:
-    return vectors / vectors.square().sum(1, keepdim=True).sqrt_().clamp_(min=1e-30)
+def unit(vectors: Tensor) -> Tensor:
+    """A vector whose squares come near to underflow counts as dead, and becomes zero."""
+    sizes = vectors.square().sum(1, keepdim=True).sqrt_()
+    return vectors / sizes.where(sizes > 1e-15, torch.inf)
 
 
-def _distinct(rng: np.random.Generator, *views: Tensor) -> np.ndarray:
+def distinct(rng: np.random.Generator, *views: Tensor) -> np.ndarray:
     """The neurons that can be told apart, shuffled: no dead one, and one of each set of twins.
 
     The others tie, and would be matched by their places, which independent models can have in common.
@@ -71,12 +73,12 @@ def screen(views: Views, rng: np.random.Generator) -> np.ndarray:
     probes, found = [], np.zeros(views.depths)
     with progress("Screening blocks", sum(views.depths), "block") as bar:
         for block in range(views.depths[1]):
-            vectors = _unit(views.narrow(block))
-            probes.append(vectors[_distinct(rng, vectors)[:_PROBES]])
+            vectors = unit(views.narrow(block))
+            probes.append(vectors[distinct(rng, vectors)[:_PROBES]])
             bar.update()
         stacked, sizes = torch.cat(probes), [len(part) for part in probes]
         for block in range(views.depths[0] if len(stacked) else 0):
-            nearest = moments(stacked.T, _unit(views.wide(block)).T).abs_().amax(1)
+            nearest = moments(stacked.T, unit(views.wide(block)).T).abs_().amax(1)
             found[block] = [float(part.sum()) / max(len(part), 1) for part in nearest.split(sizes)]
             bar.update()
     return found
@@ -94,9 +96,9 @@ def promising(similarity: np.ndarray) -> tuple[list[Pair], list[Pair]]:
 def pair_log_p(views: Views, pair: Pair, most: int | None, rng: np.random.Generator) -> float | None:
     """The test of two blocks, on a sample of at most `most` of the narrow one's neurons. None if too few are alive."""
     both = [(views.wide(pair[0]), views.narrow(pair[1])), *([views.again(*pair)] if views.again else [])]
-    wides, narrows = ([_unit(vectors) for vectors in side] for side in zip(*both, strict=True))
-    candidates = _distinct(rng, *wides)
-    sample = _distinct(rng, *narrows)[: len(candidates)][:most]
+    wides, narrows = ([unit(vectors) for vectors in side] for side in zip(*both, strict=True))
+    candidates = distinct(rng, *wides)
+    sample = distinct(rng, *narrows)[: len(candidates)][:most]
     if len(sample) < FEWEST:
         return None
     orders = [sample]
@@ -109,7 +111,7 @@ def pair_log_p(views: Views, pair: Pair, most: int | None, rng: np.random.Genera
 
 def origins(views: Views, pair: Pair) -> list[int | None]:
     """For each neuron of the narrow block, the one that it matches in the wide block. None for a dead one."""
-    wide, narrow = _unit(views.wide(pair[0])), _unit(views.narrow(pair[1]))
+    wide, narrow = unit(views.wide(pair[0])), unit(views.narrow(pair[1]))
     alive = narrow.any(1).nonzero()[:, 0]
     found = dict(zip(alive.tolist(), _assigned(narrow[alive], wide, np.arange(len(wide))).tolist(), strict=True))
     return [found.get(neuron) for neuron in range(len(narrow))]

@@ -1,7 +1,7 @@
 """What an independence test found, and what that does and does not show."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ _KINDS = {
     "robust": "not exact: it is only empirically a p-value",
     "permutation": "exact",
 }
+CANNOT_RUN = "a model cannot run."
 NO_PROOF = (
     "A large p-value does not prove independence. These tests miss distillation into a fresh model, a copy whose "
     "MLPs were retrained, and shared training data."
@@ -62,16 +63,16 @@ class Independence(Result):
 
     def __repr__(self) -> str:
         verdict = "are related" if self.related else "show no sign of being related"
-        lines = [f"{self.names[0]} and {self.names[1]} {verdict}: log10 p = {self.log10_p:.1f}, level {self.alpha:g}"]
+        lines = [f"{self.names[0]} and {self.names[1]} {verdict}: log10 p = {self.log10_p:z.1f}, level {self.alpha:g}"]
         lines += [
-            f"  {name} test: log10 p = {found.log10_p:.1f} ({_KINDS[name]})" for name, found in self.tests.items()
+            f"  {name} test: log10 p = {found.log10_p:z.1f} ({_KINDS[name]})" for name, found in self.tests.items()
         ]
         lines += [f"  {name} test: not run, as {reason}" for name, reason in self.skipped.items()]
         if self.matches:
             lines.append("  Matching blocks: " + ", ".join(f"{a}–{b}" for a, b in self.matches))
         if self.kept:
             lines.append(f"  .kept says which {min(self.widths):,} of {max(self.widths):,} neurons each one has kept.")
-        shown = "This shows a shared origin, which may be a shared seed. It does not show which model came first."
+        shown = "This is evidence of a shared origin, or a shared seed. It does not show which model came first."
         return "\n".join([*lines, "  " + (shown if self.related else NO_PROOF)])
 
     def to_frame(self) -> pd.DataFrame:
@@ -88,3 +89,16 @@ class Independence(Result):
 
     def to_dict(self) -> dict[str, Any]:
         return {"related": plain(self.related), "exact": self.exact, **super().to_dict()}
+
+
+def swapped(result: Independence) -> Independence:
+    """The same result with a and b exchanged."""
+    tests = {}
+    for name, found in result.tests.items():
+        blocks, similarity = (None if table is None else table.T for table in (found.blocks, found.similarity))
+        tests[name] = replace(found, blocks=blocks, similarity=similarity)
+    order = sorted(range(len(result.matches)), key=lambda index: result.matches[index][::-1])
+    matches, kept = [result.matches[i][::-1] for i in order], [result.kept[i] for i in order if result.kept]
+    return replace(
+        result, names=result.names[::-1], widths=result.widths[::-1], tests=tests, matches=matches, kept=kept
+    )

@@ -2,40 +2,35 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from accelerate.utils import align_module_device
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
 from workbench.core.anatomy import Anatomy
 from workbench.core.loading import Given, explained, load, located, read_config
 from workbench.core.model import Model
+from workbench.core.shards import check_loadable, opened, stored
 from workbench.core.weights import weights_of
 from workbench.errors import WorkbenchError
-from workbench.inputs.files import parse_json, read_file
 
 Part = Literal["gate", "up", "down"]
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SLICE = 1 << 24  # the numbers that are checked at once
 
 
 class Source:
     def __init__(self, given: Given, label: str | None = None) -> None:
-        self.given = given
+        self.given, self._runs = given, False
         if isinstance(given, Model):
             self.name, hf = given.name, given.hf
         elif isinstance(given, str | os.PathLike):
             self.name, config = located(given, None), read_config(given)
-            with torch.device("meta"):
-                hf = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            with explained(self.name, None), torch.device("meta"):
+                hf = AutoModelForCausalLM.from_config(config, trust_remote_code=False, attn_implementation="eager")
         else:
             raise WorkbenchError(
                 f"Cannot test a {type(given).__name__}. Give a hub id, a folder, or a model from wb.load."
@@ -45,9 +40,14 @@ class Source:
         self.anatomy = Anatomy(hf)
         self._paths = {module: path for path, module in hf.named_modules()}
         self._prefix = f"{hf.base_model_prefix}."  # some checkpoints leave it out
-        self._files = {} if isinstance(given, Model) else _stored(self.name)
+        self._files = {} if isinstance(given, Model) else stored(self.name)
         self._check(self._tensors())
         self.name = label or self.name
+
+    def check_runs(self) -> None:
+        if not (isinstance(self.given, Model) or self._runs):
+            check_loadable(self.given)
+            self._runs = True
 
     def model(self) -> Model:
         return self.given if isinstance(self.given, Model) else load(self.given)
@@ -68,30 +68,30 @@ class Source:
             with align_module_device(linear):
                 weight = linear.weight.detach()
         else:
-            weight = self._read(f"{self._paths[linear]}.weight", linear.weight.shape)
+            weight = self._read(f"{self._paths[linear]}.weight")
         weight = weight.to("cpu", torch.float32)
         return weight.T if isinstance(linear, Conv1D) else weight
 
-    def _read(self, name: str, shape: torch.Size) -> Tensor:
+    def _read(self, name: str) -> Tensor:
         key = name if name in self._files else name.removeprefix(self._prefix)
         if key not in self._files:
             raise WorkbenchError(f"{self.name} lacks the weight {name}. Give a whole checkpoint.")
-        with _opened(self._files[key]) as file:
+        with opened(self._files[key]) as file:
             weight: Tensor = file.get_tensor(key)
-        if weight.shape != shape:
-            raise WorkbenchError(
-                f"{name} in {self.name} has the shape {tuple(weight.shape)}, and its config says {tuple(shape)}. "
-                "Give the config that was saved with these weights."
-            )
         return weight
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Of a checkpoint, all but the output head, which no test reads and whose name and presence vary."""
         if isinstance(self.given, Model):
             yield from ((name, weight) for name, _, weight in weights_of(self.given))
-        for key, path in self._files.items():
-            if key.endswith((".weight", ".bias")) and not key.endswith((".attn.bias", ".attention.bias")):  # masks
-                with _opened(path) as file:
-                    yield key, file.get_tensor(key)
+            return
+        for name, wanted in self.anatomy.base.named_parameters(self.anatomy.layout.base):
+            if (weight := self._read(name)).shape != wanted.shape:
+                raise WorkbenchError(
+                    f"{name} in {self.name} has the shape {tuple(weight.shape)}, and its config says "
+                    f"{tuple(wanted.shape)}. Give the config that was saved with these weights."
+                )
+            yield name, weight
 
     def _check(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in tensors:
@@ -102,42 +102,3 @@ class Source:
 
     def _quantised(self) -> WorkbenchError:
         return WorkbenchError(f"{self.name} is quantised. Give its weights in float32, bfloat16 or float16.")
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """Each read maps the file afresh, so that pages which were read do not stay in memory."""
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise WorkbenchError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error
-
-
-def _stored(name: str) -> dict[str, Path]:
-    """The file that holds each tensor."""
-    shards = [_SINGLE]
-    if not _fetched(name, _SINGLE):
-        if not (index := _fetched(name, _INDEX)):
-            raise WorkbenchError(
-                f"{name} has no safetensors weights, and pickled ones are never read. If you trust them, load the "
-                "model with transformers and pass wb.load(hf_model, tokenizer)."
-            )
-        listed = parse_json(read_file(index), str(index))
-        places = listed.get("weight_map") if isinstance(listed, dict) else None
-        if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
-            raise WorkbenchError(f"{index} has no weight_map of file names. Copy or download it again.")
-        shards = sorted(set(places.values()))
-    files: dict[str, Path] = {}
-    for shard in shards:
-        if not (path := _fetched(name, shard)):
-            raise WorkbenchError(f"{name} lacks the shard {shard}. Copy or download it again.")
-        with _opened(path) as file:
-            files |= dict.fromkeys(file.keys(), path)
-    return files
-
-
-def _fetched(name: str, file: str) -> Path | None:
-    with explained(name, None):
-        found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    return Path(found) if found else None

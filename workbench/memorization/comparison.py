@@ -1,13 +1,14 @@
 """`wb.compare_extraction`: several models on one text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.core.loading import Given, by_name, load, read_config
+from workbench.core.loading import Given, by_name, load
 from workbench.core.model import Model
 from workbench.core.results import Result, table
+from workbench.core.shards import check_loadable
 from workbench.errors import WorkbenchError, nearest
 from workbench.inputs.text import Text
 from workbench.memorization.extraction import checked, measured, texts
@@ -20,6 +21,9 @@ class Extractions(Result):
 
     models: dict[str, Extraction]
     interrupted: bool
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.models)
 
     def __getitem__(self, name: str) -> Extraction:
         if name not in self.models:
@@ -62,7 +66,7 @@ def compare_extraction(
     passages, unseen = texts(text, control)
     for model in given.values():
         if not isinstance(model, Model):
-            read_config(model)  # a misspelt name must not wait for the models before it
+            check_loadable(model)
     done: dict[str, Extraction] = {}
     try:
         for name, model in given.items():

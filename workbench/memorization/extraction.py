@@ -18,12 +18,12 @@ from workbench.core.model import Model
 from workbench.core.progress import progress
 from workbench.core.tokens import Tokens
 from workbench.errors import WorkbenchError, check_choice, check_count, check_number
+from workbench.inputs.files import data_path
 from workbench.inputs.text import Text, read_text
 from workbench.memorization.report import Extraction, Settings
 from workbench.memorization.windows import Cutter, Window
 
 _GROUP = 24  # windows that are tokenised ahead
-_CONTROL = 50  # the most windows of the starter corpus
 _ROWS = 64  # of full-vocabulary logits at once
 
 
@@ -46,7 +46,7 @@ def extraction(
 
     `prefix` and `suffix` count tokens. A window starts every `stride` "tokens" or "characters"; the paper starts one
     every 10 characters. `temperature=0` is greedy decoding, and `top_k=None` keeps every token. `control` is text that
-    the model has not seen, measured in the same way: True takes some of the starter corpus, and False none.
+    the model has not seen, measured in the same way: True takes an essay written for this, and False none.
     Ctrl-C returns the windows that are done.
     """
     check_model(model)
@@ -77,15 +77,18 @@ def measured(model: Model, name: str, text: list[str], control: list[str] | bool
         )
     if settings.prefix < len(model.encoder.lead):
         raise WorkbenchError(f"prefix must hold the {len(model.encoder.lead)} tokens that lead every text. Raise it.")
-    unseen = ["\n\n".join(read_text())] if control is True else control or None
+    unseen = read_text(data_path("unseen.txt")) if control is True else control or None
+    # The stock control is short, so its suffixes lie end to end whatever the stride.
+    tiled = replace(settings, stride=settings.suffix, stride_unit="tokens")
+    checker = replace(reader, settings=tiled) if control is True else reader
     reader.check_long_enough(text, "text")
     if unseen:
-        reader.check_long_enough(unseen, "control")
-    result = reader.read(text, None, "Extraction")
+        checker.check_long_enough(unseen, "control")
+    result = reader.read(text, "Extraction")
     if not unseen or result.interrupted:
         return result
     try:
-        found = reader.read(unseen, min(_CONTROL, len(result.log_probs)) if control is True else None, "Control")
+        found = checker.read(unseen, "Control")
     except KeyboardInterrupt:
         return replace(result, interrupted=True)
     return replace(result, control=found, interrupted=found.interrupted)
@@ -111,17 +114,17 @@ class _Reader:
                 f"{self.settings.prefix} + {self.settings.suffix}. Give a longer {what}, or a shorter prefix or suffix."
             )
 
-    def read(self, passages: list[str], limit: int | None, label: str) -> Extraction:
-        windows, interrupted = islice(self._windows(passages), limit), False
+    def read(self, passages: list[str], label: str) -> Extraction:
+        windows, interrupted = self._windows(passages), False
         rows: list[tuple[float, ...]] = []
         before = np.cumsum([0, *map(len, passages)])
-        with progress(label, limit or int(before[-1]), "window" if limit else "character") as bar:
+        with progress(label, int(before[-1]), "character") as bar:
             try:
                 while group := list(islice(windows, _GROUP)):
                     for index, scores in self._scored([window for _, window in group]):
                         number, window = group[index]
                         rows.append((number, window.start, window.end, *scores))
-                        bar.update(1 if limit else int(before[number]) + window.end - bar.n)
+                        bar.update(int(before[number]) + window.end - bar.n)
             except KeyboardInterrupt:
                 if not rows:
                     raise
