@@ -35,7 +35,8 @@ def permutation_log_p(a: Source, b: Source, copies: int, rng: np.random.Generato
     with progress("Permutation test", depth, "block") as bar:
         for block in range(depth):
             table = sum(moments(a.neurons(block, part).T, b.neurons(block, part).T).numpy() for part in parts)
-            neurons = np.intersect1d(*(distinct(rng, unit(each.neurons(block, "up"))) for each in (a, b)))
+            ours, theirs = (distinct(rng, unit(each.neurons(block, "up"))) for each in (a, b))
+            neurons = np.intersect1d(ours, theirs)
             for copy in range(1 + copies):
                 order = rng.permutation(neurons) if copy else neurons
                 closeness[copy] += np.asarray(table)[neurons, order].sum(dtype=np.float64)
