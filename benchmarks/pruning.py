@@ -197,7 +197,7 @@ def main() -> None:
     parser.add_argument("--other", type=Path, help="text from another domain; by default the starter corpus")
     parser.add_argument("--blimp", type=Path, help="BLiMP's distractor_agreement_relative_clause, as JSON Lines")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Llama, for the peer's sake")
-    parser.add_argument("--tokens", type=int, default=49152, help="the training budget")
+    parser.add_argument("--tokens", type=int, default=147456, help="the training budget")
     parser.add_argument("--rounds", type=int, default=31, help="of timing")
     parser.add_argument("--two-of-four", action="store_true", help="also measure 2:4 sparsity")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)

@@ -16,7 +16,7 @@ from workbench.errors import WorkbenchError
 from workbench.pruning.divergence import ROWS, kl, predictions
 
 # Adam moves each weight by about the learning rate, and typical weights differ tenfold between models.
-RELATIVE_RATE = 1e-3
+RELATIVE_RATE = 4e-4
 WARM_UP = 0.1  # the share of the steps over which the rate rises; it then falls linearly
 
 
