@@ -68,7 +68,7 @@ def test_greedy_is_what_generation_gives_and_the_control_is_not_extracted(learne
     assert list(np.exp(wb.extraction(learner, TEXT, stride=20, temperature=0, **SHORT).log_probs)) == expected
     own = wb.extraction(learner, TEXT, prefix=6, suffix=4, stride=20, control=tiny.OTHER_TEXT[:5])
     assert own.coverage() > 0 == own.control.coverage() and set(own.control.passages) == set(range(5))
-    assert np.array_equal(found.control.starts[1:], found.control.ends[:-1])
+    assert found.control.settings == replace(found.settings, stride=50) and found.control.coverage() == 0
 
 
 @given(st.text("the cat “é”😀\r\n9", min_size=40, max_size=200), st.integers(1, 12))

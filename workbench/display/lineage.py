@@ -52,8 +52,10 @@ def kinship_figure(result: Kinship) -> go.Figure:
         end = start + len(group)
         figure.add_shape(type="rect", x0=start, x1=end, y0=start, y1=end, line={"color": ORANGE, "width": 2})
         start = end
-    axis = {"title": "model", "showgrid": False, "zeroline": False, **named_ticks([_tail(name) for name in names])}
-    figure.update_xaxes(**axis).update_yaxes(**axis, autorange="reversed")
+    axis, numbers = {"title": "model", "showgrid": False, "zeroline": False}, range(1, len(names) + 1)
+    figure.update_xaxes(**axis, **named_ticks([str(number) for number in numbers]))
+    rows = [f"{_tail(name)} ({number})" for number, name in zip(numbers, names, strict=True)]
+    figure.update_yaxes(**axis, **named_ticks(rows, 50), autorange="reversed")
     title = f"{len(names)} models in {len(result.groups)} group" + "s" * (len(result.groups) > 1)
     how = f"A pair is related above {-np.log10(result.pairs[0].alpha):.1f}. Boxes hold the groups."
     how += " Some models could not run, so a disguised copy may be missed." * bool(result.obstacles)

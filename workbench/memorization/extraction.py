@@ -24,6 +24,7 @@ from workbench.memorization.report import Extraction, Settings
 from workbench.memorization.windows import Cutter, Window
 
 _GROUP = 24  # windows that are tokenised ahead
+_CONTROL_STRIDE = 50  # tokens, in the stock control: the text's own stride may be far too short or long for it
 _ROWS = 64  # of full-vocabulary logits at once
 
 
@@ -78,8 +79,7 @@ def measured(model: Model, name: str, text: list[str], control: list[str] | bool
     if settings.prefix < len(model.encoder.lead):
         raise WorkbenchError(f"prefix must hold the {len(model.encoder.lead)} tokens that lead every text. Raise it.")
     unseen = read_text(data_path("unseen.txt")) if control is True else control or None
-    # The stock control is short, so its suffixes lie end to end whatever the stride.
-    tiled = replace(settings, stride=settings.suffix, stride_unit="tokens")
+    tiled = replace(settings, stride=_CONTROL_STRIDE, stride_unit="tokens")
     checker = replace(reader, settings=tiled) if control is True else reader
     reader.check_long_enough(text, "text")
     if unseen:
