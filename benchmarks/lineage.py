@@ -81,6 +81,7 @@ def camouflaged(parent: str, relative: str) -> Row:
 
 
 def all_pairs(models: list[str]) -> Row:
+    """One run, as each model's activations serve all of its pairs. It resumes only as a whole."""
     found = wb.kinship(models)
     if found.interrupted:
         raise KeyboardInterrupt
