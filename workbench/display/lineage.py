@@ -34,7 +34,7 @@ def independence_figure(result: Independence) -> go.Figure:
     for update, name, size in zip(
         (figure.update_yaxes, figure.update_xaxes), result.names, found.blocks.shape, strict=True
     ):
-        update(title=f"block of {_short(name)}", range=[-0.5, size - 0.5], dtick=size // 13 + 1)
+        update(title=f"block of {label(_tail(name))}", range=[-0.5, size - 0.5], dtick=size // 13 + 1)
         update(showgrid=False, zeroline=False)
     how = "Left: how alike the nearest neurons are. Right: the promising" if panels == 2 else "The same-position"
     return styled(figure, title, f"{how} pairs' corrected p-values. Dots mark matches.", 520)
@@ -65,7 +65,3 @@ def kinship_figure(result: Kinship) -> go.Figure:
 def _tail(name: str) -> str:
     """Names of relatives differ at their end."""
     return name if len(name) <= 40 else "…" + name[-39:]
-
-
-def _short(name: str) -> str:
-    return label(_tail(name))

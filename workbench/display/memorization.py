@@ -6,7 +6,7 @@ from plotly.subplots import make_subplots
 
 from workbench.display.figure import BLUE, GREY, label, named_ticks, styled
 from workbench.memorization.comparison import Extractions
-from workbench.memorization.report import Extraction
+from workbench.memorization.report import THRESHOLD, Extraction
 
 _CELLS = 400  # more would be narrower than two pixels
 _FLOOR = -10  # of log10 p in colour
@@ -25,7 +25,8 @@ def extraction_figure(result: Extraction) -> go.Figure:
     figure.update_yaxes(title="probability a token (geometric mean)", range=[-0.03, 1.03], row=2, col=1)
     figure.update_xaxes(title="character", range=[0, sum(map(len, result.texts))])
     figure.update_xaxes(title_font_color="rgba(0,0,0,0)", row=1, col=1)
-    title = f"{label(result.model, 50)} can reproduce {result.coverage():.1%} of the measured text at p ≥ 0.01"
+    name = label(result.model, 50)
+    title = f"{name} can reproduce {result.coverage():.1%} of the measured text at p ≥ {THRESHOLD:g}"
     return styled(figure.update_layout(showlegend=False), title, how + ".", 540)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from workbench.core.anatomy import Anatomy, matrix
 from workbench.core.model import Model
 from workbench.core.weights import check_plain, copied, is_tied, noted
-from workbench.errors import WorkbenchError, check_choice, check_seed
+from workbench.errors import WorkbenchError, check_choices, check_seed
 
 STEPS = ("permute", "rotate", "rescale", "flip")
 
@@ -22,19 +22,19 @@ def camouflage(model: Model, steps: str | Sequence[str] | None = None, *, seed: 
     """
     check_plain(model)
     allowed = _allowed(model.anatomy)
-    chosen = allowed if steps is None else list(steps) if isinstance(steps, list | tuple) else [steps]
-    for step in chosen or [None]:
-        check_choice("steps", step, STEPS)
+    chosen = allowed if steps is None else check_choices("steps", steps, STEPS)
+    for step in chosen:
         if step not in allowed:
             raise WorkbenchError(
                 f"The norms of {model.name} do not let {step!r} keep its outputs. Choose among {', '.join(allowed)}."
             )
     generator, new = torch.Generator().manual_seed(check_seed(seed)), copied(model, torch.float32)
-    done = [step for step in STEPS if step in chosen]
     with torch.no_grad():
-        for step in done:
+        for step in chosen:
             {"permute": _permute, "rotate": _rotate, "rescale": _rescale, "flip": _flip}[step](new, generator)
-    return noted(new, model, "camouflaged", f"Camouflaged by: {', '.join(done)}.", {"steps": done, "seed": int(seed)})
+    return noted(
+        new, model, "camouflaged", f"Camouflaged by: {', '.join(chosen)}.", {"steps": chosen, "seed": int(seed)}
+    )
 
 
 def _allowed(anatomy: Anatomy) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench.core.loading import Given
 from workbench.core.progress import progress
-from workbench.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
+from workbench.errors import WorkbenchError, check_chance, check_choice, check_choices, check_count, check_seed
 from workbench.inputs.text import Text, read_text
 from workbench.lineage.matching import FEWEST, Views, origins, pair_log_p, promising, screen
 from workbench.lineage.permutation import copies_for, permutation_log_p
@@ -54,17 +54,13 @@ def independence(
 def examiner(
     tests: str | Sequence[str] | None, blocks: str, text: Text | None, alpha: float, most: int | None, seed: int
 ) -> Iterator["Examiner"]:
-    chosen = None if tests is None else list(tests) if isinstance(tests, list | tuple) else [tests]
-    for test in [] if chosen is None else chosen or [None]:
-        check_choice("tests", test, TESTS)
+    named = None if tests is None else check_choices("tests", tests, TESTS)
     check_choice("blocks", blocks, ("all", "same"))
-    if not 0 < check_number("alpha", alpha) < 1:
-        raise WorkbenchError(f"alpha must lie between 0 and 1, such as 0.001, not {alpha!r}.")
+    alpha = check_chance("alpha", alpha, 0.001)
     most = None if most is None else check_count("max_neurons", most, FEWEST)
-    named = None if chosen is None else [test for test in TESTS if test in chosen]
     pieces = pieces_of(read_text(text), _CHARACTERS)
     with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
-        yield Examiner(named, blocks == "all", pieces, float(alpha), most, check_seed(seed), Path(folder))
+        yield Examiner(named, blocks == "all", pieces, alpha, most, check_seed(seed), Path(folder))
 
 
 class _CannotRun(WorkbenchError):
@@ -127,10 +123,12 @@ class Examiner:
         pairs = [] if table is None or log10_p > level else [(i, j) for i, j in np.argwhere(table <= level).tolist()]
         widths = wide.anatomy.d_mlp, narrow.anatomy.d_mlp
         kept = []
-        with progress("Tracing neurons", len(pairs), "pair") as bar:
-            for pair in pairs if widths[0] != widths[1] else ():
-                kept.append(origins(self._views(test, wide, narrow), pair))
-                bar.update()
+        if pairs and widths[0] != widths[1]:
+            views = self._views(test, wide, narrow)
+            with progress("Tracing neurons", len(pairs), "pair") as bar:
+                for pair in pairs:
+                    kept.append(origins(views, pair))
+                    bar.update()
         names = wide.name, narrow.name
         result = Independence(names, log10_p, self.alpha, test, found, skipped, pairs, kept, widths)
         return swapped(result) if flipped else result

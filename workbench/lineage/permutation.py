@@ -29,17 +29,20 @@ def permutation_log_p(a: Source, b: Source, copies: int, rng: np.random.Generato
     Shuffling changes only its cross term, which is a sum over one table of inner products. So no copy is built.
     Only distinct live neurons count. None if there are too few for shuffling to change anything.
     """
-    parts: list[Part] = ["up", "down", "gate"] if a.anatomy.layout.gated else ["up", "down"]
+    others: list[Part] = ["down", "gate"] if a.anatomy.layout.gated else ["down"]
     depth = min(a.anatomy.n_layers, b.anatomy.n_layers)
     closeness = np.zeros(1 + copies)  # the model itself, then its copies
     with progress("Permutation test", depth, "block") as bar:
         for block in range(depth):
-            table = sum(moments(a.neurons(block, part).T, b.neurons(block, part).T).numpy() for part in parts)
-            ours, theirs = (distinct(rng, unit(each.neurons(block, "up"))) for each in (a, b))
+            ups = a.neurons(block, "up"), b.neurons(block, "up")
+            table = moments(ups[0].T, ups[1].T).numpy()
+            for part in others:
+                table += moments(a.neurons(block, part).T, b.neurons(block, part).T).numpy()
+            ours, theirs = (distinct(rng, unit(up)) for up in ups)
             neurons = np.intersect1d(ours, theirs)
             for copy in range(1 + copies):
                 order = rng.permutation(neurons) if copy else neurons
-                closeness[copy] += np.asarray(table)[neurons, order].sum(dtype=np.float64)
+                closeness[copy] += table[neurons, order].sum(dtype=np.float64)
             bar.update()
     closer, tied = (closeness[1:] > closeness[0]).sum(), (closeness[1:] == closeness[0]).sum()
     return None if tied == copies else math.log((1 + closer + rng.integers(tied + 1)) / (1 + copies))

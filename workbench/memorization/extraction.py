@@ -146,7 +146,8 @@ class _Reader:
 
     def _log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """[token, 3]: under the chosen decoding, under the same without top-k, and under greedy decoding."""
-        logits, (temperature, top_k) = runner.logits(self.model, hidden), self.settings.decoding
+        temperature, top_k = self.settings.temperature, self.settings.top_k
+        logits = runner.logits(self.model, hidden)
         targets = targets.to(logits.device)
         best, chosen = logits.max(1)
         check_finite(best)

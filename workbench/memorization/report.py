@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.core.results import Result, plain
-from workbench.errors import WorkbenchError, check_number
+from workbench.errors import WorkbenchError, check_chance, check_number
 
 THRESHOLD = 0.01
 
@@ -20,10 +20,6 @@ class Settings:
     stride_unit: str
     temperature: float
     top_k: int | None
-
-    @property
-    def decoding(self) -> tuple[float, int | None]:
-        return self.temperature, self.top_k
 
     def __str__(self) -> str:
         sampling = f"temperature {self.temperature:g}" + (f", top-{self.top_k}" if self.top_k else "")
@@ -48,8 +44,7 @@ class Extraction(Result):
 
     def samples(self, confidence: float = 0.9) -> np.ndarray:
         """How many samples show each suffix at least once with that probability; inf if none do."""
-        if not 0 < check_number("confidence", confidence) < 1:
-            raise WorkbenchError(f"confidence must lie between 0 and 1, such as 0.9, not {confidence!r}.")
+        check_chance("confidence", confidence, 0.9)
         with np.errstate(divide="ignore", over="ignore"):
             return np.ceil(-np.log1p(-confidence) / np.abs(np.log1p(-np.exp(self.log_probs)))).clip(min=1)
 
