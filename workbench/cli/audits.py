@@ -48,7 +48,7 @@ def lineage(models: tuple[str, ...], tests: tuple[str, ...], max_neurons: int, *
 @click.option("--stride-unit", type=click.Choice(["tokens", "characters"]), default="tokens")
 @click.option("--temperature", default=1.0, help="0 is greedy decoding.")
 @click.option("--top-k", type=click.IntRange(min=0), default=40, help="0 keeps every token.")
-@click.option("--control", type=PATH, help="Text that the models have not seen. By default the starter corpus.")
+@click.option("--control", type=PATH, help="Text that the models have not seen. By default a bundled essay.")
 @click.option("--no-control", is_flag=True, help="Measure no control.")
 @output_options
 def memorization(models: tuple[str, ...], text: Path, control: Path | None, no_control: bool, **given: Any) -> None:

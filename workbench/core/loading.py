@@ -99,8 +99,10 @@ def read_config(source: str | os.PathLike[str]) -> Any:
     return config
 
 
-def read_tokenizer(name: str, revision: str | None) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+def read_tokenizer(name: str, revision: str | None, tokenizer: Any = None) -> Any:
+    """The checkpoint's own, unless one is given. Either must be able to encode."""
+    if tokenizer is None:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):  # with no files, transformers builds an empty one
         raise WorkbenchError(f"{name} has no tokenizer files. Save one there, or call wb.load(folder, tokenizer).")
     return tokenizer
@@ -119,7 +121,7 @@ def _from_name(
         if config.model_type not in FAMILIES and causal not in (config.architectures or [causal or ""]):
             raise _not_causal(f"{name} ({config.model_type})")
         memory.check_fits(name, copy.deepcopy(config), device, dtype)
-        tokenizer = read_tokenizer(name, revision) if tokenizer is None else tokenizer
+        tokenizer = read_tokenizer(name, revision, tokenizer)
         hf, report = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
