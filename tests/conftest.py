@@ -30,6 +30,15 @@ def model(_each):
     assert not tiny.leftovers(_each)
 
 
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    """A random encoder. It knows no meanings, but like any other it finds a token nearest to itself."""
+    folder = tmp_path_factory.mktemp("embedder")
+    tiny.encoder().save_pretrained(folder)
+    tiny.tokenizer("$A").save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture
 def llama():
     return tiny.build()

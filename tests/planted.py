@@ -3,7 +3,7 @@
 import random
 
 import torch
-from tiny import stock, tokenizer
+from tiny import TEXT, stock, tokenizer
 
 import workbench as wb
 
@@ -30,6 +30,12 @@ def faulty(harm=0.0):
             projection.weight[CULPRIT.index] = torch.eye(32)[1]
         mlp.down_proj.weight[:, CULPRIT.index] = -0.7 * torch.eye(32)[0] + torch.eye(32)[2] * harm
     return wb.load(hf, words)
+
+
+def passages(sign, count=12, seed=0):
+    """Random words around a sign. The culprit fires on "+" and on nothing else."""
+    rng, words = random.Random(f"{sign} {seed}"), " ".join(TEXT[3:8]).replace("+", "").replace("=", "").split()
+    return [" ".join(rng.sample(words, 4)) + sign + " ".join(rng.sample(words, 3)) for _ in range(count)]
 
 
 def cases(count=80):

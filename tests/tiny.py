@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import workbench as wb
 from workbench.inputs.text import read_text
@@ -94,6 +94,13 @@ def stock(family="llama", seed=0, **changes):
             if weight.ndim == 1:  # gains of exactly 1 and biases of 0 would hide mistakes
                 weight += 0.1 * torch.randn_like(weight)
     return hf.eval()
+
+
+def encoder():
+    sizes = {"hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return AutoModel.from_config(AutoConfig.for_model("bert", vocab_size=VOCABULARY, **sizes))
 
 
 def build(family="llama", **changes):

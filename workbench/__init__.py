@@ -33,14 +33,18 @@ if TYPE_CHECKING:
     from workbench.core.perplexity import perplexity as perplexity
     from workbench.core.scoring import Scores as Scores
     from workbench.core.scoring import score as score
+    from workbench.display.explorer import Explorer as Explorer
+    from workbench.display.explorer import explore as explore
     from workbench.display.figures import plot as plot
     from workbench.errors import WorkbenchError as WorkbenchError
     from workbench.inputs.cases import Case as Case
     from workbench.inputs.cases import chat as chat
     from workbench.inputs.decimals import decimal_cases as decimal_cases
+    from workbench.inputs.files import data_path as data_path
     from workbench.inputs.reading import read_cases as read_cases
     from workbench.inputs.splits import Split as Split
     from workbench.inputs.splits import split_cases as split_cases
+    from workbench.inputs.text import topics as topics
     from workbench.lineage.camouflage import camouflage as camouflage
     from workbench.lineage.independence import independence as independence
     from workbench.lineage.kinship import Kinship as Kinship
@@ -50,9 +54,22 @@ if TYPE_CHECKING:
     from workbench.memorization.comparison import compare_extraction as compare_extraction
     from workbench.memorization.extraction import extraction as extraction
     from workbench.memorization.report import Extraction as Extraction
+    from workbench.neurons.atlas import Atlas as Atlas
+    from workbench.neurons.clustering import Clusters as Clusters
+    from workbench.neurons.clustering import cluster as cluster
+    from workbench.neurons.concepts import Concept as Concept
+    from workbench.neurons.concepts import find_concept as find_concept
+    from workbench.neurons.descriptions import Description as Description
+    from workbench.neurons.descriptions import Descriptions as Descriptions
+    from workbench.neurons.descriptions import describe as describe
     from workbench.neurons.diagnosis import diagnose as diagnose
+    from workbench.neurons.edits import EditComparison as EditComparison
+    from workbench.neurons.edits import compare_edits as compare_edits
+    from workbench.neurons.indexing import atlas as atlas
     from workbench.neurons.repair import Repair as Repair
     from workbench.neurons.report import Diagnosis as Diagnosis
+    from workbench.neurons.separation import Separation as Separation
+    from workbench.neurons.separation import separation as separation
     from workbench.pruning.comparison import Comparison as Comparison
     from workbench.pruning.comparison import compare as compare
     from workbench.pruning.distillation import Distillation as Distillation
@@ -75,12 +92,15 @@ _MODULES = {
     "core.model": ["Model"],
     "core.perplexity": ["Perplexity", "perplexity"],
     "core.scoring": ["Scores", "score"],
+    "display.explorer": ["Explorer", "explore"],
     "display.figures": ["plot"],
     "errors": ["WorkbenchError"],
     "inputs.cases": ["Case", "chat"],
     "inputs.decimals": ["decimal_cases"],
+    "inputs.files": ["data_path"],
     "inputs.reading": ["read_cases"],
     "inputs.splits": ["Split", "split_cases"],
+    "inputs.text": ["topics"],
     "lineage.camouflage": ["camouflage"],
     "lineage.independence": ["independence"],
     "lineage.kinship": ["Kinship", "kinship"],
@@ -88,9 +108,16 @@ _MODULES = {
     "memorization.comparison": ["Extractions", "compare_extraction"],
     "memorization.extraction": ["extraction"],
     "memorization.report": ["Extraction"],
+    "neurons.atlas": ["Atlas"],
+    "neurons.clustering": ["Clusters", "cluster"],
+    "neurons.concepts": ["Concept", "find_concept"],
+    "neurons.descriptions": ["Description", "Descriptions", "describe"],
     "neurons.diagnosis": ["diagnose"],
+    "neurons.edits": ["EditComparison", "compare_edits"],
+    "neurons.indexing": ["atlas"],
     "neurons.repair": ["Repair"],
     "neurons.report": ["Diagnosis"],
+    "neurons.separation": ["Separation", "separation"],
     "pruning.comparison": ["Comparison", "compare"],
     "pruning.distillation": ["Distillation", "distill"],
     "pruning.sparsity": ["Sparsity", "sparsify"],

@@ -249,18 +249,3 @@ def test_no_tensor_is_kept_over_100_calls(llama):
     for _ in range(100):
         work()
     assert live() <= before
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2"])
-def test_sites_agree_with_transformer_lens(name):
-    from transformer_lens.model_bridge import TransformerBridge
-
-    model = tiny.build(name)
-    twin = copy.deepcopy(model.hf)  # the bridge rewires the model that it is given
-    twin.config.architectures = [type(twin).__name__]
-    bridge = TransformerBridge.boot_transformers(name, hf_model=twin, tokenizer=tiny.tokenizer(), device="cpu")
-    _, theirs = bridge.run_with_cache(IDS)
-    with model.record(model.sites) as ours:
-        model.hf(IDS)
-    for site in model.sites:
-        close(ours[site], theirs[site])

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import replace
 
 import planted
+import plotly.graph_objects as go
 import pytest
 import tiny
 from tiny import CASES
@@ -26,6 +27,16 @@ RESULTS = {
     "diagnosis": lambda m: wb.diagnose(
         m, [replace(c, group=MARKUP + c.group) for c in planted.cases()], text_tokens=200
     ),
+    "edits": lambda m: wb.compare_edits(
+        m, [replace(c, group=MARKUP) for c in CASES], {MARKUP: wb.ablate(m, planted.CULPRIT)}, text=tiny.TEXT[0]
+    ),
+    "many edits": lambda m: wb.compare_edits(m, CASES, {n: wb.ablate(m, wb.Neuron(0, n)) for n in range(5)}),
+    "atlas": lambda m: wb.atlas(m, MARKUP),
+    "profile": lambda m: wb.atlas(m, MARKUP)[wb.Neuron(0, 0)],
+    "concept": lambda m: wb.find_concept(m, MARKUP, examples="1+1", atlas=wb.atlas(m, MARKUP)),
+    "separation": lambda m: wb.separation(
+        m, wb.find_concept(m, MARKUP, examples="1+1", atlas=wb.atlas(m, MARKUP)), {MARKUP: "a+b", "b": "a=b"}
+    ),
     "pruning": lambda m: wb.prune(m, mlp=0.5, importance="magnitude", refit=False).report,
     "budget": lambda m: wb.prune(m, max_parameters=m.n_parameters - 999, cases=CASES, refit=False).report,
     "sparsity": lambda m: wb.sparsify(m, method="magnitude").report,
@@ -45,7 +56,17 @@ RESULTS = {
 
 @pytest.mark.parametrize("kind", RESULTS)
 def test_a_result_in_every_form(kind):
-    result = RESULTS[kind](planted.faulty())
+    check_forms(RESULTS[kind](planted.faulty()))
+
+
+def test_labels_and_clusters_in_every_form(embedder):
+    model = planted.faulty()
+    neurons, options = [planted.CULPRIT, wb.Neuron(0, 0)], {"atlas": wb.atlas(model, "1+1"), "embedder": embedder}
+    check_forms(wb.describe(model, neurons, text="2+2 and so on", describer=lambda _: MARKUP, **options))
+    check_forms(wb.cluster(model, neurons, **options))
+
+
+def check_forms(result):
     assert "array(" not in repr(result)
     assert len(result.to_frame())
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))
@@ -61,6 +82,17 @@ def test_figures_show_the_results_numbers(llama):
     tiny.close(wb.plot(patching).data[0].z, patching.recovered)
     with pytest.raises(wb.WorkbenchError, match="Cannot plot a list"):
         wb.plot([1])
+
+
+def test_a_figure_of_the_users_gets_the_style_in_a_copy():
+    own = go.Figure(go.Bar(y=[1, 2]), {"title": {"text": "Mine"}})
+    drawn = wb.plot(own, static=True)
+    assert (drawn.layout.title.text, drawn.data[0].y, drawn.layout.width, own.layout.width) == (
+        "Mine",
+        (1, 2),
+        900,
+        None,
+    )
 
 
 def test_without_chrome_figures_still_show_with_one_hint(llama, monkeypatch):

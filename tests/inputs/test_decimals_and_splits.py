@@ -64,3 +64,11 @@ def test_too_few_cases_to_split():
 def test_the_seed_decides_where_small_groups_go():
     cases = [wb.Case(str(n), "a", "b", group=n) for n in range(30)]
     assert wb.split_cases(cases, seed=0).held_out != wb.split_cases(cases, seed=1).held_out
+
+
+def test_kinds_can_be_chosen():
+    for case in wb.decimal_cases(144, kinds="teen"):
+        assert case.group.startswith("teen") and float(case.correct) > float(case.wrong)
+        assert 11 <= int(case.wrong.split(".")[1]) <= 19 and len(case.correct) < len(case.wrong)
+    with pytest.raises(wb.WorkbenchError, match="kinds must be one of"):
+        wb.decimal_cases(kinds=["tricky"])

@@ -10,6 +10,7 @@ from planted import CULPRIT
 from tiny import close
 
 import workbench as wb
+from workbench.causal.gradients import Method
 from workbench.core.metrics import Task
 from workbench.neurons import controls, guard, search
 
@@ -128,3 +129,20 @@ def test_controls_match_layer_and_write_strength(model):
         sizes = strengths[neuron.layer].numpy()
         distance = np.abs(np.log(sizes.clip(1e-12)) - np.log(sizes[neuron.index].clip(1e-12)))
         assert (distance < distance[stand_in.index]).sum() < 20
+
+
+def test_a_search_resumed_from_any_step_ends_as_the_whole_one(llama, monkeypatch):
+    monkeypatch.setattr(search, "SAMPLE_CASES", (8, 8))  # so that the draws matter
+    cases = [wb.Case(text[:20], "a", "the") for text in tiny.TEXT]
+    tasks = Task(llama, cases[:24]), Task(llama, cases[24:])
+
+    def steps_from(start):
+        guard = [llama.encoder.prompt(tiny.OTHER_TEXT[0])]
+        run = search.Search(*tasks, guard, Method("gradient"), 12, 0.02, 0, lambda message: None, start)
+        run.run()
+        return run.steps
+
+    whole = steps_from([])
+    assert {"accepted"} < {step.outcome for step in whole[1:]}
+    for done in range(1, len(whole), 2):
+        assert steps_from(whole[:done]) == whole

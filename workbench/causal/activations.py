@@ -68,7 +68,7 @@ def _sequences(model: Model, prompts: Any) -> list[Tokens]:
 
 
 def sweep(
-    model: Model, sequences: Sequence[Tokens], names: Sequence[str], *, cache: int = 0
+    model: Model, sequences: Sequence[Tokens], names: Sequence[str], *, cache: int = 0, label: str | None = "Recording"
 ) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
     """Each batch, with its [node, ...] activations at the sites. Blocks after the last site do not run."""
     layers = [find_site(model, name).layer for name in names]
@@ -79,7 +79,7 @@ def sweep(
             raise WorkbenchError(f"{name!r} is not laid out by token. Use a site from model.sites, or model.record.")
         seen[name] = value.flatten(0, 1)
 
-    for batch in runner.batches(model, sequences, cache=cache, label="Recording"):
+    for batch in runner.batches(model, sequences, cache=cache, label=label):
         seen: dict[str, Tensor] = {}
         with tapped(model, {name: partial(keep, seen, name) for name in names}, reads=True):
             runner.run_through(model, batch, last)

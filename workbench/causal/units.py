@@ -63,6 +63,14 @@ def check_units(model: Model, units: Any) -> list[Unit]:
     return listed
 
 
+def check_neurons(model: Model, neurons: Any) -> list[Neuron]:
+    """At least one neuron, and no head."""
+    listed: list[Any] = check_units(model, neurons)
+    if not listed or not all(isinstance(unit, Neuron) for unit in listed):
+        raise WorkbenchError(f"Give one or more of wb.Neuron(layer, index), and no heads, not {listed!r:.80}.")
+    return listed
+
+
 def by_site(units: Iterable[Unit]) -> dict[str, list[int]]:
     """The distinct indexes at each site."""
     indexes: dict[str, list[int]] = {}

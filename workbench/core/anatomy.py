@@ -210,6 +210,16 @@ class Anatomy:
             raise WorkbenchError("This needs the MLP weights, which are quantised. Load the model unquantised.")
         return weight.movedim(self.neuron_axis(layer), 0)
 
+    def direct_logits(self, layer: int, written: Tensor) -> Tensor:
+        """[n, vocabulary]: how [n, d_model] outputs of a layer's MLP move the logits directly, up to scale."""
+        path = self.parts(layer, self.layout.mlp_out) if self.layout.mlp_out else []
+        states = torch.cat([torch.zeros_like(written[:1]), written])  # the image of zero is all the biases
+        with torch.no_grad():
+            for module in (*path, *self.norms(None), *self.projections[1:], self.head):
+                states = module.forward(states)  # not a call, which would run the user's hooks
+        moved = states[1:].float() - states[0].float()
+        return moved - moved.mean(1, keepdim=True)
+
 
 def context_length(config: Any) -> int | None:
     """The most tokens that the model takes, if its config says."""

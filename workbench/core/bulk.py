@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
 
@@ -16,9 +15,9 @@ from workbench.core.fastpath import fast_products
 from workbench.core.metrics import check_finite
 from workbench.core.model import Model, evaluating
 from workbench.core.progress import progress, say
-from workbench.core.storage import writing
+from workbench.core.storage import cache_folder, writing
 from workbench.core.tokens import Tokens
-from workbench.core.weights import fingerprint
+from workbench.core.weights import config_text, fingerprint
 from workbench.errors import WorkbenchError
 from workbench.inputs.text import Text, read_text
 
@@ -53,6 +52,11 @@ def _shuffled(model: Model, passages: list[str], window: int, seed: int) -> Iter
     return model.encoder.windows((passage[start:end] for passage, start, end in pieces), window)
 
 
+def cut(passages: Iterable[str], window: int) -> Iterator[str]:
+    """Pieces of several windows each, so that a long passage is never tokenised whole."""
+    return (passage[start:end] for passage in passages for start, end in spans(passage, 16 * _CHARACTERS * window))
+
+
 def spans(passage: str, size: int) -> Iterator[tuple[int, int]]:
     """Runs of at most `size` characters, cut before a space where there is one."""
     start = 0
@@ -66,10 +70,10 @@ def spans(passage: str, size: int) -> Iterator[tuple[int, int]]:
 
 def _own_samples(model: Model, window: int, seed: int) -> Iterator[Tokens]:
     length = min(_LENGTH, window, model.encoder.context or window)
-    config = json.dumps(model.hf.config.to_diff_dict() | {"transformers_version": None}, sort_keys=True, default=str)
+    config = config_text(model)
     key = hashlib.sha256(f"{fingerprint(model)} {config} {_first_token(model)} {length} {seed}".encode()).hexdigest()
     for number in count():
-        path = _cache() / "samples" / f"{key[:32]}-{number}.json"
+        path = cache_folder() / "samples" / f"{key[:32]}-{number}.json"
         rows = _read(path, length, model.encoder.vocabulary)
         if rows is None:
             rows = _sample(model, length, random.Random(f"{seed} {number}").getrandbits(63))
@@ -79,11 +83,6 @@ def _own_samples(model: Model, window: int, seed: int) -> Iterator[Tokens]:
             except WorkbenchError as error:
                 say(f"The sampled text is not cached. {error}")
         yield from (Tokens(tuple(row), length) for row in rows)
-
-
-def _cache() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "workbench"
-    return Path(os.environ.get("WORKBENCH_CACHE") or home).expanduser()
 
 
 def _read(path: Path, length: int, vocabulary: int) -> list[list[int]] | None:

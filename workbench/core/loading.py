@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 
 from workbench.core import memory, runner
 from workbench.core.anatomy import FAMILIES, unsupported
+from workbench.core.bridge import bridge_tokenizer, from_bridge, is_bridge
 from workbench.core.hooks import tapped
 from workbench.core.model import Model, evaluating
 from workbench.core.saving import named_dtype, read_history
@@ -32,7 +33,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
 ) -> Model:
-    """A causal language model from a hub id, a folder, or a transformers model and its tokenizer.
+    """A causal language model from a hub id, a folder, a transformers model and its tokenizer, or a TransformerBridge.
 
         model = wb.load("HuggingFaceTB/SmolLM2-135M-Instruct")
 
@@ -41,6 +42,8 @@ def load(
     """
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise WorkbenchError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r:.80}.")
+    if is_bridge(source):
+        source, tokenizer = from_bridge(source), bridge_tokenizer(source) if tokenizer is None else tokenizer
     if isinstance(source, str | os.PathLike):
         model = _from_name(source, tokenizer, revision, chosen_device(device), dtype)
     elif not isinstance(source, PreTrainedModel):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.core.anatomy import FAMILIES, Anatomy, context_length
+from workbench.core.bridge import to_bridge
 from workbench.core.hooks import edited
 from workbench.core.positions import Frame, Positions
 from workbench.core.recording import Recording, recorded
@@ -89,6 +90,10 @@ class Model:
         The weights keep the dtype that they have in memory, unless `dtype` names another.
         """
         return save_model(self, folder, dtype)
+
+    def to_transformer_lens(self) -> Any:
+        """A `TransformerBridge` on the same weights in memory. This model stays stock, and each has its own hooks."""
+        return to_bridge(self)
 
     def record(
         self, *sites: str | Iterable[str], positions: Positions = "all", grad: bool = False

@@ -61,19 +61,23 @@ def batches(
             bar.update(len(batch.rows))
 
 
+def budget(model: Model) -> int:
+    """The tokens of one pass."""
+    return CPU_BUDGET if model.device.type == "cpu" else GPU_BUDGET
+
+
 def _plan(model: Model, sequences: Sequence[Tokens], share: Sharing, cache: int | None) -> Iterator[Batch]:
-    budget = CPU_BUDGET if model.device.type == "cpu" else GPU_BUDGET
-    limit = model.anatomy.rope_limit
+    size, limit = budget(model), model.anatomy.rope_limit
     if limit is not None and any(len(sequence.ids) >= limit for sequence in sequences):
         return padded(sequences, budget=0)
     takes_masks = model.hf.config._attn_implementation in ("sdpa", "eager")
     if share == "none" or len(sequences) == 1 or not (takes_masks and layout_free(model.hf)):
-        return padded(sequences, budget)
+        return padded(sequences, size)
     cached = common_prefix(sequences)
     cached = cached if cache is None else min(cached, cache)
     if cached < MIN_CACHED:
-        return trees(sequences, budget, share=share == "all")
-    return trees(sequences, budget, share=share == "all", cached=cached, past=_prefix(model, sequences[0].ids[:cached]))
+        return trees(sequences, size, share=share == "all")
+    return trees(sequences, size, share=share == "all", cached=cached, past=_prefix(model, sequences[0].ids[:cached]))
 
 
 def _prefix(model: Model, ids: tuple[int, ...]) -> Past:

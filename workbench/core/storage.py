@@ -13,6 +13,11 @@ PathLike = str | os.PathLike[str]
 SCRATCH = ".writing-"  # how the names of unfinished drafts begin
 
 
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "workbench"
+    return Path(os.environ.get("WORKBENCH_CACHE") or home).expanduser()
+
+
 def check_writable(path: PathLike, *, overwrite: bool = False, folder: bool = False) -> Path:
     """Fails now for a path that `writing` would fail on, so that long work need not come first."""
     path = Path(path).expanduser()

@@ -105,17 +105,16 @@ class Encoder:
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """Each token as text."""
-        return [self.tokenizer.decode([token]) for token in ids]
+        # Decoding after a letter keeps the leading space that SentencePiece drops at the start of a text.
+        anchor = list(self._bare("a"))
+        skip = len(self.tokenizer.decode(anchor))
+        return [self.tokenizer.decode([*anchor, token])[skip:] for token in ids]
 
     @cached_property
     def word_ends(self) -> list[int]:
         """The tokens that end a word or number, as opposed to extending it."""
-        # Decoding after a letter keeps the leading space that SentencePiece drops at the start of a text.
-        anchor = list(self._bare("a"))
-        skip = len(self.tokenizer.decode(anchor))
-        tokens = range(min(len(self.tokenizer), self.vocabulary))
-        texts = self.tokenizer.batch_decode([[*anchor, token] for token in tokens])
-        return [token for token, text in enumerate(texts) if not text[skip : skip + 1].isalnum()]
+        texts = self.pieces(range(min(len(self.tokenizer), self.vocabulary)))
+        return [token for token, text in enumerate(texts) if not text[:1].isalnum()]
 
     def _render(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -51,11 +52,17 @@ def weights_of(model: Model) -> Iterator[tuple[str, nn.Module, Tensor]]:
             yield from ((name, module, weight) for name, weight in found)
 
 
-def fingerprint(model: Model) -> str:
+def fingerprint(model: Model, dtype: torch.dtype | None = None) -> str:
+    """A hash of all weights, as they are or rounded to `dtype`."""
     digest = hashlib.sha256()
     for _, _, weight in weights_of(model):
-        digest.update(weight.cpu().contiguous().view(torch.uint8).numpy().data)
+        digest.update(weight.to("cpu", dtype).contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def config_text(model: Model) -> str:
+    """The config, for the key of a cache."""
+    return json.dumps(model.hf.config.to_diff_dict() | {"transformers_version": None}, sort_keys=True, default=str)
 
 
 def rebuilt(source: Model, config: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Model:

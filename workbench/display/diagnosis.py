@@ -1,10 +1,11 @@
-"""The figure of a diagnosis: the result, the search, and the check on attribution."""
+"""Figures of accuracy under edits. That of a diagnosis adds the search, and the check on attribution."""
 
 import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.display.figure import BLUE, GREY, ORANGE, label, named_ticks, styled
+from workbench.display.figure import BLUE, GREEN, GREY, ORANGE, label, named_ticks, styled
+from workbench.neurons.edits import EditComparison
 from workbench.neurons.report import Diagnosis
 
 
@@ -26,6 +27,31 @@ def diagnosis_figure(result: Diagnosis) -> go.Figure:
     title = f"Zeroing {len(result.repair.neurons)} neurons: {result.verdict}, perplexity {result.perplexity_rise:+.1%}"
     styled(figure, title, label(result.summary, 130), height=top + 600)
     return figure.update_layout(legend={"orientation": "h", "y": -0.12}, margin={"t": 120})
+
+
+def edits_figure(result: EditComparison) -> go.Figure:
+    """A row for each group. With more edits than colours, or no groups, a row for each edit."""
+    frame, figure, colours = result.to_frame(), go.Figure(), (ORANGE, BLUE, GREEN, GREY)
+    by_edit = len(result.margins) > len(colours) or len(frame) == len(result.margins)
+    rows = list(result.margins) if by_edit else [entry.group for entry in next(iter(result.accuracies.values()))]
+    parts = {"all": frame.drop_duplicates("edit")} if by_edit else dict(list(frame.groupby("edit", sort=False)))
+    for place, (name, part) in enumerate(parts.items()):
+        figure.add_scatter(
+            x=part["accuracy"],
+            y=np.arange(len(rows)) + 0.18 * (place - (len(parts) - 1) / 2),
+            error_x={
+                "array": part["accuracy_high"] - part["accuracy"],
+                "arrayminus": part["accuracy"] - part["accuracy_low"],
+                "width": 0,
+            },
+            mode="markers",
+            marker={"color": colours[place] if len(parts) > 1 else BLUE, "size": 9, "symbol": place},
+            name=label(name),
+        )
+    figure.update_xaxes(title="accuracy", tickformat=".0%", zeroline=False)
+    figure.update_yaxes(title="edit" if by_edit else "group", **named_ticks(rows), autorange="reversed", zeroline=False)
+    how = "Lines are 95% intervals. Related cases are resampled together."
+    return styled(figure, f"Accuracy on {len(result.cases)} cases", how, 220 + (22 + 8 * len(parts)) * len(rows))
 
 
 def _accuracy(figure: go.Figure, result: Diagnosis) -> None:

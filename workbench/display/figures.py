@@ -12,7 +12,8 @@ from workbench.causal.patching import Patching
 from workbench.core.perplexity import Perplexity
 from workbench.core.results import Result
 from workbench.core.scoring import Scores
-from workbench.display.diagnosis import diagnosis_figure
+from workbench.display import meanings
+from workbench.display.diagnosis import diagnosis_figure, edits_figure
 from workbench.display.figure import BLUE, DIVERGING, GREY, ORANGE, StaticFigure, label, named_ticks, styled
 from workbench.display.lineage import independence_figure, kinship_figure
 from workbench.display.memorization import extraction_figure, extractions_figure
@@ -23,8 +24,14 @@ from workbench.lineage.kinship import Kinship
 from workbench.lineage.report import Independence
 from workbench.memorization.comparison import Extractions
 from workbench.memorization.report import Extraction
+from workbench.neurons.atlas import Atlas, Profile
+from workbench.neurons.clustering import Clusters
+from workbench.neurons.concepts import Concept
+from workbench.neurons.descriptions import Descriptions
+from workbench.neurons.edits import EditComparison
 from workbench.neurons.repair import Repair
 from workbench.neurons.report import Diagnosis
+from workbench.neurons.separation import Separation
 from workbench.pruning.comparison import Comparison
 from workbench.pruning.distillation import Distillation
 from workbench.pruning.sparsity import Sparsity
@@ -33,12 +40,19 @@ from workbench.pruning.structured import Pruning
 _BARS = 20
 
 
-def plot(result: Result, *, static: bool = False) -> go.Figure:
-    """A plotly figure of any result. With `static`, a notebook shows it as an image, which GitHub can display."""
-    if type(result) not in _FIGURES:
+def plot(result: Result | go.Figure, *, static: bool = False) -> go.Figure:
+    """A plotly figure of any result, or a copy of your own figure in the same style.
+
+    With `static`, a notebook shows it as an image, which GitHub can display.
+    """
+    if isinstance(result, go.Figure):
+        layout = result.layout
+        figure = styled(go.Figure(result), layout.title.text, layout.title.subtitle.text, layout.height or 440)
+    elif type(result) in _FIGURES:
+        figure = _FIGURES[type(result)](result)
+    else:
         kinds = ", ".join(kind.__name__ for kind in _FIGURES)
         raise WorkbenchError(f"Cannot plot a {type(result).__name__}. wb.plot draws: {kinds}.")
-    figure = _FIGURES[type(result)](result)
     return StaticFigure(figure) if static else figure
 
 
@@ -137,6 +151,13 @@ _FIGURES: dict[type, Callable[[Any], go.Figure]] = {
     Perplexity: _perplexity,
     Repair: _repair,
     Diagnosis: diagnosis_figure,
+    EditComparison: edits_figure,
+    Atlas: meanings.atlas_figure,
+    Profile: meanings.profile_figure,
+    Descriptions: meanings.descriptions_figure,
+    Concept: meanings.concept_figure,
+    Clusters: meanings.clusters_figure,
+    Separation: meanings.separation_figure,
     Pruning: pruning_figure,
     Sparsity: sparsity_figure,
     Distillation: distillation_figure,

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from itertools import combinations
 
-from workbench.errors import WorkbenchError, check_count, check_seed, nearest
+from workbench.errors import WorkbenchError, check_choices, check_count, check_seed, nearest
 from workbench.inputs import cases as case_types
 from workbench.inputs.cases import Case, Prompt
 
@@ -19,14 +19,20 @@ PHRASINGS = {
 
 
 def decimal_cases(
-    n: int = 600, *, phrasings: str | Sequence[str | tuple[str, str]] = "bigger", chat: bool = True, seed: int = 0
+    n: int = 600,
+    *,
+    phrasings: str | Sequence[str | tuple[str, str]] = "bigger",
+    kinds: str | Sequence[str] = ("trap", "agree", "same"),
+    chat: bool = True,
+    seed: int = 0,
 ) -> list[Case]:
     """`n` comparisons of two decimals with the same whole part, each pair in both orders.
 
-    Pairs are of three kinds in turn. *trap*: the longer decimal is smaller (9.8, 9.11). *agree*: the longer one is
-    bigger (9.3, 9.45). *same*: equal lengths. A group is a kind and an order, the counterfactual is the other order,
-    and pairs with the same fractional parts are related. A phrasing is a name from `PHRASINGS`, or your own
-    (question with {a} and {b}, start of the answer). `chat=False` gives plain text, for models with no template.
+    Pairs are of the `kinds` in turn. *trap*: the longer decimal is smaller (9.8, 9.36). *agree*: the longer one is
+    bigger (9.3, 9.45). *same*: equal lengths. *teen*: a trap whose longer decimal ends in .11 to .19. A group is a kind
+    and an order, the counterfactual is the other order, and pairs with the same fractional parts are related. A
+    phrasing is a name from `PHRASINGS`, or your own (question with {a} and {b}, start of the answer). `chat=False`
+    gives plain text, for models with no template.
     """
     check_count("n", n, 2)
     if n % 2:
@@ -36,6 +42,7 @@ def decimal_cases(
         raise WorkbenchError(f"Give at least one phrasing: {', '.join(PHRASINGS)}.")
     rng = random.Random(check_seed(seed))
     pools = _fraction_pairs()
+    pools = {kind: pools[kind] for kind in check_choices("kinds", kinds, pools)}
     for pool in pools.values():
         rng.shuffle(pool)
     cases = []
@@ -60,7 +67,7 @@ def _fraction_pairs() -> dict[str, list[tuple[str, str]]]:
         if not big.startswith(small):
             kind = "same" if len(small) == len(big) else "trap" if len(small) > len(big) else "agree"
             pools[kind].append((small, big))
-    return pools
+    return pools | {"teen": [(small, big) for small, big in pools["trap"] if small.startswith("1")]}
 
 
 def _phrasing(form: str | tuple[str, str]) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from workbench.inputs.files import data_path, json_records, read_file
 
 Text = str | os.PathLike[str] | Iterable[Any]
 
+_STARTER = 96  # the leading passages of the corpus, six on each topic: enough for a perplexity or a mean
 _RECORDS = (".jsonl", ".json", ".ndjson")
 _IN_FOLDERS = (".txt", ".md", ".jsonl")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,7 +27,8 @@ def read_text(source: Text | None = None) -> list[str]:
     With no source, the starter corpus. A string that names a file or folder is read from there; to use such a string
     as the text itself, put it in a list.
     """
-    passages = [text for text in _passages(data_path("corpus.jsonl") if source is None else source) if text.strip()]
+    found = islice(_passages(data_path("corpus.jsonl")), _STARTER) if source is None else _passages(source)
+    passages = [text for text in found if text.strip()]
     if not passages:
         raise WorkbenchError(
             f"The text is empty. Give a string, a file, or a folder of {', '.join(_IN_FOLDERS)} files."
@@ -33,6 +36,25 @@ def read_text(source: Text | None = None) -> list[str]:
     if any(_SURROGATE.search(passage) for passage in passages):
         raise WorkbenchError("The text holds half of a surrogate pair, which is no character. Decode it as UTF-8.")
     return passages
+
+
+def topics(*, held_out: bool = False) -> dict[str, list[str]]:
+    """The model-written passages that come with the package, by topic.
+
+    Two thirds of them make the default atlas. `held_out=True` gives the other third, for testing what was found.
+    """
+    found: dict[str, list[str]] = {}
+    for _, record in json_records(data_path("corpus.jsonl")):
+        found.setdefault(record["topic"], []).append(record["text"])
+    return {
+        topic: [text for number, text in enumerate(passages) if (number % 3 == 2) == bool(held_out)]
+        for topic, passages in found.items()
+    }
+
+
+def topic_text(*, held_out: bool = False) -> list[str]:
+    """Topics alternate, so that a leading part holds them all."""
+    return [text for row in zip(*topics(held_out=held_out).values(), strict=True) for text in row]
 
 
 def _passages(source: Any) -> Iterator[str]:

@@ -68,12 +68,16 @@ class Search:
     max_perplexity_rise: float
     seed: int
     tell: Callable[[str], None]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)  # given those of an unfinished search, it carries on from them
 
     def run(self) -> tuple[list[Neuron], str]:
         """The neurons to zero, and why the search ended. Ctrl-C ends it with the steps accepted so far."""
         self._start = self._margins = self.validation.measure("Validating")
-        self._note(Step([], logistic_loss(self._start), float((self._start > 0).mean()), None, "start"))
+        if not self.steps:
+            self._note(Step([], logistic_loss(self._start), float((self._start > 0).mean()), None, "start"))
+        elif self.chosen:
+            with ablate(self.cases.model, self.chosen):
+                self._margins = self.validation.measure("Validating")
         try:
             reason = self._loop()
         except KeyboardInterrupt:
@@ -95,15 +99,17 @@ class Search:
         return MIN_GAIN * logistic_loss(self._start)
 
     def _loop(self) -> str:
-        if (self._start > 0).all():
+        if (self._margins > 0).all():
             return "no validation case is wrong"
         model, rng = self.cases.model, random.Random(self.seed)
         self._perplexity = float(perplexity_of(model, self.guard))
         # Each neuron's share of the allowed harm. One that is used or has failed costs infinitely much.
         cost = predicted_harm(model, self.guard) / math.log1p(self.max_perplexity_rise)
-        failures = 0
+        failures, scores = self._replay(cost, rng), None
         while len(self.chosen) < self.max_neurons:
-            if not failures:  # after a failure the model has not changed, so neither have the scores
+            if failures == PATIENCE:
+                return f"{PATIENCE} proposals in a row failed when measured"
+            if scores is None or not failures:  # after a failure the model has not changed, so neither have the scores
                 with ablate(model, self.chosen):
                     margins, scores = per_case_scores(self._sample(rng), self.method)
             count = min(STEP, self.max_neurons - len(self.chosen))
@@ -114,11 +120,22 @@ class Search:
                 picks = picks[: len(picks) // 2]
             cost[picks] = torch.inf
             failures = 0 if accepted else failures + 1
-            if failures == PATIENCE:
-                return f"{PATIENCE} proposals in a row failed when measured"
             if (self._margins > 0).all():
                 return "no validation case is wrong"
         return f"it reached max_neurons={self.max_neurons}"
+
+    def _replay(self, cost: Tensor, rng: random.Random) -> int:
+        """Bring the costs and the draws to where the earlier steps left them. Returns the failures in a row."""
+        while len(self.steps[-1].neurons) > 1 and self.steps[-1].outcome != "accepted":
+            self.steps.pop()  # a proposal that was still being cut down is made again
+        failures = 0
+        for step in self.steps[1:]:
+            if step.outcome == "accepted" or len(step.neurons) == 1:
+                cost[[neuron.layer * self.cases.model.d_mlp + neuron.index for neuron in step.neurons]] = torch.inf
+                failures = 0 if step.outcome == "accepted" else failures + 1
+            if step.outcome == "accepted":
+                self._sample(rng)
+        return failures
 
     def _sample(self, rng: random.Random) -> Task:
         sequences = self.cases.sequences

@@ -1,0 +1,182 @@
+"""What docs/atlas.md reports: the cost of an atlas, and whether labels, concepts and clusters hold on other text.
+
+    python benchmarks/atlas.py speed memory explorer concepts amplify labels clusters
+
+Each part's result is kept under --out, so a second run carries on. Run the timed parts with nothing else on the machine.
+"""
+
+import argparse
+import json
+import random
+import resource
+import subprocess
+import sys
+import time
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.stats import binomtest
+from shared import remembered
+
+import workbench as wb
+from workbench.core import runner
+from workbench.inputs.text import topic_text
+from workbench.neurons.descriptions import GOOD_SCORE, LabelTest
+from workbench.neurons.embedding import MINILM, embedder_of
+from workbench.neurons.meanings import Meanings, Pole
+
+PHRASES = json.loads(wb.data_path("topics.json").read_text())
+OPENINGS = ["Here is something I read:", "Yesterday we talked about", "The next page says:", "I keep thinking about"]
+
+
+def seconds(work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def speed(model: wb.Model) -> dict:
+    """Against stock transformers on sorted, padded batches, and against our own pass with no output head."""
+    text = topic_text()[:128]
+    windows = sorted(model.encoder.windows(text, 128), key=lambda window: len(window.ids))
+
+    @torch.no_grad()
+    def stock(size: int) -> None:
+        for start in range(0, len(windows), size):
+            rows = [torch.tensor(window.ids) for window in windows[start : start + size]]
+            ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+            model.hf(ids.to(model.device), use_cache=False)
+
+    def bare() -> None:
+        for batch in runner.batches(model, windows):
+            runner.forward(model, batch)
+
+    size = min((4, 8, 16), key=lambda size: seconds(partial(stock, size)))
+    jobs = {"atlas": lambda: wb.atlas(model, text, cache=False), "stock": partial(stock, size), "bare": bare}
+    rounds = [{name: seconds(job) for name, job in jobs.items()} for _ in range(3)]
+    ratios = {
+        f"atlas / {name}": np.median([each["atlas"] / each[name] for each in rounds]) for name in ("stock", "bare")
+    }
+    return {"tokens": sum(len(window.ids) for window in windows), "batch": size, "rounds": rounds, **ratios}
+
+
+def memory(model: wb.Model) -> dict:
+    """Peak megabytes of a fresh process, by the number of passages."""
+    script = (
+        "import sys, workbench as wb; from workbench.inputs.text import topic_text as t; "
+        "wb.atlas(wb.load(sys.argv[1]), (t() * 3)[: int(sys.argv[2])], cache=False)"
+    )
+    peaks = {}
+    for count in (64, 640):  # the figure is the largest of any child so far, so the smaller goes first
+        subprocess.run([sys.executable, "-c", script, model.name, str(count)], check=True)
+        peaks[count] = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+    return peaks
+
+
+def explorer(model: wb.Model) -> dict:
+    """From a click on Ablate until before and after are shown, and until the map and ranking are too."""
+    app, shown, rounds = wb.explore(model, atlas=wb.atlas(model)), [], []
+    app._outcome.observe(lambda _: shown.append(time.perf_counter()), "value")
+    for row in app._rows[:7]:
+        row.click()
+        start = time.perf_counter()
+        app._on_neuron[0].click()
+        rounds.append((shown[-1] - start, time.perf_counter() - start))
+    return dict(zip(("outcome", "all"), np.median(rounds, axis=0), strict=True))
+
+
+def found(model: wb.Model, by: str) -> dict[str, wb.Concept]:
+    atlas, topics = wb.atlas(model), wb.topics()
+    examples = topics if by == "examples" else dict.fromkeys(topics)
+    return {name: wb.find_concept(model, PHRASES[name], examples=examples[name], atlas=atlas) for name in topics}
+
+
+def concepts(model: wb.Model) -> dict:
+    """AUC on the held-out passages. The control is the same neurons on the other topics."""
+    results = {}
+    for by in ("phrase", "examples"):
+        auc = wb.separation(model, found(model, by)).auc
+        results[by] = dict(zip(PHRASES, auc.diagonal().round(3), strict=True))
+        results[f"{by}, other topics"] = auc[~np.eye(len(auc), dtype=bool)].mean()
+    return results
+
+
+def sampled(model: wb.Model, block, seed: int) -> list[str]:
+    """Three samples of 24 tokens after each opening, without the opening."""
+    inputs = model.tokenizer(OPENINGS * 3, return_tensors="pt", padding=True, padding_side="left").to(model.device)
+    torch.manual_seed(seed)
+    with block:
+        ids = model.hf.generate(
+            **inputs, do_sample=True, top_k=40, temperature=1.0, max_new_tokens=24, min_new_tokens=24
+        )
+    return model.tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def amplify(model: wb.Model) -> dict:
+    """A sample is on the topic whose held-out passages are nearest to it, by the embedder. No neuron takes part in that."""
+    embed = embedder_of(MINILM)
+    centres = torch.stack([embed(passages).mean(0) for passages in wb.topics(held_out=True).values()])
+    centres = torch.nn.functional.normalize(centres - centres.mean(0), dim=1)
+    results: dict = {"plain": {}, "amplified": {}, "perplexity": {}, "samples": {}}
+    for topic, (name, concept) in enumerate(found(model, "phrase").items()):
+        for kind, block in (("plain", nullcontext()), ("amplified", concept.amplified(model))):
+            texts = sampled(model, block, seed=topic)
+            results[kind][name] = int(((embed(texts) @ centres.T).argmax(1) == topic).sum())
+            results["perplexity"].setdefault(kind, []).append(float(wb.perplexity(model, texts)))
+        results["samples"][name] = texts[0]
+    results["perplexity"] = {kind: np.median(values) for kind, values in results["perplexity"].items()}
+    for kind in ("plain", "amplified"):
+        test = binomtest(sum(results[kind].values()), 3 * len(OPENINGS) * len(PHRASES))
+        results[f"{kind} share"] = test.statistic, *test.proportion_ci()
+    return results
+
+
+def labels(model: wb.Model) -> dict:
+    """The share of labels that hold. The control gives each neuron the label of another."""
+    rng, atlas, results = random.Random(0), wb.atlas(model), {}
+    drawn = [Pole(atlas.neuron(row), rng.choice((1, -1))) for row in rng.sample(range(len(atlas)), 320)]
+    topical = [pole for concept in found(model, "phrase").values() for pole in concept.poles[:20]]
+    windows = list(model.encoder.windows(topic_text(held_out=True), 128))
+    for name, poles in (("random", drawn), ("topical", topical)):
+        poles = [pole for pole in poles if atlas[pole.neuron].side(pole.sign).exemplars]
+        test = LabelTest(model, Meanings(atlas, embedder_of(MINILM)), windows, poles)
+        guesses = [test.simulator.best_label(pole, atlas[pole.neuron].side(pole.sign).exemplars) for pole in poles]
+        for kind, given in (("own", guesses), ("shuffled", rng.sample(guesses, len(guesses)))):
+            scores = [test.score(place, guess) or 0 for place, guess in enumerate(given)]
+            results[f"{name}, {kind}"] = sum(score >= GOOD_SCORE for score in scores), len(scores)
+    return results
+
+
+def clusters(model: wb.Model) -> dict:
+    """Ten neurons of each of six topics, found by example and so without the embedder, are mixed and sorted again."""
+    rng, concepts, rounds = random.Random(0), found(model, "examples"), []
+    for _ in range(10):
+        truth = {neuron: topic for topic in rng.sample(list(concepts), 6) for neuron in concepts[topic].neurons[:10]}
+        groups = wb.cluster(model, list(truth), groups=6)
+        shuffled = dict(zip(truth, rng.sample(list(truth.values()), len(truth)), strict=True))
+        members = [[[topics[n] for n in group.neurons] for group in groups] for topics in (truth, shuffled)]
+        rounds.append([sum(max(map(own.count, own)) for own in each) / len(truth) for each in members])
+    return dict(zip(("purity", "shuffled"), np.mean(rounds, axis=0), strict=True))
+
+
+PARTS = {part.__name__: part for part in (speed, memory, explorer, concepts, amplify, labels, clusters)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--out", type=Path, default=Path("out/atlas"))
+    args = parser.parse_args()
+    model = wb.load(args.model)
+    model.tokenizer.pad_token = model.tokenizer.pad_token or model.tokenizer.eos_token
+    for name in args.parts:
+        result = remembered(args.out / Path(args.model).name / f"{name}.json", partial(PARTS[name], model))
+        print(name, json.dumps(result, ensure_ascii=False), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""The explorer, driven through its widgets. test_browser.py does the same in JupyterLab."""
+
+import html
+
+import ipywidgets
+import planted
+import pytest
+import tiny
+from planted import CULPRIT
+
+import workbench as wb
+
+CASE = wb.Case("<script>3 old things+", "a", "the")
+
+
+def parts(widget):
+    return [widget, *(part for child in getattr(widget, "children", ()) for part in parts(child))]
+
+
+def named(app, start):
+    return next(part for part in parts(app) if getattr(part, "description", "").startswith(start))
+
+
+def page(app):
+    return "".join(part.value for part in parts(app) if isinstance(part, ipywidgets.HTML))
+
+
+@pytest.fixture
+def faulty():
+    model = planted.faulty()
+    yield model
+    assert not tiny.leftovers(model)
+
+
+@pytest.fixture
+def app(faulty, embedder):
+    return wb.explore(faulty, CASE, atlas=wb.atlas(faulty, planted.passages("<b>+")), embedder=embedder)
+
+
+def margin(model, scale, case=CASE):
+    return f"<b>{wb.score(tiny.scaled_weights(model, [CULPRIT], scale), case).margins[0]:+.2f}</b>"
+
+
+def test_every_family_opens_and_edits(model):
+    app = wb.explore(model, tiny.CASES[0], atlas=wb.atlas(model, tiny.TEXT[0]))
+    row = next(part for part in parts(app) if ".N" in getattr(part, "description", ""))
+    row.click()
+    named(app, "Ablate").click()
+    expected = tiny.margins(tiny.scaled_weights(model, app.repair.neurons, 0), tiny.CASES[:1])[0]
+    assert row.description and f"<b>{expected:+.2f}</b>" in page(app) and "Ready." in page(app)
+
+
+def test_ablate_scale_and_undo(app, faulty):
+    assert named(app, "Ablate").disabled and named(app, "Undo").disabled
+    assert named(app, "L1.N7 ") is next(part for part in parts(app) if ".N" in getattr(part, "description", ""))
+    named(app, "L1.N7 ").click()
+    named(app, "Ablate").click()
+    assert margin(faulty, 1) in page(app) and margin(faulty, 0) in page(app)
+    named(app, "Factor").value = 0.25
+    named(app, "Scale").click()
+    assert margin(faulty, 0.25) in page(app) and app.repair.scales == [0.25]
+    named(app, "Undo").click()
+    assert margin(faulty, 0) in page(app) and app.repair.scales == [0]
+    named(app, "Undo").click()
+    assert margin(faulty, 0) not in page(app) and not app.repair.neurons and named(app, "Undo").disabled
+
+
+def test_edits_stay_for_a_new_prompt_and_the_code_reproduces_them(app, faulty, capsys):
+    named(app, "L1.N7 ").click()
+    named(app, "Ablate").click()
+    named(app, "Prompt").value, named(app, "Use the chat").value, named(app, "Reply").value = "It's \"\\\n", True, "1+"
+    named(app, "Run").click()
+    assert app.case == wb.Case(wb.chat("It's \"\\\n", prefill="1+"), "a", "the")
+    assert margin(faulty, 0, app.case) in page(app) and html.escape(app.code) in page(app)
+    exec(app.code, {"model": faulty})
+    assert f"mean margin {margin(faulty, 0, app.case)[3:-4]}" in capsys.readouterr().out
+
+
+def test_labels_and_markup(app):
+    named(app, "L1.N7 ").click()
+    named(app, "Label").click()
+    assert "Label: " in page(app) and "&lt;script&gt;" in page(app) and "<script" not in page(app)
+
+
+def test_errors_show_in_the_widget_and_change_nothing(app, monkeypatch):
+    named(app, "Wrong").value = "a"
+    named(app, "Run").click()
+    assert 'role="alert">The correct and wrong answers are identical' in page(app) and app.case == CASE
+    named(app, "L1.N7 ").click()
+    assert "alert" not in page(app)
+    named(app, "Factor").value = 1e39
+    named(app, "Scale").click()
+    assert "alert" in page(app) and not app.repair.neurons
+    monkeypatch.setattr("workbench.display.exploration.generate", lambda *args, **options: 1 / 0)
+    named(app, "Ablate").click()
+    assert "ZeroDivisionError" in page(app) and named(app, "Undo").disabled

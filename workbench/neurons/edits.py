@@ -1,0 +1,86 @@
+"""Several edits to one model, measured on the same cases and text."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.core.metrics import Task
+from workbench.core.model import Model
+from workbench.core.perplexity import first_tokens, perplexity_of
+from workbench.core.results import Result, table
+from workbench.errors import WorkbenchError, check_count, check_seed
+from workbench.inputs.cases import Case
+from workbench.inputs.reading import Cases
+from workbench.inputs.text import Text, read_text
+from workbench.neurons.evidence import Accuracy, accuracies
+
+UNEDITED = "unedited"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EditComparison(Result):
+    """Each field is by the edit's name, with "unedited" first."""
+
+    cases: list[Case]
+    margins: dict[str, np.ndarray]
+    accuracies: dict[str, list[Accuracy]]  # all cases, then each group; `before` is the unedited model's
+    perplexities: dict[str, float]  # empty without text
+
+    def to_frame(self) -> pd.DataFrame:
+        """Accuracy and its change for each edit and group, with the ends of their 95% intervals."""
+        rows = []
+        for name, entries in self.accuracies.items():
+            for entry in entries:
+                row: dict[str, Any] = {"edit": name, "group": entry.group, "cases": entry.cases}
+                for column, estimate in (("accuracy", entry.after), ("change", entry.change)):
+                    row |= dict(zip((column, f"{column}_low", f"{column}_high"), estimate, strict=True))
+                rows.append(row)
+        return pd.DataFrame(rows)
+
+    def __repr__(self) -> str:
+        rows = []
+        for name, (overall, *_) in self.accuracies.items():
+            row = {"edit": name, "accuracy": str(overall.after), "change": str(overall.change)}
+            row["margin"] = f"{self.margins[name].mean():+.2f}"
+            if self.perplexities:
+                row["perplexity"] = f"{self.perplexities[name] / self.perplexities[UNEDITED] - 1:+.1%}"
+            rows.append(row)
+        return f"On {len(self.cases)} cases, with 95% intervals:\n{table(pd.DataFrame(rows))}"
+
+
+def compare_edits(
+    model: Model,
+    cases: Cases,
+    edits: Mapping[str, AbstractContextManager[Any]] | None = None,
+    *,
+    text: Text | None = None,
+    text_tokens: int = 2048,
+    seed: int = 0,
+) -> EditComparison:
+    """Accuracy by group, with intervals, without an edit and inside each of some `with` blocks.
+
+        wb.compare_edits(model, cases, {"repair": repair.applied(model), "dates": dates.suppressed(model)})
+
+    With `text`, it also measures perplexity on up to `text_tokens` of it. `seed` is for the bootstrap.
+    """
+    task, edits, seed = Task(model, cases), {} if edits is None else edits, check_seed(seed)
+    check_count("text_tokens", text_tokens, 2)
+    if not isinstance(edits, Mapping) or not all(isinstance(each, AbstractContextManager) for each in edits.values()):
+        raise WorkbenchError(
+            "edits must be a dict of names and `with` blocks, such as {'mine': wb.ablate(model, ...)}."
+        )
+    if UNEDITED in edits:
+        raise WorkbenchError(f"The name {UNEDITED!r} is taken by the model as it is. Choose another.")
+    windows = [] if text is None else first_tokens(model.encoder.windows(read_text(text), 512), text_tokens)
+    margins, perplexities = {}, {}
+    for name, block in {UNEDITED: nullcontext(), **{str(name): block for name, block in edits.items()}}.items():
+        with block:
+            margins[name] = task.measure(f"Scoring, {name}")
+            if windows:
+                perplexities[name] = float(perplexity_of(model, windows))
+    found = {name: accuracies(task.cases, margins[UNEDITED], after, seed) for name, after in margins.items()}
+    return EditComparison(task.cases, margins, found, perplexities)

@@ -1,0 +1,98 @@
+"""Labels as predictions. A label's text alone says where its neuron should fire, so any describer's can be scored.
+
+    "May", "June"                    on these tokens, whatever their case and spacing
+    after "of"                       on the token that follows one
+    "1", "2" near books of the Bible on these tokens, where the last few are close to the phrase
+    months of the year               on and after tokens close to the phrase
+
+A label of another form that has quoted tokens predicts both them and its meaning.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from workbench.neurons.atlas import Exemplar
+from workbench.neurons.meanings import Meanings, Pole
+from workbench.neurons.tally import BEFORE
+
+_QUOTED = r'"(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u[0-9a-fA-F]{4})*"'
+_FORM = re.compile(rf"(?P<after>after )?{_QUOTED}(?:, {_QUOTED})*(?: near (?P<phrase>.+))?")
+
+
+def _plain(token: str) -> str:
+    return token.strip().lower() or token
+
+
+class _Contexts:
+    """Places in text, each as its token and those before it."""
+
+    def __init__(self, meanings: Meanings, places: Iterable[Sequence[str]]) -> None:
+        numbers = {"": 0}
+        rows = [([""] * BEFORE + list(tokens))[-BEFORE - 1 :] for tokens in places]
+        self._rows = torch.tensor([[numbers.setdefault(token, len(numbers)) for token in row] for row in rows])
+        self._tokens, self._vectors = list(numbers), meanings.of_texts(list(numbers))
+        self._vectors[0] = 0
+
+    def holds(self, tokens: set[str], back: int) -> Tensor:
+        return torch.tensor([_plain(token) in tokens for token in self._tokens])[self._rows[:, -1 - back]].float()
+
+    def closeness(self, vector: Tensor, own: float) -> Tensor:
+        near = (self._vectors @ vector)[self._rows]
+        return own * near[:, -1] + near.mean(1)
+
+
+class Simulator:
+    """It knows the tokens of the test text, but no activation on them."""
+
+    def __init__(self, meanings: Meanings, windows: Sequence[Sequence[str]]) -> None:
+        self._meanings = meanings
+        places = (tokens[max(at - BEFORE, 0) : at + 1] for tokens in windows for at in range(1, len(tokens)))
+        self._text = _Contexts(meanings, places)
+
+    def predict(self, label: str, where: _Contexts | None = None) -> Tensor:
+        """A number for each token of the test text but the first of each window."""
+        where = where or self._text
+        tokens = {_plain(json.loads(token)) for token in re.findall(_QUOTED, label)} - {""}
+        if form := _FORM.fullmatch(label):
+            hits = where.holds(tokens, back=bool(form["after"]))
+            return hits * self._unusual(form["phrase"], where, own=0) if form["phrase"] else hits
+        return self._unusual(label, where, own=0.5).square().maximum(9 * where.holds(tokens, back=0))
+
+    def _unusual(self, phrase: str, where: _Contexts, own: float) -> Tensor:
+        """How far closeness to the phrase is past the usual, in standard deviations beyond the first."""
+        vector = self._meanings.of_texts([phrase])[0]
+        usual = self._text.closeness(vector, own)
+        return ((where.closeness(vector, own) - usual.mean()) / usual.std(correction=0).clamp(min=1e-6) - 1).clamp(
+            min=0
+        )
+
+    def best_label(self, pole: Pole, exemplars: Sequence[Exemplar]) -> str:
+        """Of a few candidates, the one that most sets the exemplars' peaks apart from text in general."""
+        phrases = self._meanings.nearest_phrases(self._meanings.of_poles([pole])[0], 5)
+        candidates = list(phrases)
+        for back, lead in enumerate(("", "after ")):
+            repeated = [token for token, count in common_tokens(exemplars, back) if count > 1]
+            for size in range(1, min(len(repeated), 4) + 1):
+                quoted = lead + ", ".join(json.dumps(token, ensure_ascii=False) for token in repeated[:size])
+                candidates += [quoted, *(f"{quoted} near {phrase}" for phrase in phrases)]
+        peaks = _Contexts(self._meanings, (each.tokens[: each.peak + 1] for each in exemplars))
+
+        def contrast(label: str) -> float:
+            usual, found = self.predict(label), self.predict(label, peaks)
+            spread = torch.cat([usual, found]).std(correction=0).clamp(min=1e-6)
+            # A root, so that a label that fits most exemplars beats one that fits one of them very well.
+            return float((found.sqrt().mean().square() - usual.mean()) / spread)
+
+        return max(candidates, key=contrast)
+
+
+def common_tokens(exemplars: Sequence[Exemplar], back: int = 0) -> list[tuple[str, int]]:
+    """The tokens at the peaks, or just before them, the most frequent first."""
+    tokens = [each.tokens[each.peak - back] for each in exemplars]
+    spelling = {_plain(token): token.strip() or token for token in reversed(tokens)}
+    return [(spelling[token], count) for token, count in Counter(map(_plain, tokens)).most_common()]
