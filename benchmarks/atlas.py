@@ -2,7 +2,7 @@
 
     python benchmarks/atlas.py speed memory explorer concepts amplify labels clusters
 
-Each part's result is kept under --out, so a second run carries on. Run the timed parts with nothing else on the machine.
+Each part's result is kept under --out, so a second run carries on. Run the timed parts on an idle machine.
 """
 
 import argparse
@@ -77,15 +77,12 @@ def memory(model: wb.Model) -> dict:
 
 
 def explorer(model: wb.Model) -> dict:
-    """From a click on Ablate until before and after are shown, and until the map and ranking are too."""
-    app, shown, rounds = wb.explore(model, atlas=wb.atlas(model)), [], []
-    app._outcome.observe(lambda _: shown.append(time.perf_counter()), "value")
+    """From a click on Ablate until before and after, the map and the ranking are shown."""
+    app, rounds = wb.explore(model, atlas=wb.atlas(model)), []
     for row in app._rows[:7]:
         row.click()
-        start = time.perf_counter()
-        app._on_neuron[0].click()
-        rounds.append((shown[-1] - start, time.perf_counter() - start))
-    return dict(zip(("outcome", "all"), np.median(rounds, axis=0), strict=True))
+        rounds.append(seconds(app._on_neuron[0].click))
+    return {"seconds": np.median(rounds)}
 
 
 def found(model: wb.Model, by: str) -> dict[str, wb.Concept]:
@@ -116,7 +113,7 @@ def sampled(model: wb.Model, block, seed: int) -> list[str]:
 
 
 def amplify(model: wb.Model) -> dict:
-    """A sample is on the topic whose held-out passages are nearest to it, by the embedder. No neuron takes part in that."""
+    """A sample's topic is the one whose held-out passages are nearest to it, by the embedder alone."""
     embed = embedder_of(MINILM)
     centres = torch.stack([embed(passages).mean(0) for passages in wb.topics(held_out=True).values()])
     centres = torch.nn.functional.normalize(centres - centres.mean(0), dim=1)
@@ -138,7 +135,7 @@ def labels(model: wb.Model) -> dict:
     """The share of labels that hold. The control gives each neuron the label of another."""
     rng, atlas, results = random.Random(0), wb.atlas(model), {}
     drawn = [Pole(atlas.neuron(row), rng.choice((1, -1))) for row in rng.sample(range(len(atlas)), 320)]
-    topical = [pole for concept in found(model, "phrase").values() for pole in concept.poles[:20]]
+    topical = [pole for concept in found(model, "phrase").values() for pole in concept.poles(model)[:20]]
     windows = list(model.encoder.windows(topic_text(held_out=True), 128))
     for name, poles in (("random", drawn), ("topical", topical)):
         poles = [pole for pole in poles if atlas[pole.neuron].side(pole.sign).exemplars]

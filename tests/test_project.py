@@ -66,7 +66,7 @@ def test_a_notebook_runs_at_its_small_setting(path, tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", ["hooks", "attribution", "diagnosis"])
+@pytest.mark.parametrize("page", ["hooks", "attribution", "diagnosis", "atlas"])
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")

@@ -52,6 +52,18 @@ def test_compatibility_mode_is_refused_and_leaves_our_weights_alone():
         close(tiny.logits(model, IDS), expected)
 
 
+def test_the_round_trip_adds_no_bos():
+    model = wb.load(tiny.stock(), tiny.tokenizer("$A"))
+    assert torch.equal(wb.load(model.to_transformer_lens()).tokenize("the keys"), model.tokenize("the keys"))
+
+
+def test_an_edit_to_the_bridges_own_copy_is_not_dropped_silently():
+    bridge = tiny.build("gpt_neox").to_transformer_lens()
+    bridge.blocks[0].attn.q.weight.data.zero_()
+    with pytest.raises(wb.WorkbenchError, match="were edited"):
+        wb.load(bridge)
+
+
 def test_hooks_are_not_carried_into_a_bridge(llama):
     with wb.ablate(llama, wb.Neuron(0, 0)), pytest.raises(wb.WorkbenchError, match="has hooks"):
         wb.score(llama, CASES)

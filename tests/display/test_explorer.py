@@ -62,6 +62,8 @@ def test_ablate_scale_and_undo(app, faulty):
     named(app, "Undo").click()
     assert margin(faulty, 0) in page(app) and app.repair.scales == [0]
     named(app, "Undo").click()
+    named(app, "Undo").click()
+    assert "alert" not in page(app)
     assert margin(faulty, 0) not in page(app) and not app.repair.neurons and named(app, "Undo").disabled
 
 
@@ -91,6 +93,6 @@ def test_errors_show_in_the_widget_and_change_nothing(app, monkeypatch):
     named(app, "Factor").value = 1e39
     named(app, "Scale").click()
     assert "alert" in page(app) and not app.repair.neurons
-    monkeypatch.setattr("workbench.display.exploration.generate", lambda *args, **options: 1 / 0)
+    monkeypatch.setattr("workbench.display.exploration.attribute", lambda *args, **options: 1 / 0)
     named(app, "Ablate").click()
     assert "ZeroDivisionError" in page(app) and named(app, "Undo").disabled

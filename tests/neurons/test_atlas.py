@@ -12,6 +12,7 @@ import torch
 from tiny import TEXT, close
 
 import workbench as wb
+from workbench.inputs.text import read_text
 from workbench.neurons import indexing, tally
 
 PASSAGES = [text[:150] for text in TEXT[:14]]
@@ -140,6 +141,10 @@ def test_it_refuses_other_weights_but_not_another_dtype(llama):
     atlas = wb.atlas(llama, PASSAGES)
     with pytest.raises(wb.WorkbenchError, match="has other weights"):
         wb.find_concept(tiny.scaled_weights(llama, [wb.Neuron(2, 0)], 0), examples="1+1", atlas=atlas)
+    other = tiny.tokenizer()
+    other.backend_tokenizer.decoder = None
+    with pytest.raises(wb.WorkbenchError, match="another tokenizer"):
+        wb.find_concept(wb.load(llama.hf, other), examples="1+1", atlas=atlas)
     rounded = wb.load(tiny.stock().bfloat16(), llama.tokenizer)
     assert wb.find_concept(rounded, examples="1+1", atlas=atlas).neurons
 
@@ -194,4 +199,5 @@ def test_an_edited_model_does_not_get_into_the_cache(llama):
 def test_the_corpus_has_two_parts_that_share_nothing():
     search, held_out = wb.topics(), wb.topics(held_out=True)
     assert {len(each) for each in search.values()} == {16} and {len(held_out[topic]) for topic in search} == {8}
+    assert read_text(held_out)[:16] == [each[0] for each in held_out.values()]
     assert len({text for part in (search, held_out) for each in part.values() for text in each}) == 16 * 24

@@ -13,7 +13,7 @@ from tiny import close
 import workbench as wb
 from workbench.neurons.descriptions import evidence
 from workbench.neurons.embedding import embedder_of
-from workbench.neurons.labels import Simulator
+from workbench.neurons.labels import Contexts, Simulator
 from workbench.neurons.meanings import Meanings, Pole
 
 SEEN = [*passages("+"), *passages("="), *passages(" ")]
@@ -40,7 +40,15 @@ def test_the_planted_neuron_is_described(faulty, known):
 
 @pytest.mark.parametrize(
     ("label", "holds"),
-    [('"+"', True), ('signs such as "+"', True), ('"="', False), ('after "+"', False), (None, False)],
+    [
+        ('"+"', True),
+        ('signs such as "+"', True),
+        ('"="', False),
+        ('after "+"', False),
+        ('not "+"', False),
+        ('a "\\x" or "', False),
+        (None, False),
+    ],
 )
 def test_any_describers_label_is_put_to_the_test(faulty, known, label, holds):
     found = wb.describe(faulty, CULPRIT, text=TEST, describer=lambda given: given.guess or label, **known)[0]
@@ -64,18 +72,37 @@ def test_text_that_made_a_label_does_not_score_it(faulty, embedder):
     assert found.guess and (found.score, found.label) == (None, "unexplained")
 
 
+def test_a_label_needs_other_text_and_enough_of_it_and_does_not_depend_on_it(faulty, known):
+    with pytest.raises(wb.WorkbenchError, match="made from this text"):
+        wb.describe(faulty, CULPRIT, text=SEEN, **known)
+    neurons = [wb.Neuron(1, index) for index in range(10)]
+    few, many = (wb.describe(faulty, neurons, text=text, **known) for text in (TEST[:2], TEST))
+    assert [each.guess for each in few] == [each.guess for each in many]
+    assert {each.score for each in few} == {None} and many[14].explained
+
+
+def test_a_concept_keeps_its_signs_and_stands_for_its_neurons(faulty, known):
+    concept = wb.find_concept(faulty, "=", count=12, **known)
+    described = wb.describe(faulty, concept, cases=planted.cases(4), text=TEST, **known)
+    assert [each.sign for each in described] == list(np.sign(concept.levels))
+    groups = wb.cluster(faulty, concept, groups=3, **known)
+    assert sorted(level for group in groups for level in group.levels) == sorted(concept.levels)
+    assert wb.separation(faulty, groups, UNSEEN).auc.shape == (3, 2)
+
+
 def test_what_each_form_of_label_predicts(known):
     windows = [["<s>", "x", " May", "y", "q", "q", "q", "may"], ["<s>", *"abcdefghijklmnopqrstuvwxyz".replace("q", "")]]
-    simulator = Simulator(Meanings(known["atlas"], embedder_of(known["embedder"])), windows)
+    meanings = Meanings(known["atlas"], embedder_of(known["embedder"]))
 
     def places(label):
-        return simulator.predict(label).nonzero().flatten().tolist()
+        return Simulator(meanings, windows).predict(label, Contexts.of(meanings, windows)).nonzero().flatten().tolist()
 
     assert places('"May"') == [1, 6]
     assert places('after "may", "\\n"') == [2]
     assert places('"May" near q') == [6]
     assert 5 in places("q") and max(places("q")) < 7
-    assert places('"\\x" "" "') is not None and not places('""')  # quotes that make no token do no harm
+    assert places('The word after "May" or "z".') == [2]
+    assert not places('""')
 
 
 def test_promoted_tokens_are_those_of_the_last_layers_real_effect(model, family):
@@ -129,7 +156,7 @@ def test_suppressing_and_amplifying(faulty, known):
         faulty.hf(faulty.tokenize("no sign"))
     level = np.mean([each.activations[each.peak] for each in known["atlas"][CULPRIT].positive.exemplars])
     close(seen[CULPRIT.site][0, -1, 7], 2 * level, 0.02)
-    with pytest.raises(wb.WorkbenchError, match="made for"):
+    with pytest.raises(wb.WorkbenchError, match="has other weights"):
         concept.suppressed(tiny.build())
 
 

@@ -15,6 +15,8 @@ from workbench.errors import WorkbenchError
 if TYPE_CHECKING:
     from workbench.core.model import Model
 
+_OWN_TOKENIZER = "_workbench_tokenizer"
+
 
 def to_bridge(model: "Model") -> Any:
     from transformer_lens.model_bridge import TransformerBridge
@@ -30,8 +32,14 @@ def to_bridge(model: "Model") -> Any:
     shared = {id(weight): torch.nn.Parameter(weight.detach(), weight.requires_grad) for weight in hf.parameters()}
     twin = copy.deepcopy(hf, shared)
     twin.config.architectures = [type(hf).__name__]
-    with torch.random.fork_rng(devices=[]):
-        return TransformerBridge.boot_transformers(model.name, hf_model=twin, tokenizer=copy.deepcopy(model.tokenizer))
+    tokenizer = copy.deepcopy(model.tokenizer)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            bridge = TransformerBridge.boot_transformers(model.name, hf_model=twin, tokenizer=tokenizer)
+    except ValueError as error:
+        raise WorkbenchError(f"TransformerLens cannot take {model.name}: {error}. Use model.record.") from error
+    vars(bridge)[_OWN_TOKENIZER] = model.tokenizer
+    return bridge
 
 
 def is_bridge(source: object) -> bool:
@@ -41,6 +49,8 @@ def is_bridge(source: object) -> bool:
 
 def bridge_tokenizer(bridge: Any) -> Any:
     """TransformerLens makes a tokenizer add a BOS. The checkpoint's own gives the same ids as `wb.load(name)`."""
+    if _OWN_TOKENIZER in vars(bridge):
+        return vars(bridge)[_OWN_TOKENIZER]
     tokenizer = bridge.tokenizer
     if tokenizer is not None and tokenizer.name_or_path:
         with suppress(OSError, ValueError):
@@ -67,4 +77,18 @@ def from_bridge(bridge: Any) -> Any:
     hf.load_state_dict({name: weights[name] for name in hf.state_dict()}, assign=True)
     hf.tie_weights()
     hf.generation_config = copy.deepcopy(wired.generation_config)
+    _check_copies(wired, hf)
     return hf.to(wired.device).eval()
+
+
+def _check_copies(wired: Any, hf: Any) -> None:
+    """For GPT-NeoX the bridge runs on split copies of the fused attention weights, which an edit may have changed."""
+    if hf.config.model_type == "gpt_neox":
+        for ours, theirs in zip(hf.gpt_neox.layers, wired.gpt_neox.layers, strict=True):
+            for kind, fused in ours.attention.query_key_value.named_parameters():
+                parts = [getattr(getattr(theirs.attention, name), kind) for name in "qkv"]
+                by_head = [part.unflatten(0, (hf.config.num_attention_heads, -1)) for part in parts]
+                if not torch.equal(torch.stack(by_head, 1).flatten(0, 2), fused):
+                    raise WorkbenchError(
+                        "The bridge's q, k or v weights were edited. Edit a model from wb.load instead."
+                    )

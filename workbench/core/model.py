@@ -92,7 +92,7 @@ class Model:
         return save_model(self, folder, dtype)
 
     def to_transformer_lens(self) -> Any:
-        """A `TransformerBridge` on the same weights in memory. This model stays stock, and each has its own hooks."""
+        """A `TransformerBridge` on the same weights: a change in place reaches both, but each has its own hooks."""
         return to_bridge(self)
 
     def record(

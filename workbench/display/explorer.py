@@ -165,15 +165,14 @@ class Explorer(widgets.VBox):
             self._show(state, self._before, [*self._history, self._state.scales])
 
     def _go_back(self) -> None:
-        assert self._before is not None
-        self._show(replace(self._state, scales=self._history[-1]), self._before, self._history[:-1])
+        if self._history and self._before is not None:  # a double click can come after the last edit is undone
+            self._show(replace(self._state, scales=self._history[-1]), self._before, self._history[:-1])
 
     def _show(self, state: Exploration, before: Behaviour, history: list[dict[Neuron, float]]) -> None:
         """The state is taken over only once the model has run in it."""
-        after = state.behaviour() if state.scales else None
+        after, drivers = state.behaviour() if state.scales else None, state.drivers()
         self._state, self._before, self._history = state, before, history
         self._outcome.value, self._code.value = panels.outcome(before, after, state.scales), panels.code(state.code)
-        drivers = state.drivers()
         self._map.value, self._ranked = panels.attribution_map(drivers), list(drivers.ranked)
         for row, (neuron, score) in zip(self._rows, drivers.ranked.items(), strict=False):
             row.description = f"{neuron}  {score:+.2f}"
@@ -188,6 +187,9 @@ class Explorer(widgets.VBox):
         if self._atlas is None:
             self._status.value = panels.note("Making the atlas: one pass over 19,000 tokens, then cached…")
             self._atlas = atlas_of(self._model, None)
+        if neuron not in self._atlas:
+            self._neuron.value = panels.note(f"{neuron} is not in the atlas that you gave, so it has no exemplars.")
+            return
         poles = [Pole(neuron, sign) for sign in SIGNS]
         sides = [self._labels.get(pole) or evidence(self._model, self._atlas, pole) for pole in poles]
         self._neuron.value = panels.neuron(*self._state.activations(neuron), self._atlas[neuron], sides)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,7 @@ def topics(*, held_out: bool = False) -> dict[str, list[str]]:
 
 
 def topic_text(*, held_out: bool = False) -> list[str]:
-    """Topics alternate, so that a leading part holds them all."""
-    return [text for row in zip(*topics(held_out=held_out).values(), strict=True) for text in row]
+    return read_text(topics(held_out=held_out))
 
 
 def _passages(source: Any) -> Iterator[str]:
@@ -75,6 +74,10 @@ def _passages(source: Any) -> Iterator[str]:
             yield read_file(path)
     elif isinstance(source, pd.DataFrame):
         yield from _passages(source.to_dict("records"))
+    elif isinstance(source, dict) and source and all(isinstance(own, list) for own in source.values()):
+        # Columns, or passages by topic. Topics alternate, so that a leading part holds them all.
+        rows = zip_longest(*([source["text"]] if "text" in source else source.values()), fillvalue="")
+        yield from _passages(chain.from_iterable(rows))
     elif isinstance(source, Iterable) and not isinstance(source, Mapping | bytes):
         yield from (_text_of(record, f"Passage {number}") for number, record in enumerate(source, 1))
     else:

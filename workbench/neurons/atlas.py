@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -107,12 +108,15 @@ class Atlas(Result):
     def __len__(self) -> int:
         return len(self.tensors["neurons"])
 
+    def __iter__(self) -> Iterator[Neuron]:
+        return map(self.neuron, range(len(self)))
+
     def __contains__(self, neuron: object) -> bool:
         return isinstance(neuron, Neuron) and (neuron.layer, neuron.index) in self._rows
 
     def __getitem__(self, neuron: Neuron) -> Profile:
         row = self.row(neuron)
-        own = {name: value[row].tolist() for name, value in self.tensors.items()}
+        own: dict[str, Any] = {name: value[row].tolist() for name, value in self.tensors.items()}
         sides = []
         for sign, peaks, rate, ids, values in zip(
             SIGNS, own["peaks"], own["rates"], own["ids"], own["activations"], strict=True
@@ -150,6 +154,8 @@ class Atlas(Result):
                 f"This atlas was made from {self.source.model}{at}, and {model.name} has other weights (or is rounded "
                 "to float16). Load that model, or make an atlas of this one with wb.atlas."
             )
+        if model.encoder.pieces(self.pieces) != list(self.pieces.values()):
+            raise WorkbenchError("This atlas was made with another tokenizer. Load that one, or make the atlas again.")
 
     def save(self, folder: PathLike) -> Path:
         """Write the atlas as safetensors and JSON, into a new or empty folder."""

@@ -70,7 +70,10 @@ def cluster(
     listed = list(dict.fromkeys(check_neurons(model, neurons)))
     task, embed = None if cases is None else Task(model, cases), embedder_of(embedder)
     atlas = atlas_of(model, atlas)
-    poles = stronger_poles(atlas, listed) if task is None else driving_poles(task, listed)
+    if isinstance(neurons, Concept):
+        poles = neurons.poles(model)
+    else:
+        poles = driving_poles(task, listed) if task else stronger_poles(atlas, listed)
     silent = [neuron for neuron, sign in poles if not atlas[neuron].side(sign).exemplars]
     poles = [pole for pole in poles if pole.neuron not in silent]
     if not poles:

@@ -1,6 +1,6 @@
 """Groups of neurons that share a meaning: finding them by phrase or by example, and turning them down or up."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ from workbench.neurons.repair import Origin, Repair
 
 @dataclass(frozen=True, repr=False)
 class Concept(Result):
-    """Neurons, the best match first. `wb.find_concept` and `wb.cluster` make them."""
+    """Neurons, the best match first, from `wb.find_concept` or `wb.cluster`. It can stand for a list of them."""
 
     name: str
     neurons: list[Neuron]
@@ -43,12 +43,28 @@ class Concept(Result):
         levels = [pole.sign * float(own[own > 0].mean()) for pole, own in zip(poles, peaks, strict=True)]
         return cls(name, neurons, levels, list(scores), Origin.of(model, neurons))
 
-    @property
-    def poles(self) -> list[Pole]:
+    def __len__(self) -> int:
+        return len(self.neurons)
+
+    def __iter__(self) -> Iterator[Neuron]:
+        return iter(self.neurons)
+
+    def _check(self, model: Model) -> None:
+        check_model(model)
+        origin = self.origin
+        fits = (model.n_layers, model.d_mlp) == (origin.n_layers, origin.d_mlp)
+        if not fits or Origin.of(model, self.neurons).fingerprint != origin.fingerprint:
+            raise WorkbenchError(
+                f"This concept was found in {origin.name}, and {model.name} has other weights. Find it in this model."
+            )
+
+    def poles(self, model: Model) -> list[Pole]:
+        self._check(model)
         return [Pole(neuron, 1 if level > 0 else -1) for neuron, level in zip(self.neurons, self.levels, strict=True)]
 
     def suppressed(self, model: Model, *, positions: Positions = "all") -> AbstractContextManager[None]:
         """The neurons are zero for one block."""
+        self._check(model)
         zeros = [0.0] * len(self.neurons)
         return Repair(self.neurons, zeros, zeros, self.origin).applied(model, positions=positions)
 
@@ -56,6 +72,7 @@ class Concept(Result):
         self, model: Model, strength: float = 0.5, *, positions: Positions = "all"
     ) -> AbstractContextManager[None]:
         """`strength` × its level is added to each neuron for one block. Scaling would do nothing while it is silent."""
+        self._check(model)
         offsets = [check_number("strength", strength) * level for level in self.levels]
         return Repair(self.neurons, [1.0] * len(offsets), offsets, self.origin).applied(model, positions=positions)
 

@@ -23,13 +23,15 @@ from workbench.neurons.atlas import SIGNS, Atlas, Exemplar
 from workbench.neurons.concepts import Concept
 from workbench.neurons.embedding import MINILM, embedder_of
 from workbench.neurons.firing import firing
-from workbench.neurons.indexing import atlas_of, check_unedited
-from workbench.neurons.labels import Simulator, common_tokens
+from workbench.neurons.indexing import WINDOW, atlas_of, check_unedited, hash_of
+from workbench.neurons.labels import Contexts, Simulator, common_tokens
 from workbench.neurons.meanings import Meanings, Pole, driving_poles
 from workbench.neurons.tally import FIRING
 
 GOOD_SCORE = 0.3
+MIN_WINDOWS = 3  # of the test text, in which a neuron must fire for a score to mean anything
 _TOKENS = 5  # promoted, and suppressed
+_USUAL_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Description:
     promotes: list[str]  # by the direct path to the output; later layers may undo it
     suppresses: list[str]
     guess: str | None = None  # the describer's label, good or not
-    score: float | None = None  # its correlation with firing on the test text; None if the neuron never fires there
+    score: float | None = None  # its correlation with firing on the test text; None if it hardly fires there
 
     @property
     def explained(self) -> bool:
@@ -72,7 +74,7 @@ class Descriptions(Result):
     """A sequence of `Description`, in the order of the neurons."""
 
     entries: list[Description]
-    tokens: int  # of the test text
+    text_tokens: int
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -81,6 +83,8 @@ class Descriptions(Result):
         return iter(self.entries)
 
     def __getitem__(self, place: int) -> Description:
+        if isinstance(place, Neuron):
+            raise WorkbenchError("Index by place. To pick a neuron's: [each for each in found if each.neuron == ...].")
         return self.entries[place]
 
     def to_frame(self) -> pd.DataFrame:
@@ -94,13 +98,15 @@ class Descriptions(Result):
         return found
 
     def __repr__(self) -> str:
-        head = f"{sum(entry.explained for entry in self)} of {len(self)} labels hold on {self.tokens:,} other tokens:"
+        head = (
+            f"{sum(entry.explained for entry in self)} of {len(self)} labels hold on {self.text_tokens:,} other tokens:"
+        )
         return "\n".join([head, *(f"  {entry}" for entry in self.entries[:40]), *["  …"] * (len(self) > 40)])
 
 
 def describe(
     model: Model,
-    neurons: Neuron | Iterable[Neuron] | Concept,
+    neurons: Neuron | Iterable[Neuron],
     *,
     cases: Cases | None = None,
     atlas: Atlas | None = None,
@@ -122,14 +128,16 @@ def describe(
     check_count("text_tokens", text_tokens, 2)
     if describer is not None and not callable(describer):
         raise WorkbenchError(f"describer must be a function from a Description to a label, not {describer!r:.80}.")
-    listed = check_neurons(model, neurons.neurons if isinstance(neurons, Concept) else neurons)
+    listed = check_neurons(model, neurons)
     task, embed = None if cases is None else Task(model, cases), embedder_of(embedder)
     passages = topic_text(held_out=True) if text is None else read_text(text)
     atlas = atlas_of(model, atlas)
-    if task is not None:
-        poles = driving_poles(task, listed)
+    if hash_of(passages) == atlas.source.text:
+        raise WorkbenchError("The atlas was made from this text, so it cannot test the labels. Give another as text=.")
+    if isinstance(neurons, Concept):
+        poles = neurons.poles(model)
     else:
-        poles = neurons.poles if isinstance(neurons, Concept) else [Pole(n, sign) for n in listed for sign in SIGNS]
+        poles = driving_poles(task, listed) if task else [Pole(neuron, sign) for neuron in listed for sign in SIGNS]
     entries = [evidence(model, atlas, pole) for pole in poles]
     size = atlas.source.window
     windows = first_tokens(model.encoder.windows(cut(passages, size), size), text_tokens)
@@ -152,8 +160,8 @@ def evidence(model: Model, atlas: Atlas, pole: Pole) -> Description:
     exemplars = atlas[neuron].side(sign).exemplars
     written = sign * model.anatomy.output_weights(neuron.layer)[neuron.index]
     moved = model.anatomy.direct_logits(neuron.layer, written[None])[0, : len(model.tokenizer)]
-    ends = (model.encoder.pieces((way * moved).topk(_TOKENS).indices.tolist()) for way in SIGNS)
-    return Description(neuron, sign, exemplars, [token for token, _ in common_tokens(exemplars)], *ends)
+    up, down = (model.encoder.pieces((way * moved).topk(_TOKENS).indices.tolist()) for way in SIGNS)
+    return Description(neuron, sign, exemplars, [token for token, _ in common_tokens(exemplars)], up, down)
 
 
 class LabelTest:
@@ -162,9 +170,11 @@ class LabelTest:
     def __init__(self, model: Model, meanings: Meanings, windows: Sequence[Tokens], poles: Sequence[Pole]) -> None:
         pieces = [model.encoder.pieces(window.ids) for window in windows]
         found = dict(firing(model, windows, poles))
-        self.simulator, self.values = Simulator(meanings, pieces), torch.cat([found[row] for row in sorted(found)])
+        self.values, self._places = torch.cat([found[row] for row in sorted(found)]), Contexts.of(meanings, pieces)
+        usual = first_tokens(model.encoder.windows(topic_text(), WINDOW), _USUAL_TOKENS)
+        self.simulator = Simulator(meanings, [model.encoder.pieces(window.ids) for window in usual])
         self._atlas, self._poles, self._texts = meanings.atlas, poles, ["".join(tokens) for tokens in pieces]
-        self._lengths = torch.tensor([len(tokens) - 1 for tokens in pieces])
+        self._windows = torch.repeat_interleave(torch.tensor([len(tokens) - 1 for tokens in pieces]))  # of each token
 
     def score(self, place: int, label: str) -> float | None:
         """A window that holds one of the exemplars helped to make the label, so it does not count."""
@@ -172,9 +182,11 @@ class LabelTest:
         side = self._atlas[neuron].side(sign)
         quotes = ["".join(each.tokens) for each in side.exemplars]
         fresh = [not any(quote in text for quote in quotes) for text in self._texts]
-        kept = torch.tensor(fresh).repeat_interleave(self._lengths)
+        kept = torch.tensor(fresh)[self._windows]
         real = (self.values[kept, place] - FIRING * abs(side.peak)).clamp(min=0)
-        return _correlation(self.simulator.predict(label)[kept], real) if real.any() else None
+        if len(self._windows[kept][real > 0].unique()) < MIN_WINDOWS:
+            return None
+        return _correlation(self.simulator.predict(label, self._places)[kept], real)
 
 
 def _correlation(a: Tensor, b: Tensor) -> float:

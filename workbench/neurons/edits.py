@@ -77,7 +77,8 @@ def compare_edits(
         raise WorkbenchError(f"The name {UNEDITED!r} is taken by the model as it is. Choose another.")
     windows = [] if text is None else first_tokens(model.encoder.windows(read_text(text), 512), text_tokens)
     margins, perplexities = {}, {}
-    for name, block in {UNEDITED: nullcontext(), **{str(name): block for name, block in edits.items()}}.items():
+    blocks: dict[str, Any] = {UNEDITED: nullcontext()} | {str(name): block for name, block in edits.items()}
+    for name, block in blocks.items():
         with block:
             margins[name] = task.measure(f"Scoring, {name}")
             if windows:

@@ -58,10 +58,10 @@ def atlas(
     passages = topic_text() if text is None else read_text(text)
     every = (Neuron(layer, index) for layer in range(model.n_layers) for index in range(model.d_mlp))
     chosen = list(every) if neurons is None else sorted(set(check_neurons(model, neurons)))
-    weights, corpus = weights_key(model), _hash(passages)
+    weights, corpus = weights_key(model), hash_of(passages)
     vocabulary = sorted(model.tokenizer.get_vocab().items()), model.encoder.lead
     settings = VERSION, weights, config_text(model), str(model.hf.dtype), model.device.type, vocabulary, corpus
-    folder = cache_folder() / "atlases" / _hash([*settings, by_site(chosen), exemplars, window])[:32]
+    folder = cache_folder() / "atlases" / hash_of([*settings, by_site(chosen), exemplars, window])[:32]
     if cache:
         with suppress(WorkbenchError):  # one that is missing or damaged is made again
             return Atlas.load(folder)
@@ -164,7 +164,7 @@ def _groups(windows: Iterator[Tokens], model: Model) -> Iterator[list[Tokens]]:
         yield group
 
 
-def _hash(items: Iterable[object]) -> str:
+def hash_of(items: Iterable[object]) -> str:
     digest = hashlib.sha256()
     for item in items:
         digest.update(json.dumps(item, default=int).encode())

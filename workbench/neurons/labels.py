@@ -5,7 +5,7 @@
     "1", "2" near books of the Bible on these tokens, where the last few are close to the phrase
     months of the year               on and after tokens close to the phrase
 
-A label of another form that has quoted tokens predicts both them and its meaning.
+A label of another form predicts its meaning, and the tokens that it quotes unless it says "not", "before" or the like.
 """
 
 import json
@@ -21,14 +21,19 @@ from workbench.neurons.meanings import Meanings, Pole
 from workbench.neurons.tally import BEFORE
 
 _QUOTED = r'"(?:[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u[0-9a-fA-F]{4})*"'
-_FORM = re.compile(rf"(?P<after>after )?{_QUOTED}(?:, {_QUOTED})*(?: near (?P<phrase>.+))?")
+_FORM = re.compile(
+    rf"(?P<after>(?:(?:the )?(?:token|word)s? )?(?:after|following) )?{_QUOTED}(?:(?:,|,? or|,? and) {_QUOTED})*"
+    r"(?: near (?P<phrase>.+?))?\.?",
+    re.IGNORECASE,
+)
+_ELSEWHERE = re.compile(r"\b(after|following|before|preceding|not|no|never|except|without)\b", re.IGNORECASE)
 
 
 def _plain(token: str) -> str:
     return token.strip().lower() or token
 
 
-class _Contexts:
+class Contexts:
     """Places in text, each as its token and those before it."""
 
     def __init__(self, meanings: Meanings, places: Iterable[Sequence[str]]) -> None:
@@ -37,6 +42,11 @@ class _Contexts:
         self._rows = torch.tensor([[numbers.setdefault(token, len(numbers)) for token in row] for row in rows])
         self._tokens, self._vectors = list(numbers), meanings.of_texts(list(numbers))
         self._vectors[0] = 0
+
+    @classmethod
+    def of(cls, meanings: Meanings, windows: Iterable[Sequence[str]]) -> "Contexts":
+        """Every token but the first of each window."""
+        return cls(meanings, (own[max(at - BEFORE, 0) : at + 1] for own in windows for at in range(1, len(own))))
 
     def holds(self, tokens: set[str], back: int) -> Tensor:
         return torch.tensor([_plain(token) in tokens for token in self._tokens])[self._rows[:, -1 - back]].float()
@@ -47,26 +57,26 @@ class _Contexts:
 
 
 class Simulator:
-    """It knows the tokens of the test text, but no activation on them."""
+    """`windows` are the tokens of ordinary text, which show what is usual. It never sees an activation on test text."""
 
     def __init__(self, meanings: Meanings, windows: Sequence[Sequence[str]]) -> None:
         self._meanings = meanings
-        places = (tokens[max(at - BEFORE, 0) : at + 1] for tokens in windows for at in range(1, len(tokens)))
-        self._text = _Contexts(meanings, places)
+        self._usual = Contexts.of(meanings, windows)
 
-    def predict(self, label: str, where: _Contexts | None = None) -> Tensor:
-        """A number for each token of the test text but the first of each window."""
-        where = where or self._text
+    def predict(self, label: str, where: Contexts) -> Tensor:
+        """A number for each place."""
         tokens = {_plain(json.loads(token)) for token in re.findall(_QUOTED, label)} - {""}
         if form := _FORM.fullmatch(label):
             hits = where.holds(tokens, back=bool(form["after"]))
             return hits * self._unusual(form["phrase"], where, own=0) if form["phrase"] else hits
+        if _ELSEWHERE.search(re.sub(_QUOTED, "", label)):
+            label, tokens = re.sub(_QUOTED, "", label), set()
         return self._unusual(label, where, own=0.5).square().maximum(9 * where.holds(tokens, back=0))
 
-    def _unusual(self, phrase: str, where: _Contexts, own: float) -> Tensor:
+    def _unusual(self, phrase: str, where: Contexts, own: float) -> Tensor:
         """How far closeness to the phrase is past the usual, in standard deviations beyond the first."""
         vector = self._meanings.of_texts([phrase])[0]
-        usual = self._text.closeness(vector, own)
+        usual = self._usual.closeness(vector, own)
         return ((where.closeness(vector, own) - usual.mean()) / usual.std(correction=0).clamp(min=1e-6) - 1).clamp(
             min=0
         )
@@ -80,10 +90,10 @@ class Simulator:
             for size in range(1, min(len(repeated), 4) + 1):
                 quoted = lead + ", ".join(json.dumps(token, ensure_ascii=False) for token in repeated[:size])
                 candidates += [quoted, *(f"{quoted} near {phrase}" for phrase in phrases)]
-        peaks = _Contexts(self._meanings, (each.tokens[: each.peak + 1] for each in exemplars))
+        peaks = Contexts(self._meanings, (each.tokens[: each.peak + 1] for each in exemplars))
 
         def contrast(label: str) -> float:
-            usual, found = self.predict(label), self.predict(label, peaks)
+            usual, found = self.predict(label, self._usual), self.predict(label, peaks)
             spread = torch.cat([usual, found]).std(correction=0).clamp(min=1e-6)
             # A root, so that a label that fits most exemplars beats one that fits one of them very well.
             return float((found.sqrt().mean().square() - usual.mean()) / spread)

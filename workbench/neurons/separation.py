@@ -1,7 +1,8 @@
 """The test of a concept: do its neurons tell passages on its topic from the others?"""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from workbench.core.model import Model
 from workbench.core.results import Result, table
 from workbench.errors import WorkbenchError
 from workbench.inputs import text as texts
+from workbench.neurons.clustering import Clusters
 from workbench.neurons.concepts import Concept
 from workbench.neurons.firing import firing
 from workbench.neurons.indexing import WINDOW
@@ -53,7 +55,9 @@ class Separation(Result):
 
 
 def separation(
-    model: Model, concepts: Concept | Mapping[str, Concept], topics: Mapping[str, texts.Text] | None = None
+    model: Model,
+    concepts: Concept | Iterable[Concept] | Mapping[str, Concept],
+    topics: Mapping[str, texts.Text] | None = None,
 ) -> Separation:
     """How well each concept's activity picks out the passages of each topic, by default `wb.topics(held_out=True)`.
 
@@ -62,14 +66,17 @@ def separation(
     It is a test only if the passages are in neither the atlas nor the examples that found the concept.
     """
     check_model(model)
-    named = {concepts.name: concepts} if isinstance(concepts, Concept) else concepts
+    named: Any = [concepts] if isinstance(concepts, Concept) else concepts
+    if isinstance(named, Clusters | list | tuple) and all(isinstance(each, Concept) for each in named):
+        named = {each.name: each for each in named} if len({each.name for each in named}) == len(named) else None
     if not isinstance(named, Mapping) or not named or not all(isinstance(each, Concept) for each in named.values()):
-        raise WorkbenchError("Give a concept from wb.find_concept or wb.cluster, or a dict of them by name.")
+        raise WorkbenchError(
+            "Give a concept from wb.find_concept, or several with distinct names, as a list or a dict."
+        )
     topics = texts.topics(held_out=True) if topics is None else topics
     if not isinstance(topics, Mapping) or len(topics) < 2:
         raise WorkbenchError("Give at least two topics, as a dict of names and passages, to tell apart.")
-    for concept in named.values():
-        concept.suppressed(model)  # refuses another model
+    poles = [pole for concept in named.values() for pole in concept.poles(model)]
     passages = [(topic, passage) for topic, text in enumerate(topics.values()) for passage in texts.read_text(text)]
     windows, owners = [], []
     for number, (_, passage) in enumerate(passages):
@@ -80,7 +87,7 @@ def separation(
     levels = torch.tensor([level for concept in named.values() for level in concept.levels])
     sizes = [len(concept.neurons) for concept in named.values()]
     sums, counts = np.zeros((len(passages), len(named))), np.zeros((len(passages), 1))
-    for row, values in firing(model, windows, [pole for concept in named.values() for pole in concept.poles]):
+    for row, values in firing(model, windows, poles):
         sums[owners[row]] += [float(part.mean()) for part in (values / levels).square().sum(0).split(sizes)]
         counts[owners[row]] += len(values)
     places = np.array([topic for topic, _ in passages])
