@@ -35,7 +35,7 @@ def profile_figure(result: Profile) -> go.Figure:
         values[row, places], text[row, places] = each.activations, [label(token.strip(" "), 8) for token in each.tokens]
     heat = {"colorscale": DIVERGING, "zmid": 0, "colorbar": {"title": "activation"}, "xgap": 1, "ygap": 3}
     figure = go.Figure(
-        go.Heatmap(z=np.nan_to_num(values), x0=-BEFORE, text=text, texttemplate="%{text}", textfont_size=10, **heat)
+        go.Heatmap(z=np.nan_to_num(values), x0=-BEFORE, text=text, texttemplate="%{text}", textfont_size=9, **heat)
     )
     figure.update_xaxes(
         title="tokens from the peak", range=[-BEFORE - 0.5, AFTER + 0.5], zeroline=False, showgrid=False
