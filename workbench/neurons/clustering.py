@@ -1,5 +1,6 @@
 """Sorting neurons into named groups by what their exemplars are about."""
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from workbench.neurons.atlas import Atlas
 from workbench.neurons.concepts import Concept
 from workbench.neurons.embedding import MINILM, embedder_of
 from workbench.neurons.indexing import atlas_of
+from workbench.neurons.labels import common_tokens
 from workbench.neurons.meanings import Meanings, Pole, driving_poles, stronger_poles
 
 
@@ -58,7 +60,7 @@ def cluster(
     atlas: Atlas | None = None,
     embedder: PathLike = MINILM,
 ) -> Clusters:
-    """Sort neurons into at most `groups` concepts, each named by the nearest phrase of a built-in list.
+    """Sort neurons into at most `groups` concepts, each named by its commonest tokens and the nearest built-in phrase.
 
         wb.cluster(model, wb.attribute(model, cases).top(40), cases=cases)
 
@@ -87,9 +89,11 @@ def cluster(
     found: dict[str, Concept] = {}
     for rows in members:
         centre = vectors[rows].mean(0)
-        phrase = meanings.nearest_phrases(centre, 1)[0]
-        name = next(name for name in (phrase, *(f"{phrase} ({n})" for n in range(2, groups + 1))) if name not in found)
         scores, order = (vectors[rows] @ centre).sort(descending=True)
         ranked: list[Pole] = [poles[rows[place]] for place in order.tolist()]
+        tokens = common_tokens([each for neuron, sign in ranked for each in atlas[neuron].side(sign).exemplars])
+        quoted = ", ".join(json.dumps(token, ensure_ascii=False) for token, _ in tokens[:3])
+        label = f"{quoted} near {meanings.nearest_phrases(centre, 1)[0]}"
+        name = next(name for name in (label, *(f"{label} ({n})" for n in range(2, groups + 1))) if name not in found)
         found[name] = Concept.of(model, atlas, name, ranked, scores.tolist())
     return Clusters(list(found.values()), silent)
