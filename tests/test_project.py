@@ -7,15 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 import workbench as wb
 
 ROOT = Path(__file__).parents[1]
 STUDIES = ["neurons", "pruning", "lineage", "memorization"]
-LEVELS = ["errors", "inputs", "core", "causal", *STUDIES, "display", "cli", "__init__", "__main__"]
+LEVELS = ["errors", "inputs", "core", "causal", *STUDIES, "display", "reports", "cli", "__init__", "__main__"]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
@@ -57,12 +55,11 @@ def test_a_committed_notebook_is_executed_and_clean(path):
 @pytest.mark.real
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_at_its_small_setting(path, tmp_path):
-    notebook = nbformat.read(path, as_version=4)
-    (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
-    parameters.source += "\nsmall, static = True, False"
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("application/vnd.plotly.v1+json" in output.get("data", {}) for output in outputs)
+    command = [sys.executable, "-m", "workbench", "report", path.stem, "-p", "small=True", "--out", "out", "--json"]
+    manifest = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    assert any(len(model["revision"] or "") == 40 for model in manifest["models"].values())
+    assert json.loads((tmp_path / "out" / "results.json").read_text(encoding="utf-8"))
+    assert 'id="figure-1"' in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.real

@@ -1,14 +1,17 @@
 import csv
+import datetime
 import json
 import tempfile
 from pathlib import Path
 
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
+from workbench.inputs import files
 from workbench.inputs.text import read_text
 
 EXPECTED = [wb.Case(" Café, or ", "9.10", "9.9", group="a"), wb.Case("Two\nlines", "NA", "007")]
@@ -92,7 +95,14 @@ def test_chat_prefill_and_the_optional_columns(tmp_path):
         ("c.jsonl", '{"prompt": "P", "correct": true, "wrong": false}', "line 1: .*Give it as a string"),
         ("c.json", '{"prompt": "P"}', "must hold a list"),
         ("c.json", "[" * 100_000, "nested too deeply"),
-        ("c.xlsx", "PK", r"Give a \.csv"),
+        ("c.xls", "PK", r"Give a \.csv"),
+        ("c.xlsx", "PK", "not a readable workbook"),
+        ("c.csv", "prompt,correct,wrong\n9.8 or 9.10?,9.8,9.1\n", "row 2: .*9.10 after a spreadsheet made it a number"),
+        ("c.csv", "prompt,correct,wrong\n9.80 or 9.11?,9.80,09-Nov\n", "9.11 after a spreadsheet made it a date"),
+        ("c.csv", "prompt,correct,wrong\n9.0 or 9.11?,9.11,9\n", "9.0 after a spreadsheet made it a number"),
+        ("c.csv", "prompt;correct;wrong\n9.80 or 9.10?;9,8;9,1\n", "made it a number"),
+        ("c.csv", "prompt,correct,wrong\n9.8 or 9.11?,9.8,2024-11-09 00:00:00\n", "made it a date"),
+        ("c.csv", "prompt;correct;wrong\n9.80 or 9.11?;9.80;09.11.2026\n", "made it a date"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -122,3 +132,84 @@ def test_text_from_every_source(tmp_path):
     for source, message in (("missing.txt", "Cannot read"), ("", "empty"), ([3], "Passage 1 must be")):
         with pytest.raises(wb.WorkbenchError, match=message):
             read_text(source)
+
+
+def workbook(path, *sheets):
+    book = openpyxl.Workbook()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook_reads_as_the_clean_file(tmp_path):
+    rows = [["My cases"], [], [None, " Prompt ", "CORRECT", "wrong", "group", "checked"]]
+    rows += [[None, " Café, or ", "9.10", "9.9", "a", datetime.date(2001, 9, 11)], [], [1.5, "Two\nlines", "NA", "007"]]
+    assert wb.read_cases(workbook(tmp_path / "c.xlsx", [["notes"]], rows)) == EXPECTED
+    with pytest.raises(wb.WorkbenchError, match="Keep one"):
+        wb.read_cases(workbook(tmp_path / "c.xlsx", rows, rows))
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [(9.1, "holds the number 9.1,"), (datetime.date(2026, 11, 9), "holds the date"), ("#NAME?", "error #NAME")],
+)
+def test_a_cell_that_the_spreadsheet_converted_is_refused(tmp_path, cell, message):
+    rows = [["prompt", "correct", "wrong"], ["1 + 1 =", 2, 3], ["P", "a", cell]]
+    assert wb.read_cases(workbook(tmp_path / "c.xlsx", rows[:2])) == [wb.Case("1 + 1 =", "2", "3")]
+    with pytest.raises(wb.WorkbenchError, match=f"row 3, column 'wrong'.*{message}"):
+        wb.read_cases(workbook(tmp_path / "c.xlsx", rows))
+
+
+def test_answers_that_only_resemble_a_conversion_pass(tmp_path):
+    text = "prompt,correct,wrong,verbatim\n9.10 or 9.1?,9.10,9.1,\n2.50 + 1 =,3.5,2.6,\nRound 9.10:, 9.1, 9.2,true\n"
+    text += "2.50 + 0.00 =,2.5,2.6,\nThe day after 13.03.2020:,14.03.2020,13.04.2020,\nAfter 1.2.3:,1.2.4,1.2.2,\n"
+    assert len(read(tmp_path, "c.csv", text)) == 6
+
+
+def test_cells_that_only_seem_blank_are_refused(tmp_path):
+    rows = [["Title"], ["prompt", "correct", "wrong", "group", "note"], ["_x0041_", "a", "b", "g"], ["Q", "a", "b"]]
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "c.xlsx", rows))
+    sheet = book.worksheets[1]
+    for harmless in ("A1:D1", "E3:E4"):
+        sheet.merge_cells(harmless)
+    book.save(path)
+    assert [case.prompt for case in wb.read_cases(path)] == ["_x0041_", "Q"]
+    for change, message in (
+        (lambda: sheet.cell(4, 4, "=D3"), "D4 is a formula"),
+        (lambda: sheet.merge_cells("D3:D4"), "D3:D4 are merged"),
+    ):
+        change()
+        book.save(path)
+        with pytest.raises(wb.WorkbenchError, match=message):
+            wb.read_cases(path)
+
+
+@pytest.mark.parametrize("table", ["kind;body\ntext;Hello", "Text\ntopic;text\na;Hello", "body\nHello\ntext\nMore"])
+def test_a_title_or_a_value_is_not_taken_for_a_corpus_header(tmp_path, table):
+    (tmp_path / "c.csv").write_text(table)
+    for path in (tmp_path / "c.csv", workbook(tmp_path / "c.xlsx", [row.split(";") for row in table.split("\n")])):
+        with pytest.raises(wb.WorkbenchError, match="may be a title or data"):
+            read_text(path)
+    (tmp_path / "c.csv").write_text("My corpus\nid;text\n1;a, text, b")
+    assert read_text(tmp_path / "c.csv") == ["a, text, b"]
+
+
+@given(st.lists(TEXT, min_size=1, max_size=4), st.sampled_from([".csv", ".tsv", ".xlsx"]), st.booleans())
+def test_a_corpus_in_a_table_comes_back_exactly(texts, suffix, labelled):
+    rows = [["topic", " Text"][-1 - labelled :] if suffix == ".xlsx" else ["topic", "Text"][-1 - labelled :]]
+    rows += [["a", text][-1 - labelled :] for text in texts]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "corpus" + suffix)
+        with path.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",").writerows(rows)
+        assert read_text(workbook(path, rows) if suffix == ".xlsx" else path) == texts
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(files.MAX_BYTES + 1)
+    with pytest.raises(wb.WorkbenchError, match="over 2 GB"):
+        read_text(tmp_path / "huge.txt")

@@ -10,6 +10,7 @@ import workbench as wb
 from workbench.cli.audits import lineage, memorization
 from workbench.cli.neurons import diagnose, score
 from workbench.cli.pruning import distill, prune
+from workbench.cli.reports import notebooks, report
 from workbench.errors import WorkbenchError
 
 
@@ -33,12 +34,12 @@ class _Commands(click.Group):
 def main() -> None:
     """Trace a language model's errors to its neurons and repair them, make the model smaller, or audit it.
 
-    MODEL is a Hugging Face id or a folder. CASES is a CSV, TSV, JSON or JSON Lines file with the columns prompt,
-    correct and wrong.
+    MODEL is a Hugging Face id or a folder. CASES is a CSV, TSV, Excel, JSON or JSON Lines file with the columns
+    prompt, correct and wrong.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a character that the console lacks
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for command in (score, diagnose, prune, distill, lineage, memorization):
+for command in (score, diagnose, prune, distill, lineage, memorization, report, notebooks):
     main.add_command(command)

@@ -19,8 +19,10 @@ from workbench.core.anatomy import FAMILIES, unsupported
 from workbench.core.bridge import bridge_tokenizer, from_bridge, is_bridge
 from workbench.core.hooks import tapped
 from workbench.core.model import Model, evaluating
+from workbench.core.provenance import note_checkpoint, note_in_memory
 from workbench.core.saving import named_dtype, read_history
 from workbench.errors import WorkbenchError
+from workbench.inputs.provenance import pinned
 
 Given = Model | str | os.PathLike[str]  # where a study takes a model, a hub id or a folder
 
@@ -59,6 +61,7 @@ def load(
         if hf.config.is_encoder_decoder or not hf.can_generate() or hf.get_output_embeddings() is None:
             raise _not_causal(type(hf).__name__)
         model = Model(hf, tokenizer, hf.name_or_path or type(hf).__name__, None)
+        note_in_memory(hf)
     if model.supported:
         _probe(model)
     return model
@@ -96,7 +99,7 @@ def read_config(source: str | os.PathLike[str]) -> Any:
     """The config of a checkpoint in a supported family."""
     name = located(source, None)
     with explained(name, None):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, revision=pinned(name, None), trust_remote_code=False)
     if config.model_type not in FAMILIES:
         raise unsupported(config.model_type)
     return config
@@ -105,7 +108,7 @@ def read_config(source: str | os.PathLike[str]) -> Any:
 def read_tokenizer(name: str, revision: str | None, tokenizer: Any = None) -> Any:
     """The checkpoint's own, unless one is given. Either must be able to encode."""
     if tokenizer is None:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=pinned(name, revision), trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):  # with no files, transformers builds an empty one
         raise WorkbenchError(f"{name} has no tokenizer files. Save one there, or call wb.load(folder, tokenizer).")
     return tokenizer
@@ -115,7 +118,7 @@ def _from_name(
     source: str | os.PathLike[str], tokenizer: Any, revision: str | None, device: torch.device, dtype: Any
 ) -> Model:
     name, dtype = located(source, revision), chosen_dtype(dtype, device)
-    folder = Path(name)
+    folder, asked, revision = Path(name), revision, pinned(name, revision)
     options = {"revision": revision, "trust_remote_code": False}
     with explained(name, revision):
         config = AutoConfig.from_pretrained(name, **options)
@@ -138,6 +141,7 @@ def _from_name(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random. "
             "Give a whole checkpoint of a causal language model."
         )
+    note_checkpoint(name, asked)
     model = Model(hf, tokenizer, name, commit or revision)
     if folder.is_dir():
         model.history = read_history(folder)

@@ -13,6 +13,7 @@ from workbench.core import memory
 from workbench.core.loading import chosen_device, chosen_dtype, explained, located, read_config, read_tokenizer
 from workbench.errors import WorkbenchError
 from workbench.inputs.files import parse_json, read_file
+from workbench.inputs.provenance import pinned
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -61,5 +62,5 @@ def stored(name: str) -> dict[str, Path]:
 
 def _fetched(name: str, file: str) -> Path | None:
     with explained(name, None):
-        found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        found = cached_file(name, file, revision=pinned(name, None), _raise_exceptions_for_missing_entries=False)
     return Path(found) if found else None

@@ -2,14 +2,18 @@
 
 import csv
 import io
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
 from workbench.inputs.files import read_file
 
-_HEADER_WITHIN = 20  # rows; titles and notes may stand above the header
+HEADER_WITHIN = 20  # rows; titles and notes may stand above the header
+
+
+class MissingColumns(WorkbenchError):
+    pass
 
 
 def column_key(name: object) -> str:
@@ -23,7 +27,8 @@ def delimited_records(path: Path, required: Collection[str]) -> Iterator[tuple[s
     delimiter, header_row = _find_header(text, required, path.name)
     _, header = next(islice(_rows(text, delimiter, path.name), header_row, None))
     # In a file whose header reads "prompt, correct, wrong", that space belongs to the separator.
-    rows = _rows(text, delimiter, path.name, spaced=all(name.startswith(" ") for name in header[1:]))
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    rows = _rows(text, delimiter, path.name, spaced=spaced)
     _, header = next(islice(rows, header_row, None))
     named = max(column for column, name in enumerate(header) if name.strip()) + 1
     for where, cells in rows:
@@ -52,9 +57,9 @@ def _rows(text: str, delimiter: str, name: str, spaced: bool = False) -> Iterato
 def _find_header(text: str, required: Collection[str], name: str) -> tuple[str, int]:
     wanted = {column_key(column) for column in required}
     closest: list[str] = []
-    best = (-1, 0)
-    for delimiter in ",\t;|":
-        lines = islice(io.StringIO(text), _HEADER_WITHIN)
+    best, matches = (-1, 0), []
+    for delimiter in "\t,;|" if name.lower().endswith(".tsv") else ",\t;|":  # a lone column fits any
+        lines = islice(io.StringIO(text), HEADER_WITHIN)
         try:
             rows = list(csv.reader(lines, delimiter=delimiter))
         except csv.Error:  # a huge cell below the header, which `_rows` reports with its row
@@ -62,17 +67,35 @@ def _find_header(text: str, required: Collection[str], name: str) -> tuple[str, 
         for number, cells in enumerate(rows):
             found = wanted & {column_key(cell) for cell in cells}
             if found == wanted:
-                return delimiter, number
+                matches.append((number, delimiter, rows))
             rank = (len(found), len(cells) if found or number == 0 else 0)
             if rank > best:
                 best, closest = rank, cells
-    raise missing_columns(name, required, closest)
+    if not matches:
+        raise missing_columns(name, required, closest)
+    number, delimiter, rows = min(matches, key=lambda match: match[0])
+    check_header(name, wanted, rows[: number + 1], [own[later] for later, _, own in matches if later > number])
+    return delimiter, number
+
+
+def check_header(name: str, wanted: set[str], top: Sequence[Sequence[str]], later: Sequence[Sequence[str]]) -> None:
+    """One name alone, such as "text", may as well be a title or a value.
+
+    `top` are the rows down to the first that has the names, and `later` are other rows that have them.
+    """
+    *above, width = (sum(bool(cell.strip()) for cell in row) for row in top)
+    titled = width == 1 and any(sum(bool(cell.strip()) for cell in row) > 1 for row in later)
+    if len(wanted) == 1 and (titled or sum(other >= width for other in above) > (width == 1)):
+        raise WorkbenchError(
+            f"Row {len(top)} of {name} holds {min(wanted)!r}, but may be a title or data and not the header. "
+            f"Make the header the first row, with a column named {min(wanted)!r}."
+        )
 
 
 def missing_columns(where: str, required: Collection[str], present: Collection[str]) -> WorkbenchError:
     keys = {column_key(name) for name in present}
     missing = [name for name in required if column_key(name) not in keys]
-    return WorkbenchError(
+    return MissingColumns(
         f"{where} has no column {' or '.join(map(repr, missing))}; it has {list(present)!r:.400}. Rename the columns, "
         "or say which to use: columns={'prompt': 'question'} in Python, --column prompt=question on the command line."
     )

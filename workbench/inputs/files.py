@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.inputs.provenance import note_file, shipped
 
+MAX_BYTES = 2 * 10**9
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -17,12 +19,22 @@ _MARKS = (
 )
 
 
-def read_file(path: Path) -> str:
-    """A file's text with LF line ends. It may be UTF-8, Windows-1252, or UTF-16 or UTF-32 with a byte-order mark."""
+def read_bytes(path: Path) -> bytes:
     try:
+        if path.stat().st_size > MAX_BYTES:
+            raise WorkbenchError(
+                f"{path} is over {MAX_BYTES // 10**9} GB, and files are read whole. Give a part of it."
+            )
         raw = path.read_bytes()
     except OSError as error:
         raise WorkbenchError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    note_file(path, raw)
+    return raw
+
+
+def read_file(path: Path) -> str:
+    """A file's text with LF line ends. It may be UTF-8, Windows-1252, or UTF-16 or UTF-32 with a byte-order mark."""
+    raw = read_bytes(path)
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
     if encoding is None:
         # Windows-1252 text hardly ever forms a valid multi-byte character. A file that has one is UTF-8, maybe damaged.
@@ -71,6 +83,5 @@ def json_records(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def data_path(name: str) -> Path:
-    """A file of `data/`, which a wheel holds inside the package and a checkout beside it."""
-    package = Path(__file__).parents[1]
-    return (package if (package / "data").is_dir() else package.parent) / "data" / name
+    """The path of a file that comes with the package, such as "decimals.csv"."""
+    return shipped("data") / name

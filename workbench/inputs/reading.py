@@ -10,13 +10,15 @@ import pandas as pd
 from workbench.errors import WorkbenchError, nearest
 from workbench.inputs import cases as case_types
 from workbench.inputs.cases import Case
+from workbench.inputs.conversions import check_unconverted
 from workbench.inputs.delimited import column_key, delimited_records, missing_columns
 from workbench.inputs.files import json_records
+from workbench.inputs.workbooks import WORKBOOKS, workbook_records
 
 Cases = Case | Iterable[Any] | str | os.PathLike[str]
 
 _JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
-CASE_SUFFIXES = _JSON + _DELIMITED
+CASE_SUFFIXES = _JSON + _DELIMITED + WORKBOOKS
 _REQUIRED = ("prompt", "correct", "wrong")
 _FIELDS = (*_REQUIRED, "group", "counterfactual", "related", "prefill", "verbatim")
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -25,7 +27,7 @@ _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 def read_cases(
     source: Cases, *, columns: Mapping[str, str] | None = None, chat: bool = False, prefill: str = ""
 ) -> list[Case]:
-    """Cases from a CSV, TSV, JSON or JSON Lines file, a DataFrame, or Cases, dicts or (prompt, correct, wrong) tuples.
+    """Cases from a CSV, TSV, Excel or JSON (Lines) file, a DataFrame, or Cases, dicts or (prompt, correct, wrong).
 
         wb.read_cases("cases.csv", columns={"prompt": "question"}, prefill="The answer is")
 
@@ -41,13 +43,15 @@ def read_cases(
     names = {field: columns.get(field, field) for field in _FIELDS}
     required = [names[field] for field in _FIELDS if field in _REQUIRED or field in columns]
     cases = []
-    for where, record in _records(source, required):
+    for where, record in _records(source, required, list(names.values())):
         if isinstance(record, Case) and not (chat or prefill):
             cases.append(record)
             continue
         fields = _fields(record, names, required, where)
         try:
             cases.append(_build(fields, chat, prefill, where))
+            if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _DELIMITED:
+                check_unconverted(cases[-1])
         except WorkbenchError as error:
             raise WorkbenchError(f"{where}: {error}") from None
     if not cases:
@@ -59,16 +63,18 @@ class _Cells(list[tuple[Any, Any]]):
     """A table's row as (column, cell) pairs, which can show a column that is named twice."""
 
 
-def _records(source: Any, required: list[str]) -> Iterator[tuple[str, Any]]:
+def _records(source: Any, required: list[str], used: list[str]) -> Iterator[tuple[str, Any]]:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if path.suffix.lower() in _JSON:
             yield from json_records(path)
         elif path.suffix.lower() in _DELIMITED:
             yield from ((where, _Cells(cells)) for where, cells in delimited_records(path, required))
+        elif path.suffix.lower() in WORKBOOKS:
+            yield from ((where, _Cells(cells)) for where, cells in workbook_records(path, required, used))
         else:
             raise WorkbenchError(
-                f"Cannot read cases from {str(source)!r:.200}. Give a .csv, .tsv, .json or .jsonl file."
+                f"Cannot read cases from {str(source)!r:.200}. Give a .csv, .tsv, .xlsx, .json or .jsonl file."
             )
     elif isinstance(source, pd.DataFrame):
         for label, *cells in source.itertuples(name=None):

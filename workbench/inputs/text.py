@@ -10,7 +10,9 @@ from typing import Any
 import pandas as pd
 
 from workbench.errors import WorkbenchError
+from workbench.inputs.delimited import MissingColumns, column_key, delimited_records
 from workbench.inputs.files import data_path, json_records, read_file
+from workbench.inputs.workbooks import WORKBOOKS, workbook_records
 
 Text = str | os.PathLike[str] | Iterable[Any]
 
@@ -18,7 +20,7 @@ _STARTER = 96  # the leading passages of the corpus, six on each topic: enough f
 _RECORDS = (".jsonl", ".json", ".ndjson")
 _IN_FOLDERS = (".txt", ".md", ".jsonl")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_FILE_NAME = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv)|(\.{0,2}|~)/\S+", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv|xls[xm]?)|(\.{0,2}|~)/\S+", re.IGNORECASE)
 
 
 def read_text(source: Text | None = None) -> list[str]:
@@ -68,8 +70,8 @@ def _passages(source: Any) -> Iterator[str]:
                     yield from _passages(file)
         elif path.suffix.lower() in _RECORDS:
             yield from (_text_of(record, where) for where, record in json_records(path))
-        elif path.suffix.lower() in (".csv", ".tsv"):
-            raise WorkbenchError(f"{path} is a table. Pass its text column as a list, or wb.read_cases(...) for cases.")
+        elif path.suffix.lower() in (".csv", ".tsv", *WORKBOOKS):
+            yield from _text_column(path)
         else:
             yield read_file(path)
     elif isinstance(source, pd.DataFrame):
@@ -85,6 +87,22 @@ def _passages(source: Any) -> Iterator[str]:
             f"Cannot read text from a {type(source).__name__}. Give a string, a path, a list of strings, "
             "or one split of a data set."
         )
+
+
+def _text_column(path: Path) -> Iterator[str]:
+    in_workbook = path.suffix.lower() in WORKBOOKS
+    try:
+        for where, cells in (
+            workbook_records(path, ["text"], ["text"]) if in_workbook else delimited_records(path, ["text"])
+        ):
+            found = [cell for name, cell in cells if column_key(name) == "text"]
+            if len(found) > 1:
+                raise WorkbenchError(f"{where} has {len(found)} columns named 'text'. Keep one.")
+            yield from found
+    except MissingColumns:
+        raise WorkbenchError(
+            f"{path} is a table with no column 'text'. Name one so, or use wb.read_cases(...) for cases."
+        ) from None
 
 
 def _names_a_path(text: str) -> bool:

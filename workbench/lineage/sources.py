@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from workbench.core.anatomy import Anatomy
 from workbench.core.loading import Given, explained, load, located, read_config
 from workbench.core.model import Model
+from workbench.core.provenance import note_checkpoint
 from workbench.core.shards import check_loadable, opened, stored
 from workbench.core.weights import weights_of
 from workbench.errors import WorkbenchError
@@ -42,6 +43,8 @@ class Source:
         self._prefix = f"{hf.base_model_prefix}."  # some checkpoints leave it out
         self._files = {} if isinstance(given, Model) else stored(self.name)
         self._check(self._tensors())
+        if self._files:
+            note_checkpoint(self.name, None)
         self.name = label or self.name
 
     def check_runs(self) -> None:

@@ -11,8 +11,10 @@ from transformers import AutoModel
 
 from workbench.core.fastpath import fast_products
 from workbench.core.loading import explained, located, read_tokenizer
+from workbench.core.provenance import note_checkpoint
 from workbench.core.storage import PathLike
 from workbench.errors import WorkbenchError
+from workbench.inputs.provenance import pinned
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _BATCH = 256
@@ -25,10 +27,11 @@ class Embedder:
         with explained(name, None):
             self._tokenizer = read_tokenizer(name, None)
             self._encoder = AutoModel.from_pretrained(
-                name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+                name, revision=pinned(name, None), dtype=torch.float32, use_safetensors=True, trust_remote_code=False
             ).eval()
         if self._encoder.can_generate() or self._tokenizer.pad_token is None or self._encoder.config.is_encoder_decoder:
             raise WorkbenchError(f"{name} is not a sentence-embedding model. Give one like {MINILM}.")
+        note_checkpoint(name, None)
         self._limit = min(self._tokenizer.model_max_length, self._encoder.config.max_position_embeddings)
         self._known: dict[str, Tensor] = {}
 

@@ -1,0 +1,192 @@
+"""`workbench report`, with real kernels on a tiny model."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pandas as pd
+import planted
+import pytest
+import tiny
+from click.testing import CliRunner
+
+import workbench as wb
+from workbench.cli.main import main
+from workbench.inputs import provenance
+from workbench.reports import manifest, notebooks, results
+
+STUDY = """import tempfile, workbench as wb
+model = wb.load("model")
+scores = wb.score(model, "cases.csv")
+again = wb.load(model.save(tempfile.mkdtemp()))
+timed = wb.compare({"a": model, again.name: again}, "some text", speed_rounds=1)
+atlas = wb.atlas(model, "some text")
+key_results = {"label": label, "count": count}
+print(label)
+wb.plot(scores)"""
+
+
+def write(path, *sources):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    cells[0].metadata.tags = ["parameters"]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
+
+
+def run(*words):
+    return CliRunner().invoke(main, words, catch_exceptions=False)
+
+
+def stored(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+@pytest.fixture(autouse=True)
+def _here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_report_verifies_until_a_weight_or_an_input_changes():
+    model = planted.faulty()
+    model.save("model")
+    Path("cases.csv").write_text("prompt,correct,wrong\n1+,a,the\n2=,the,a\n")
+    write("study.ipynb", "label = 'a'\ncount = 1\nseed = 7", STUDY)
+    wb.atlas(wb.load("model"), "some text")  # so that the first run reads the cache, and the rerun does not
+    done = run("report", "study.ipynb", "-p", "label=<script>9.10", "-p", "count=3", "--out", "out", "--json")
+    assert done.exit_code == 0, done.stderr
+    record, found = json.loads(done.stdout), stored("out/results.json")
+    assert record == stored("out/manifest.json") and record["packages"]["torch"] and record["seconds"] > 0
+    assert (record["parameters"], record["seeds"]) == ({"label": "<script>9.10", "count": 3, "seed": 7}, {"seed": 7})
+    assert list(record["models"]) == ["model"] and "cases.csv" in record["inputs"]
+    tiny.close(found["scores"]["margins"], wb.score(model, "cases.csv").margins)
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert len(page) > 1e6 and not re.search(r"<(script|link)[^>]* (src|href)=\"http|<script>9\.10", page)
+    assert (
+        "collect(" not in page + Path("out/report.ipynb").read_text(encoding="utf-8") and "&lt;script&gt;9.10" in page
+    )
+
+    same = run("report", "--verify", "out")
+    assert same.exit_code == 0 and "Verified: 5 of 5" in same.stdout
+
+    shutil.rmtree("model")
+    tiny.scaled_weights(model, [planted.CULPRIT], 0.5).save("model")
+    Path("cases.csv").write_text("prompt,correct,wrong\n1+,a,the\n2=,the,a\n\n")
+    Path("out/manifest.json").write_text(json.dumps(record | {"packages": record["packages"] | {"torch": "0.1"}}))
+    changed = run("report", "--verify", "out", "--json")
+    found = json.loads(changed.stdout)
+    assert changed.exit_code == 1 and "key_results.label" in found["matched"]
+    assert any(place.startswith("margins[0]") for place in found["drifted"]["scores"])
+    assert {"models.model.sha256", "inputs.cases.csv.sha256"} <= {line.split(":")[0] for line in found["changed"]}
+    assert [line.split(":")[0] for line in found["environment"]] == ["packages.torch"]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("1 / 0", "ZeroDivisionError"), ("import os; os._exit(1)", "kernel died"), ("raise SystemExit", "ended the run")],
+)
+def test_a_failed_run_names_the_cell_and_keeps_the_notebook(source, message):
+    write("bad.ipynb", "x = 1", "print('so far', x)", source, "print('never')")
+    done = run("report", "bad.ipynb", "-p", "x=2", "--out", "out")
+    assert done.exit_code == 1 and f"Code cell 3 ({source!r})" in done.stderr and message in done.stderr
+    assert "so far 2" in Path("out/report.ipynb").read_text() and stored("out/manifest.json")["status"] == "failed"
+    assert "did not finish" in run("report", "--verify", "out").stderr
+
+
+def test_ctrl_c_keeps_the_notebook_so_far():
+    write("slow.ipynb", "print('so', 'far')", "import time; open('started', 'w').close(); time.sleep(60)")
+    command = [sys.executable, "-m", "workbench", "report", "slow.ipynb", "--out", "out"]
+    options = {"stderr": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, **options) as process:
+        while not Path("started").exists() and process.poll() is None:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert b"Traceback" not in process.communicate(timeout=40)[1] and process.returncode == 130
+    assert "so far" in Path("out/report.ipynb").read_text() and stored("out/manifest.json")["status"] == "interrupted"
+
+
+def test_only_the_manifest_reaches_standard_output():
+    write("loud.ipynb", "x = 1", "import os, sys; os.system('echo noise'); print('more', file=sys.__stdout__)")
+    command = [sys.executable, "-m", "workbench", "report", "loud.ipynb", "--out", "out", "--json"]
+    assert json.loads(subprocess.check_output(command))["status"] == "done"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("report 01", "and --out"),
+        ("report 01 --verify out", "with no notebook"),
+        ("report 99 --out out", "no notebook '99'"),
+        ("report 01 -p smal=True --out out", "Did you mean 'small'"),
+        ("report 01 -p small=yes --out out", "a value like False"),
+        ("report 01 -p small --out out", "name=value"),
+        ("report 01 --out full", "already exists"),
+        ("report full/notes.ipynb --out out", "not a valid notebook"),
+        ("report --verify full", "not a report"),
+        ("notebooks full", "already exists"),
+    ],
+)
+def test_mistakes_are_found_before_anything_runs(line, message):
+    Path("full").mkdir()
+    Path("full/notes.ipynb").write_text('{"nbformat": 4, "cells": 3}')
+    done = run(*line.split())
+    assert done.exit_code == 2 and message in done.stderr and not Path("out").exists()
+
+
+def test_the_notebooks_can_be_copied():
+    assert run("notebooks", "mine").exit_code == 0
+    assert sorted(path.name for path in Path("mine").iterdir()) == [path.name for path in notebooks.ours()] != []
+
+
+def test_parameters_keep_their_kind():
+    known = {"name": "a", "text": None, "others": [], "small": False, "share": 0.5}
+    given = notebooks.parse(["name=9.10", "text=a=b.txt", "others=['x']", "small=true", "share=1"], known)
+    assert given == {"name": "9.10", "text": "a=b.txt", "others": ["x"], "small": True, "share": 1}
+
+
+def test_what_counts_as_a_difference():
+    old = {"a": [1.0, 100.0, None], "n": 10_000, "t": "x"}
+    assert not list(results.differences(old, old | {"a": [1.0005, 100.05, None]}, 1e-3))
+    for change in ({"a": [1.002, 100.0, None]}, {"a": [1.0, 100.0, 0.0]}, {"a": []}, {"n": 10_001}, {"new": 1}):
+        assert len(list(results.differences(old, old | change, 1e-3))) == 1
+    large = [float(number % 97) for number in range(20_000)]
+    assert list(results.differences(results._condensed(large), results._condensed(large[::-1]), 1e-3))
+
+
+def test_tables_and_large_arrays_keep_what_sets_them_apart(tmp_path, monkeypatch):
+    def collected(value):
+        results.collect({"key_results": {"x": value}})
+        return stored(tmp_path / provenance.RESULTS)
+
+    monkeypatch.setenv(provenance.VARIABLE, str(tmp_path))
+    for one, other in (
+        (pd.Series([1, 2], index=["a", "a"]), pd.Series([3, 2], index=["a", "a"])),
+        (pd.DataFrame({"day": pd.to_datetime(["2001-09-11"])}), pd.DataFrame({"day": pd.to_datetime(["2001-09-08"])})),
+        (np.array(["a"]), np.array(["b"])),
+        (np.zeros(20_000), np.append(np.zeros(19_999), np.nan)),
+        (["9.1"] * 20_000, ["9.10"] * 20_000),
+    ):
+        assert list(results.differences(collected(one), collected(other), 1e-3))
+
+
+def test_manifest_version_1_opens():
+    record, found = manifest.load(Path(__file__).parents[1] / "fixtures" / "report-v1")
+    assert record["given"] == {"x": 2} and found == {"key_results.double": 4}
+
+
+@pytest.mark.real
+def test_a_rerun_asks_the_hub_for_the_recorded_commit(tmp_path, monkeypatch):
+    name = "distilbert/distilgpt2"
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / provenance.PINS).write_text(json.dumps({name: "0" * 40}))
+    monkeypatch.setenv(provenance.VARIABLE, str(tmp_path / "run"))
+    for call in (lambda: wb.load(name), lambda: wb.independence(name, name)):
+        with pytest.raises(wb.WorkbenchError):
+            call()
+    commit = wb.load(name, revision="main").revision
+    assert manifest.reads(tmp_path / "run" / provenance.LOG)["models"][f"{name}@main"]["revision"] == commit

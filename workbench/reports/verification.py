@@ -1,0 +1,75 @@
+"""Rerunning a report from its manifest, and saying what is no longer the same."""
+
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from workbench.reports import manifest
+from workbench.reports.results import OWN, differences
+from workbench.reports.running import run
+
+_SHOWN = 3  # differences in one result
+
+
+@dataclass(frozen=True)
+class Verification:
+    matched: list[str]
+    drifted: dict[str, list[str]]  # the places where each differs
+    changed: list[str]  # code, models and input files
+    environment: list[str]  # packages and hardware, which may differ in a verified report
+    tolerance: float
+    rerun: str
+
+    @property
+    def verified(self) -> bool:
+        return bool(self.matched) and not self.drifted and not self.changed
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"verified": self.verified, **asdict(self)}
+
+    def __str__(self) -> str:
+        total = len(self.matched) + len(self.drifted)
+        verdict = "Verified" if self.verified else "NOT verified"
+        lines = [f"{verdict}: {len(self.matched)} of {total} results match within {self.tolerance:g}."]
+        if not total:
+            lines.append(f"The notebook keeps no result in a variable, and has no dict called {OWN}.")
+        drifts = [
+            f"{name}, in {len(places)} places: {'; '.join(places[:_SHOWN])}" for name, places in self.drifted.items()
+        ]
+        for title, entries in (
+            ("Match", [", ".join(self.matched)] if self.matched else []),
+            ("Drifted", drifts),
+            ("Changed inputs", self.changed),
+            ("Changed environment", self.environment),
+        ):
+            lines += [f"{title}:", *(f"  {entry}" for entry in entries)] if entries else []
+        return "\n".join([*lines, f"The rerun is in {self.rerun}."])
+
+
+def verify(report: Path, out: Path | None, tolerance: float | None) -> Verification:
+    """Caches are off, or the rerun would only read back what the first run stored."""
+    old, expected = manifest.load(report)
+    out = out or next(path for number in count(1) if not (path := report / f"rerun-{number}").exists())
+    tolerance = old["tolerance"] if tolerance is None else tolerance
+    pins = {name: facts["revision"] for name, facts in old["models"].items() if facts.get("revision")}
+    folder = Path(old["folder"]) if Path(old["folder"]).is_dir() else None
+    run(report / manifest.NOTEBOOK, old["given"], out, tolerance=tolerance, cache=False, folder=folder, pins=pins)
+    new, found = manifest.load(out)
+    places = {
+        name: list(differences(expected.get(name, "(absent)"), found.get(name, "(absent)"), tolerance))
+        for name in expected | found
+    }
+
+    def changes(*sections: str) -> list[str]:
+        return [line for key in sections for line in differences(old[key], new[key], 0, key)]
+
+    code = ["the notebook's code was edited"] * (old["notebook"].get("sha256") != new["notebook"]["sha256"])
+    return Verification(
+        [name for name, own in places.items() if not own],
+        {name: own for name, own in places.items() if own},
+        code + changes("models", "inputs"),
+        changes("packages", "hardware"),
+        tolerance,
+        str(out),
+    )
