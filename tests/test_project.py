@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 
 import workbench as wb
 
@@ -15,6 +16,8 @@ ROOT = Path(__file__).parents[1]
 STUDIES = ["neurons", "pruning", "lineage", "memorization"]
 LEVELS = ["errors", "inputs", "core", "causal", *STUDIES, "display", "reports", "cli", "__init__", "__main__"]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+QUICK_PAGES = [ROOT / "docs" / f"{name}.md" for name in ("hooks", "attribution", "diagnosis", "atlas")]
 
 
 def test_imports_point_one_way():
@@ -62,10 +65,38 @@ def test_a_notebook_runs_at_its_small_setting(path, tmp_path):
     assert 'id="figure-1"' in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
 
 
+def examples(page):
+    return "\n".join(re.findall(r"```py(?:thon)?\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+
+
 @pytest.mark.real
-@pytest.mark.parametrize("page", ["hooks", "attribution", "diagnosis", "atlas"])
+@pytest.mark.parametrize("page", QUICK_PAGES, ids=lambda page: page.stem)
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    exec(examples(page), {})
     assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page not in QUICK_PAGES], ids=lambda page: page.stem
+)
+def test_the_slow_examples_run_on_tiny_models(page, tmp_path, monkeypatch):
+    """A folder takes the place of a hub model of the same name."""
+    monkeypatch.chdir(tmp_path)
+    code, names = examples(page), {}
+    for name in {*re.findall(r'"([\w-]+/[\w.-]+)"', code), "ours", "theirs"}:
+        tiny.build().save(name)
+    for name in set(re.findall(r'"([\w-]+\.txt)"', code)):
+        Path(name).write_text("\n".join(tiny.OTHER_TEXT if "other" in name else tiny.TEXT), encoding="utf-8")
+    exec(code, names)
+    assert {"diagnosis", "explorer", "found", "healed"} & set(names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_manuals_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

@@ -1,8 +1,11 @@
 """Every result prints, tabulates, serialises and plots."""
 
+import csv
 import json
+import tempfile
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import planted
 import plotly.graph_objects as go
@@ -66,9 +69,26 @@ def test_labels_and_clusters_in_every_form(embedder):
     check_forms(wb.cluster(model, neurons, **options))
 
 
+def exported(result):
+    with tempfile.TemporaryDirectory() as folder:
+        with result.to_csv(Path(folder, "table.csv")).open(encoding="utf-8-sig", newline="") as file:
+            rows = list(csv.DictReader(file))
+        with pytest.raises(wb.WorkbenchError, match="already exists"):
+            result.to_csv(Path(folder, "table.csv"))
+    return rows
+
+
+def test_an_exported_table_holds_no_formula(llama):
+    prompts = ["=1+1", "+a", "-a", "@SUM(1)", " =1", "\tx", "a=1\r=2"]
+    scores = wb.score(llama, [wb.Case(prompt, *answers) for prompt in prompts for answers in ("ab", "ba")])
+    rows = exported(scores)
+    assert [row["prompt"] for row in rows[::2]] == ["'" + prompt for prompt in prompts[:-1]] + prompts[-1:]
+    assert [float(row["margin"]) for row in rows] == list(scores.margins)
+
+
 def check_forms(result):
     assert "array(" not in repr(result)
-    assert len(result.to_frame())
+    assert len(result.to_frame()) == len(exported(result)) > 0
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))
     figure = wb.plot(result)
     assert figure.data and figure.layout.title.text and figure.layout.xaxis.title.text

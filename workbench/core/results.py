@@ -1,10 +1,17 @@
 """What every result offers."""
 
+import csv
+import re
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from workbench.core.storage import PathLike, writing
+
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # noqa: RUF001
 
 
 class Result:
@@ -15,6 +22,19 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         return plain_fields(self)
+
+    def to_csv(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write `to_frame()` for a spreadsheet. Text that one would run as a formula gets an apostrophe before it."""
+        frame = self.to_frame()
+        frame = frame.reset_index(allow_duplicates=True) if any(frame.index.names) else frame
+        with writing(path, overwrite=overwrite) as draft:
+            options = {"encoding": "utf-8-sig", "errors": "backslashreplace", "quoting": csv.QUOTE_NONNUMERIC}
+            frame.map(_inert).rename(columns=_inert).to_csv(draft, index=False, **options)
+        return Path(path).expanduser()
+
+
+def _inert(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def plain_fields(result: Any) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 
+from workbench.core.storage import writing
 from workbench.errors import WorkbenchError
 from workbench.inputs.files import parse_json, read_file
 from workbench.reports.notebooks import tagged
@@ -57,6 +58,11 @@ def environment() -> dict[str, Any]:
         "gpus": [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())],
     }
     return {"packages": {"python": platform.python_version(), **dict(sorted(packages.items()))}, "hardware": hardware}
+
+
+def write(path: Path, content: Any) -> None:
+    with writing(path) as draft:
+        draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
 
 
 def load(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -61,7 +61,9 @@ def run(
     with _scratch(cache, pins or {}) as scratch:
         try:
             _execute(notebook, given, out / manifest.NOTEBOOK, folder, scratch / provenance.RESULTS)
-            _write(out / manifest.RESULTS, json.loads((scratch / provenance.RESULTS).read_text(encoding="utf-8")))
+            manifest.write(
+                out / manifest.RESULTS, json.loads((scratch / provenance.RESULTS).read_text(encoding="utf-8"))
+            )
             record["status"] = "done"
         except Failed as error:
             record |= {"status": "failed", "error": str(error)}
@@ -69,7 +71,7 @@ def run(
         finally:
             record["seconds"] = round(time.monotonic() - start, 1)
             record |= manifest.reads(scratch / provenance.LOG) | manifest.environment()
-            _write(out / manifest.MANIFEST, record)
+            manifest.write(out / manifest.MANIFEST, record)
     with writing(out / manifest.PAGE) as draft:
         draft.write_text(page(notebooks.read(out / manifest.NOTEBOOK), source.stem, source.parent), encoding="utf-8")
     return record
@@ -144,8 +146,3 @@ def _scratch(cache: bool, pins: dict[str, str]) -> Iterator[Path]:
                 del os.environ[key]
                 if value is not None:
                     os.environ[key] = value
-
-
-def _write(path: Path, content: Any) -> None:
-    with writing(path) as draft:
-        draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
