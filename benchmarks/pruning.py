@@ -58,10 +58,10 @@ class Benchmark:
             start = time.perf_counter()
             model = build()
             cost = {"seconds": time.perf_counter() - start}
-            found = wb.perplexity(model, self.args.evaluation, max_tokens=EVALUATED)
+            found = wb.perplexity(model, self.args.evaluation, text_tokens=EVALUATED)
             cost["peak GB so far"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
             print(f"{name}: {found!r}", flush=True)
-            return {"perplexity": float(found), **cost, "losses": (-found.log_probs / found.tokens).tolist()}
+            return {"perplexity": float(found), **cost, "losses": (-found.log_probs / found.n_tokens).tolist()}
 
         return self.kept(name, measure)
 
@@ -103,7 +103,7 @@ class Benchmark:
                 print(models[name].report, models[name].report.to_frame(), sep="\n", flush=True)
             rows: dict[str, Any] = {name: {} for name in models}
             for prefix, text, count in (("", args.evaluation, EVALUATED), ("other: ", args.other, EVALUATED // 2)):
-                found = wb.compare(models, text, max_tokens=count, speed_rounds=0)
+                found = wb.compare(models, text, text_tokens=count, speed_rounds=0)
                 for name, row in rows.items():
                     row |= {prefix + key: getattr(found[name], key) for key in ("perplexity", "kl", "agreement")}
             return rows

@@ -46,7 +46,7 @@ def true_labels(task: str, split: Split, text: Path | None, seed: int) -> dict[s
     overall, groups = found.overall, found.by_group.values()
     row = {
         "verdict": found.verdict,
-        "held-out cases": overall.cases,
+        "held-out cases": overall.n_cases,
         "neurons": len(found.repair.neurons),
         "before %": 100 * overall.before.value,
         "after %": 100 * overall.after.value,
@@ -62,9 +62,9 @@ def true_labels(task: str, split: Split, text: Path | None, seed: int) -> dict[s
         row["both orders before %"] = 100 * both_orders(split.held_out, found.margins_before)
         row["both orders after %"] = 100 * both_orders(split.held_out, found.margins_after)
     if text:
-        before = float(wb.perplexity(model, text, max_tokens=OUTSIDE_TOKENS))
+        before = float(wb.perplexity(model, text, text_tokens=OUTSIDE_TOKENS))
         with found.repair.applied(model):
-            after = float(wb.perplexity(model, text, max_tokens=OUTSIDE_TOKENS))
+            after = float(wb.perplexity(model, text, text_tokens=OUTSIDE_TOKENS))
         row["perplexity rise on --text %"] = 100 * (after / before - 1)
     return row
 

@@ -1,9 +1,12 @@
+import signal
+
 import pytest
 import tiny
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore Ctrl-C
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 import subprocess
 import sys
@@ -63,6 +64,20 @@ def test_a_notebook_runs_at_its_small_setting(path, tmp_path):
     assert any(len(model["revision"] or "") == 40 for model in manifest["models"].values())
     assert json.loads((tmp_path / "out" / "results.json").read_text(encoding="utf-8"))
     assert 'id="figure-1"' in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.real
+def test_the_wheel_holds_all_that_it_needs(tmp_path):
+    site = tmp_path / "site"
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, ROOT], check=True)
+    script = "import workbench as wb, workbench.cli.main as m; print(wb.data_path('')); m.main(['notebooks', 'mine'])"
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    data = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
+    assert Path(data.splitlines()[0]) == site / "workbench" / "data" and (site / "workbench" / "py.typed").exists()
+    for own, source in ((site / "workbench" / "data", ROOT / "data"), (tmp_path / "mine", ROOT / "notebooks")):
+        assert {path.name for path in own.rglob("*.*")} == {
+            path.name for path in source.rglob("*.*") if path.suffix != ".py" and ".ipynb_checkpoints" not in path.parts
+        }
 
 
 def examples(page):

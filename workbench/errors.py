@@ -35,6 +35,11 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
     return int(value)
 
 
+def check_version(path: object, found: object, known: int) -> None:
+    if found != known:
+        raise WorkbenchError(f"{path} has format version {found!r}, and this release reads {known}. Upgrade workbench.")
+
+
 def check_seed(seed: object) -> int:
     return check_count("seed", seed, 0)
 

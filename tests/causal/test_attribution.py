@@ -60,7 +60,7 @@ def test_integrated_gradients_sum_to_the_effect_of_the_whole_layer(model, family
 
 def test_relp_changes_gradients_but_not_values(model):
     plain, relp = (wb.attribute(model, CASES, method=method) for method in ("gradient", "relp"))
-    close(relp.values, plain.values, 1e-6)
+    close(relp.baseline, plain.baseline, 1e-6)
     far(relp.scores, plain.scores)
     close(wb.attribute(model, CASES, method="relp", per_token=True).scores, relp.scores)
 

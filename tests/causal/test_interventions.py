@@ -108,7 +108,7 @@ def test_effects_inside_an_edit_of_the_stream(llama):
         (wb.Head(0, 4), {}, "heads 0 to 3"),
         ([(0, 1)], {}, r"Give wb\.Neuron"),
         (UNITS, {"mode": "scale"}, "needs a finite number"),
-        (UNITS, {"mode": "mean", "reference": "cases.csv"}, "is a table"),
+        (UNITS, {"mode": "mean", "reference": wb.data_path("decimals.csv")}, "is a table"),
         (UNITS, {"value": 2}, "takes no value"),
         (UNITS, {"mode": "drop"}, "mode must be one of"),
     ],

@@ -21,15 +21,15 @@ def run(line):
 
 
 def test_lineage_of_two_models_and_of_three(tmp_path):
-    found = json.loads(run("lineage a b --json --figure f.html --seed 2").stdout)
+    (found,) = json.loads(run("lineage a b --json --figure f.html --seed 2").stdout)["pairs"]
     assert (found["related"], found["test"], found["matches"]) == (True, "robust", [[0, 0], [1, 1], [2, 2]])
     assert "plotly" in (tmp_path / "f.html").read_text(encoding="utf-8")
-    assert "no sign" in run("lineage a b --test weights --blocks same --max-neurons 0").stdout
+    assert "no sign" in run("lineage a b --test weights --blocks same --sampled-neurons 0").stdout
     assert json.loads(run("lineage a b c --json").stdout)["groups"] == [["a", "b"], ["c"]]
 
 
 def test_memorization_of_one_model_and_of_two(llama):
-    found = json.loads(run("memorization a book.txt --top-k 0 --no-control --json").stdout)
+    found = json.loads(run("memorization a book.txt --top-k 0 --no-control --json").stdout)["models"]["a"]
     tiny.close(found["log_probs"], wb.extraction(llama, "book.txt", top_k=None).log_probs)
     assert found["control"] is None
     assert run("memorization a c book.txt --control book.txt").stdout.count("control") == 2

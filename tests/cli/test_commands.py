@@ -51,11 +51,13 @@ def test_diagnose_saves_bakes_and_draws(tmp_path):
 
 def test_prune_then_distill(tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(tiny.TEXT[:12]), encoding="utf-8")
-    pruned = run("prune model --mlp 0.5 --sparsity 2:4 --calibration text.txt --evaluate text.txt --out small --json")
+    pruned = run(
+        "prune model --mlp 0.5 --sparsity 2:4 --calibration text.txt --compare-text text.txt --out small --json"
+    )
     sizes = [row["parameters"] for row in json.loads(pruned.stdout)["comparison"]["models"].values()]
     assert sizes[0] > sizes[1] == wb.load("small").n_parameters
-    line = "distill small model --text text.txt --tokens 256 --batch-tokens 64 --checkpoint run --evaluate text.txt"
-    done = run(f"{line} --out healed --cases cases.csv --figure f.html")
+    line = "distill small model --text text.txt --tokens 256 --batch-tokens 64 --checkpoint run"
+    done = run(f"{line} --out healed --compare-text text.txt --cases cases.csv --figure f.html")
     assert "Distilled from model on 256 tokens" in done.stdout and "accuracy" in done.stdout
     assert [step["step"] for step in wb.load("healed").history] == ["pruned", "sparsified", "distilled"]
     assert "Resuming from step 4" in run(f"{line} --out again --no-compare").stderr
@@ -84,6 +86,9 @@ def test_ctrl_c_in_distill_saves_the_best_state_unless_the_run_can_resume(tmp_pa
         ("diagnose ./absent cases.csv --save cases.csv", "already exists"),  # before the model is touched
         ("diagnose ./absent cases.csv --save cases.csv --overwrite", "is an input"),
         ("diagnose ./absent cases.csv --bake model", "already exists"),
+        ("prune ./absent --mlp 0.5 --sparsity-method wanda --out new", "does nothing without --sparsity"),
+        ("prune ./absent --sparsity 0.5 --no-refit --out new", "does nothing with --sparsity alone"),
+        ("distill a b --compare-text cases.csv --no-compare --out new", "does nothing with --no-compare"),
         ("diagnose ./absent cases.csv --bake new --save new/r.json", "inside the other"),
         ("diagnose ./absent cases.csv --column related=group", "Too few cases"),
         ("prune ./absent --out new", "Say how much"),

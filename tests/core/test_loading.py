@@ -36,7 +36,7 @@ def test_the_cpu_default_is_float32_whatever_was_stored(folder):
     assert wb.load(str(folder), device="cpu").hf.dtype == torch.float32
     half = wb.load(folder, device="cpu", dtype="bfloat16")
     assert half.hf.dtype == torch.bfloat16
-    tiny.close(wb.attribute(half, tiny.CASES).values, tiny.margins(wb.load(folder, device="cpu")), 0.2)
+    tiny.close(wb.attribute(half, tiny.CASES).baseline, tiny.margins(wb.load(folder, device="cpu")), 0.2)
 
 
 def test_anatomy_resolves_on_the_meta_device(model):

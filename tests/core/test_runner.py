@@ -169,7 +169,7 @@ def test_the_fast_path_is_exact_with_gradients(model, monkeypatch):
     monkeypatch.setattr(fastpath, "_product", lambda *args: calls.append(1) or product(*args))
     found = wb.attribute(model, CASES)
     assert calls
-    close(found.values, tiny.margins(model))
+    close(found.baseline, tiny.margins(model))
     close(found.scores, expected.scores)
 
 
@@ -193,4 +193,4 @@ def test_the_callers_state_is_untouched():
     assert all(weight.grad is None for weight in hf.parameters())
     assert torch.equal(random_state, torch.get_rng_state())
     hf.eval()
-    close(found.values, tiny.margins(model))
+    close(found.baseline, tiny.margins(model))

@@ -71,8 +71,8 @@ def test_perplexity_equals_the_stock_loss(model):
 
 def test_perplexity_of_a_text_longer_than_the_context(llama):
     result = wb.perplexity(llama, "7" * 600)
-    assert result.tokens.tolist() == [255, 255, 90]  # each window has its BOS
-    assert wb.perplexity(llama, "7" * 600, window=50, max_tokens=70).tokens.tolist() == [49, 19]
+    assert result.n_tokens.tolist() == [255, 255, 90]  # each window has its BOS
+    assert wb.perplexity(llama, "7" * 600, window=50, text_tokens=70).n_tokens.tolist() == [49, 19]
 
 
 def test_generation_is_stock_greedy_and_sampling_is_seeded(model):

@@ -25,7 +25,7 @@ RESULTS = {
     "effects": lambda m: wb.effects(m, CASES, [wb.Neuron(0, 1), [wb.Head(1, 1), wb.Head(1, 2)]]),
     "patching": lambda m: wb.patch(m, CASES[0]),
     "head patching": lambda m: wb.patch(m, CASES[0], over="heads"),
-    "perplexity": lambda m: wb.perplexity(m, max_tokens=300),
+    "perplexity": lambda m: wb.perplexity(m, text_tokens=300),
     "repair": lambda m: wb.Repair.of(m, [wb.Neuron(0, 1)]),
     "diagnosis": lambda m: wb.diagnose(
         m, [replace(c, group=MARKUP + c.group) for c in planted.cases()], text_tokens=200
@@ -44,7 +44,7 @@ RESULTS = {
     "budget": lambda m: wb.prune(m, max_parameters=m.n_parameters - 999, cases=CASES, refit=False).report,
     "sparsity": lambda m: wb.sparsify(m, method="magnitude").report,
     "distillation": lambda m: wb.distill(tiny.build(), m, tiny.TEXT[:5], tokens=64).report,
-    "comparison": lambda m: wb.compare({MARKUP: m, "b": m}, max_tokens=50, speed_rounds=2),
+    "comparison": lambda m: wb.compare({MARKUP: m, "b": m}, text_tokens=50, speed_rounds=2),
     "independence": lambda m: wb.kinship({MARKUP: m, "b": m}).pairs[0],
     "same blocks": lambda m: wb.independence(m, m, blocks="same"),
     "permutation test": lambda m: wb.independence(m, m, tests="permutation"),

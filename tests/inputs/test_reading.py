@@ -134,6 +134,13 @@ def test_text_from_every_source(tmp_path):
             read_text(source)
 
 
+def test_a_list_of_files_and_a_loose_frame(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(f"Text {name}")
+    frame = pd.DataFrame({" Text": ["Text a", None, "Text b"]})
+    assert read_text([str(tmp_path / "a.txt"), tmp_path / "b.txt"]) == read_text(frame) == ["Text a", "Text b"]
+
+
 def workbook(path, *sheets):
     book = openpyxl.Workbook()
     for rows in sheets:

@@ -222,7 +222,7 @@ def test_models_without_live_neurons_give_no_p_value(llama):
         ({"tests": []}, "tests must be one of"),
         ({"blocks": 3}, "blocks must be"),
         ({"alpha": 5}, "between 0 and 1"),
-        ({"max_neurons": 2}, "at least 8"),
+        ({"sampled_neurons": 2}, "at least 8"),
         ({"tests": "robust", "text": "Too short."}, "at least 64"),
     ],
 )

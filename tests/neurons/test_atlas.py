@@ -51,7 +51,7 @@ def test_it_agrees_with_brute_force(model):
         for side in (profile.positive, profile.negative):
             peaks = np.array([(side.sign * each[1:, index]).max() for each in values])
             best = np.sort(peaks[peaks > 0])[::-1][:4]
-            close([side.sign * each.activations[each.peak] for each in side.exemplars], best, 0.01)
+            close([side.sign * each.activations[each.peak_index] for each in side.exemplars], best, 0.01)
             low, high = ((side.sign * own > best[:1].sum() / 4 * share).mean() for share in (1.25, 0.8))
             assert low - 1e-6 <= side.rate <= high + 1e-6
             for each in side.exemplars:  # each is a real place in the text, with the activations that it had there
@@ -171,7 +171,7 @@ def test_saving_and_loading(llama, tmp_path):
 def test_format_version_1_opens():
     profile = wb.Atlas.load(Path(__file__).parents[1] / "fixtures" / "atlas-v1")[wb.Neuron(1, 7)]
     (best, _) = profile.positive.exemplars
-    assert (best.tokens[best.peak], "".join(best.tokens)) == ("+", "<s>1+1")
+    assert (best.tokens[best.peak_index], "".join(best.tokens)) == ("+", "<s>1+1")
     assert profile.positive.peak > 1 and profile.positive.rate == pytest.approx(2 / 6)
 
 

@@ -152,9 +152,9 @@ def test_suppressing_and_amplifying(faulty, known):
     cases = planted.cases(8)
     with concept.suppressed(faulty):
         close(wb.score(faulty, cases).margins, wb.score(tiny.scaled_weights(faulty, [CULPRIT], 0), cases).margins)
-    with concept.amplified(faulty, 2), faulty.record(CULPRIT.site) as seen:
+    with concept.amplified(faulty, strength=2), faulty.record(CULPRIT.site) as seen:
         faulty.hf(faulty.tokenize("no sign"))
-    level = np.mean([each.activations[each.peak] for each in known["atlas"][CULPRIT].positive.exemplars])
+    level = np.mean([each.activations[each.peak_index] for each in known["atlas"][CULPRIT].positive.exemplars])
     close(seen[CULPRIT.site][0, -1, 7], 2 * level, 0.02)
     with pytest.raises(wb.WorkbenchError, match="has other weights"):
         concept.suppressed(tiny.build())
@@ -170,6 +170,7 @@ def test_clusters_keep_like_with_like(embedder):
     found = wb.cluster(model, neurons, groups=2, atlas=wb.atlas(model, SEEN), embedder=embedder)
     assert [sorted(neuron.index for neuron in group.neurons) for group in found] == [[0, 2, 4], [1, 3]]
     assert found.silent == neurons[5:] and found[found[1].name] is found[1]
+    assert found[1].name in found and found[1] in found and "absent" not in found
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,13 @@ def test_format_version_1_opens():
     assert repair.to_dict() == json.loads(VERSION_1.read_text())
 
 
+def test_a_baked_model_keeps_its_history(llama, tmp_path):
+    sparse = wb.sparsify(llama, method="magnitude")
+    baked = wb.load(wb.Repair.of(sparse, NEURONS).bake(sparse, tmp_path / "baked"))
+    assert [step["step"] for step in baked.history] == [sparse.history[0]["step"], "repaired"]
+    assert len(sparse.history) == 1 and "scaling 3 neurons" in (tmp_path / "baked" / "README.md").read_text()
+
+
 def test_baked_checkpoints_load_without_this_package(tmp_path):
     ids, expected = torch.arange(3, 15)[None], {}
     for family in tiny.CONFIGS:

@@ -25,7 +25,8 @@ def test_every_measure_equals_a_plain_reference(model):
         ),
         rel=1e-3,
     )
-    assert found["original"][1:3] == (0, 1) and found.tokens == len(p)
+    assert len(found) == len(list(found)) and "original" in found and "absent" not in found
+    assert found["original"][1:3] == (0, 1) and found.n_tokens == len(p)
     assert found["small"].bytes == 4 * found["small"].parameters < found["original"].bytes
 
 
@@ -33,16 +34,16 @@ def test_the_stopwatch_times_the_model_that_it_names(llama, monkeypatch):
     clock, slow = itertools.count(), tiny.build()
     monkeypatch.setattr(time, "perf_counter", lambda: next(clock))
     slow.hf.register_forward_hook(lambda *_: next(clock) and None)  # each pass takes one more tick
-    found = wb.compare({"fast": llama, "slow": slow}, max_tokens=50)
+    found = wb.compare({"fast": llama, "slow": slow}, text_tokens=50)
     assert (found["fast"][-2:], found["slow"][-2:]) == ((240, 16), (120, 16 / 17))
 
 
 def test_another_vocabulary_gets_no_divergence_and_a_warning(llama):
     foreign = tiny.build("gpt2")
     foreign.tokenizer.add_tokens(["never seen"])
-    found = wb.compare({"a": llama, "b": foreign}, max_tokens=200, speed_rounds=0)
+    found = wb.compare({"a": llama, "b": foreign}, text_tokens=200, speed_rounds=0)
     assert found["b"].kl is None and "does not compare: b" in repr(found)
-    assert found["b"].perplexity == pytest.approx(float(wb.perplexity(foreign, max_tokens=200)))
+    assert found["b"].perplexity == pytest.approx(float(wb.perplexity(foreign, text_tokens=200)))
 
 
 def test_bad_input(llama):
@@ -52,4 +53,4 @@ def test_bad_input(llama):
     broken = tiny.build()
     broken.anatomy.down[0].weight.data.fill_(torch.nan)
     with pytest.raises(wb.WorkbenchError, match="'b' gave NaN"):
-        wb.compare({"a": llama, "b": broken}, max_tokens=50)
+        wb.compare({"a": llama, "b": broken}, text_tokens=50)

@@ -16,6 +16,7 @@ from tiny import TEXT, close
 import workbench as wb
 from workbench.core.bulk import bulk, take
 from workbench.core.weights import fingerprint
+from workbench.pruning.distillation import _divided
 from workbench.pruning.divergence import fits
 from workbench.pruning.training import Trainer
 
@@ -65,7 +66,7 @@ def test_the_student_comes_closer_on_other_text_and_neither_source_changes(model
     student = halved(model)
     before = fingerprint(model), fingerprint(student)
     healed = wb.distill(student, model, TEXT, **RUN)
-    found = wb.compare({"t": model, "s": student, "h": healed}, tiny.OTHER_TEXT, max_tokens=600, speed_rounds=0)
+    found = wb.compare({"t": model, "s": student, "h": healed}, tiny.OTHER_TEXT, text_tokens=600, speed_rounds=0)
     assert found["h"].kl < found["s"].kl
     assert before == (fingerprint(model), fingerprint(student))
     assert all(weight.grad is None for each in (model, student, healed) for weight in each.hf.parameters())
@@ -95,6 +96,17 @@ def test_a_sparse_student_stays_sparse_and_keeps_its_dtype(llama):
         healed = wb.distill(sparse, llama, **RUN)
     old, new = sparse.anatomy.down[0].weight, healed.anatomy.down[0].weight
     assert torch.equal(old == 0, new == 0) and not torch.equal(old, new) and new.dtype == torch.bfloat16
+
+
+def test_a_repeated_passage_is_not_both_held_out_and_trained_on(llama):
+    held_out, batches = _divided(llama, TEXT[:24] * 2, 256, 256, 0)
+    assert held_out and not {each.ids for each in held_out} & {each.ids for _ in range(30) for each in next(batches)}
+
+
+def test_an_edited_teacher_is_refused(llama):
+    with wb.ablate(llama, wb.Neuron(0, 0)), pytest.raises(wb.WorkbenchError, match="teacher has hooks"):
+        wb.score(llama, tiny.CASES)
+        wb.distill(tiny.build(), llama)
 
 
 def test_a_killed_run_resumes_to_the_same_result(llama, tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ SHORT = {"calibration": TEXT, "calibration_tokens": 1500}
 
 
 def divergence(model, other):
-    return wb.compare({"a": model, "b": other}, tiny.OTHER_TEXT, max_tokens=1000, speed_rounds=0)["b"].kl
+    return wb.compare({"a": model, "b": other}, tiny.OTHER_TEXT, text_tokens=1000, speed_rounds=0)["b"].kl
 
 
 @pytest.mark.parametrize(("size", "group"), [(1, 1), (3, 1), (2, 3)])

@@ -101,8 +101,7 @@ def test_a_failed_run_names_the_cell_and_keeps_the_notebook(source, message):
 def test_ctrl_c_keeps_the_notebook_so_far():
     write("slow.ipynb", "print('so', 'far')", "import time; open('started', 'w').close(); time.sleep(60)")
     command = [sys.executable, "-m", "workbench", "report", "slow.ipynb", "--out", "out"]
-    options = {"stderr": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with subprocess.Popen(command, **options) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         while not Path("started").exists() and process.poll() is None:
             time.sleep(0.1)
         process.send_signal(signal.SIGINT)

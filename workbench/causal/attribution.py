@@ -24,17 +24,16 @@ class Attribution(Result):
 
     method: str
     layers: list[int]  # those attributed; the others hold NaN
-    values: np.ndarray  # [case], the margin or metric
+    baseline: np.ndarray  # [case], the margin or metric
     scores: np.ndarray  # [layer, neuron], summed over tokens, then the mean over cases
     tokens: list[list[str]] | None = None  # with per_token, for each case
     token_scores: list[np.ndarray] | None = None  # with per_token, [layer, position, neuron] for each case
 
+    def __contains__(self, neuron: object) -> bool:
+        return isinstance(neuron, Neuron) and neuron.layer in self.layers and 0 <= neuron.index < self.scores.shape[1]
+
     def __getitem__(self, neuron: Neuron) -> float:
-        if (
-            not isinstance(neuron, Neuron)
-            or neuron.layer not in self.layers
-            or not 0 <= neuron.index < self.scores.shape[1]
-        ):
+        if neuron not in self:
             raise WorkbenchError(f"{neuron!r} is not among the attributed neurons. Index with one from .top().")
         return float(self.scores[neuron.layer, neuron.index])
 
@@ -55,7 +54,7 @@ class Attribution(Result):
 
     def __repr__(self) -> str:
         largest = pd.DataFrame([(str(n), f"{self[n]:+.3f}") for n in self.top(10)], columns=["neuron", "score"])
-        return f"Attribution ({self.method}) over {len(self.values)} cases; the largest:\n{table(largest)}"
+        return f"Attribution ({self.method}) over {len(self.baseline)} cases; the largest:\n{table(largest)}"
 
 
 def attribute(

@@ -1,12 +1,13 @@
 """`workbench lineage` and `workbench memorization`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import click
 
 import workbench as wb
-from workbench.cli.shared import PATH, check_distinct, check_figure, output_options, quiet_if_local, show
+from workbench.cli.shared import PATH, check_distinct, check_figure, draw, output_options, quiet_if_local
 from workbench.errors import WorkbenchError
 
 _COUNT = click.IntRange(min=1)
@@ -24,10 +25,10 @@ _COUNT = click.IntRange(min=1)
 @click.option("--blocks", type=click.Choice(["all", "same"]), default="all", help="Which pairs of blocks to try.")
 @click.option("--text", type=PATH, help="Text to run the models on. By default the starter corpus.")
 @click.option("--alpha", default=0.001, help="The accepted chance of a false link.")
-@click.option("--max-neurons", type=click.IntRange(min=0), default=512, help="Matched in each block; 0 for all.")
+@click.option("--sampled-neurons", type=click.IntRange(min=0), default=512, help="Matched in each block; 0 for all.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the samples of neurons and the shuffles.")
 @output_options
-def lineage(models: tuple[str, ...], tests: tuple[str, ...], max_neurons: int, **given: Any) -> None:
+def lineage(models: tuple[str, ...], tests: tuple[str, ...], sampled_neurons: int, **given: Any) -> None:
     """Test whether two or more MODELS were trained independently."""
     if len(models) < 2:
         raise WorkbenchError("Give at least two models, as hub ids or folders.")
@@ -35,8 +36,9 @@ def lineage(models: tuple[str, ...], tests: tuple[str, ...], max_neurons: int, *
     check_distinct([given["figure"]], [given["text"]])
     quiet_if_local(*models)
     settings = {name: given[name] for name in ("blocks", "text", "alpha", "seed")}
-    settings |= {"tests": tests or None, "max_neurons": max_neurons or None}
-    _finish(wb.independence(*models, **settings) if len(models) == 2 else wb.kinship(models, **settings), given)
+    settings |= {"tests": tests or None, "sampled_neurons": sampled_neurons or None}
+    found = wb.kinship(models, **settings)
+    _finish(found, found.pairs[0] if len(models) == 2 else found, given)
 
 
 @click.command()
@@ -62,10 +64,12 @@ def memorization(models: tuple[str, ...], text: Path, control: Path | None, no_c
     found = wb.compare_extraction(
         models, text, top_k=given["top_k"] or None, control=control or not no_control, **settings
     )
-    _finish(found if len(models) > 1 else found[models[0]], given)
+    _finish(found, found if len(models) > 1 else found[models[0]], given)
 
 
-def _finish(result: Any, given: dict[str, Any]) -> None:
-    show(result, given)
-    if getattr(result, "interrupted", False):
+def _finish(whole: Any, shown: Any, given: dict[str, Any]) -> None:
+    """A lone pair or model is shown in detail. The JSON has one shape, however many there are."""
+    click.echo(json.dumps(whole.to_dict()) if given["as_json"] else repr(shown))
+    draw(shown, given)
+    if whole.interrupted:
         raise KeyboardInterrupt

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import workbench as wb
 from workbench.cli.shared import (
@@ -27,7 +28,7 @@ _COUNT = click.IntRange(min=2)
 _result_options = options(
     click.option("--out", type=PATH, required=True, help="The new folder for the checkpoint."),
     click.option("--save-dtype", type=DTYPE, help="By default the dtype in memory."),
-    click.option("--evaluate", type=PATH, help="Text for the final comparison. By default the starter corpus."),
+    click.option("--compare-text", type=PATH, help="Text for the final comparison. By default the starter corpus."),
     click.option("--compare/--no-compare", default=True, help="Measure the result against the original."),
     click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the choice and order of the text."),
 )
@@ -61,6 +62,8 @@ def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
     structured = any(given[axis] for axis in _AXES) or given["max_parameters"] is not None
     if not structured and sparsity is None:
         raise WorkbenchError("Say how much to remove: a share such as --mlp 0.25, --max-parameters, or --sparsity.")
+    _refuse_unused(["sparsity_method"] if sparsity is None else [], "without --sparsity")
+    _refuse_unused([] if structured else ["importance", "refit"], "with --sparsity alone")
     pattern = None if sparsity is None else checked_pattern(_number(sparsity))
     if pattern == "2:4" and given["max_parameters"] is not None:
         raise WorkbenchError("A budget may choose widths that 2:4 does not fit. Prune first, then sparsify the result.")
@@ -75,6 +78,8 @@ def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
         result = wb.prune(result, cases=cases, **settings, **shared)
     if pattern:
         result = wb.sparsify(result, pattern, method=given["sparsity_method"], **shared)
+    if structured and cases and given["compare"]:
+        click.echo("The cases led the pruning, so its accuracy on them is optimistic. Score others too.", err=True)
     _finish({"original": original, "pruned": result}, len(original.history), evaluation, cases, given)
 
 
@@ -107,6 +112,13 @@ def distill(student: str, teacher: str, checkpoint: Path | None, **given: Any) -
     _finish({"teacher": original, "student": pupil, "distilled": result}, len(pupil.history), evaluation, cases, given)
 
 
+def _refuse_unused(names: list[str], when: str) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE:
+            raise WorkbenchError(f"{'/'.join(option.opts + option.secondary_opts)} does nothing {when}. Leave it out.")
+
+
 def _number(text: str) -> Any:
     try:
         return float(text)
@@ -119,10 +131,11 @@ def _inputs(given: dict[str, Any], text: Path | None, *models: str) -> tuple[Any
     from workbench.core.saving import check_destination
     from workbench.inputs.text import read_text
 
+    _refuse_unused([] if given["compare"] else ["compare_text"], "with --no-compare")
     check_destination(given["out"], *models)
     check_figure(given)
-    check_distinct([given["out"], given["figure"]], [text, given["evaluate"], given["cases"]])
-    return text and read_text(text), read_text(given["evaluate"]), given["cases"] and read_cases(given)
+    check_distinct([given["out"], given["figure"]], [text, given["compare_text"], given["cases"]])
+    return text and read_text(text), read_text(given["compare_text"]), given["cases"] and read_cases(given)
 
 
 def _check_room(model: "wb.Model", given: dict[str, Any]) -> None:
@@ -142,7 +155,7 @@ def _finish(models: dict[str, "wb.Model"], earlier: int, text: Any, cases: Any, 
     steps = result.history[earlier:]
     if not given["as_json"]:
         click.echo("\n".join(step["summary"] for step in steps))
-    comparison = wb.compare(models, text, cases=cases, max_tokens=4096) if given["compare"] else None
+    comparison = wb.compare(models, text, cases=cases, text_tokens=4096) if given["compare"] else None
     if given["as_json"]:
         click.echo(json.dumps({"steps": steps, "comparison": comparison and comparison.to_dict()}))
     elif comparison:

@@ -90,7 +90,8 @@ def _read(path: Path, length: int, vocabulary: int) -> list[list[int]] | None:
     try:
         stored = json.loads(path.read_text())
         ids = torch.tensor(stored["ids"])
-        whole = stored["version"] == VERSION and ids.shape == (_ROWS, length) and ids.dtype == torch.long
+        known = (stored["format"], stored["version"]) == (FORMAT, VERSION)
+        whole = known and ids.shape == (_ROWS, length) and ids.dtype == torch.long
         return ids.tolist() if whole and ids.min() >= 0 and ids.max() < vocabulary else None
     except (OSError, ValueError, KeyError, TypeError, RuntimeError):
         return None

@@ -81,7 +81,7 @@ def fast_products(device: torch.device, train: bool = False) -> AbstractContextM
     return _OneDnn(train) if usable else nullcontext()
 
 
-def moments(a: Tensor, b: Tensor) -> Tensor:
+def cross_products(a: Tensor, b: Tensor) -> Tensor:
     """aᵀ b in float32: for [token, i] and [token, j], the [i, j] sums of products over tokens."""
     with fast_products(a.device):
         return F.linear(a.float().T, b.to(a.device).float().T, None)

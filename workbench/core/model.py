@@ -14,7 +14,7 @@ from workbench.core.bridge import to_bridge
 from workbench.core.hooks import edited
 from workbench.core.positions import Frame, Positions
 from workbench.core.recording import Recording, recorded
-from workbench.core.saving import save_model
+from workbench.core.saving import saving
 from workbench.core.sites import block_sites
 from workbench.core.storage import PathLike
 from workbench.core.tokens import Encoder
@@ -89,7 +89,8 @@ class Model:
 
         The weights keep the dtype that they have in memory, unless `dtype` names another.
         """
-        return save_model(self, folder, dtype)
+        with saving(self, folder, dtype, {}):
+            return Path(folder).expanduser()
 
     def to_transformer_lens(self) -> Any:
         """A `TransformerBridge` on the same weights: a change in place reaches both, but each has its own hooks."""

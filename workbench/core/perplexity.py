@@ -1,5 +1,6 @@
 """How well a model predicts ordinary text."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.core import runner
+from workbench.core.bulk import take
 from workbench.core.metrics import array, check_finite, check_model
 from workbench.core.model import Model
 from workbench.core.results import Result, plain
@@ -25,48 +27,42 @@ class Perplexity(Result):
     """`float(result)` is the perplexity."""
 
     log_probs: np.ndarray  # each window's summed natural-log probability
-    tokens: np.ndarray  # how many tokens were predicted in each
+    n_tokens: np.ndarray  # how many tokens were predicted in each
 
     def __float__(self) -> float:
-        return float(np.exp(-self.log_probs.sum() / self.tokens.sum()))
+        return float(np.exp(-self.log_probs.sum() / self.n_tokens.sum()))
 
     def __format__(self, spec: str) -> str:
         return format(float(self), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
-        return f"Perplexity {float(self):.3f} on {self.tokens.sum():,} tokens in {len(self.tokens)} windows"
+        return f"Perplexity {float(self):.3f} on {self.n_tokens.sum():,} tokens in {len(self.n_tokens)} windows"
 
     def to_frame(self) -> pd.DataFrame:
-        return pd.DataFrame({"tokens": self.tokens, "perplexity": np.exp(-self.log_probs / self.tokens)})
+        return pd.DataFrame({"tokens": self.n_tokens, "perplexity": np.exp(-self.log_probs / self.n_tokens)})
 
     def to_dict(self) -> dict[str, Any]:
         return {"perplexity": plain(float(self)), **super().to_dict()}
 
 
 def perplexity(
-    model: Model, text: Text | None = None, *, window: int = 512, max_tokens: int | None = None
+    model: Model, text: Text | None = None, *, window: int = 512, text_tokens: int | None = None
 ) -> Perplexity:
     """Perplexity on a string, file, folder, list of strings or data set; by default, on the starter corpus.
 
     Each passage is cut into windows that do not overlap, and every token but a window's first is predicted.
-    `max_tokens` reads only that many tokens from the start.
+    `text_tokens` reads only that many tokens from the start.
     """
     check_model(model)
     check_count("window", window, 2)
-    if max_tokens is not None:
-        check_count("max_tokens", max_tokens, 2)
-    return perplexity_of(model, first_tokens(model.encoder.windows(read_text(text), window), max_tokens))
+    if text_tokens is not None:
+        check_count("text_tokens", text_tokens, 2)
+    return perplexity_of(model, first_tokens(model.encoder.windows(read_text(text), window), text_tokens))
 
 
 def first_tokens(windows: Iterator[Tokens], limit: int | None) -> list[Tokens]:
     """The leading windows, with at most `limit` tokens in all."""
-    kept = []
-    for window in windows:
-        ids = window.ids[:limit]
-        if len(ids) < 2:
-            break
-        kept.append(Tokens(ids, len(ids)))
-        limit = None if limit is None else limit - len(ids)
+    kept = take(windows, sys.maxsize if limit is None else limit)
     if not kept:
         raise WorkbenchError("The text is too short: a passage needs at least two tokens.")
     return kept

@@ -1,5 +1,6 @@
 """Progress on standard error, for work that lasts. TQDM_DISABLE=1 in the environment hides it."""
 
+import os
 import sys
 
 from tqdm import tqdm
@@ -12,4 +13,5 @@ def progress(label: str, total: int, unit: str = "case") -> tqdm:
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    if not os.environ.get("TQDM_DISABLE"):
+        tqdm.write(message, file=sys.stderr)

@@ -3,6 +3,8 @@
 import copy
 import json
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +13,7 @@ from accelerate.utils.modeling import get_state_dict_offloaded_model
 
 from workbench.core.positions import shadowed
 from workbench.core.storage import PathLike, check_space, check_writable, writing
-from workbench.errors import WorkbenchError, check_choice
+from workbench.errors import WorkbenchError, check_choice, check_version
 from workbench.inputs.files import parse_json, read_file
 
 if TYPE_CHECKING:
@@ -28,20 +30,25 @@ def named_dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 
 def check_destination(folder: PathLike, *sources: str) -> Path:
-    """Fails now for a folder that `save_model` would refuse. `sources` are the names of the models that were read."""
+    """Fails now for a folder that `saving` would refuse. `sources` are the names of the models that were read."""
     for source in (Path(name).expanduser() for name in sources):
         if source.is_dir() and source.resolve() == Path(folder).expanduser().resolve():
             raise WorkbenchError(f"{folder} holds the source model, which is never overwritten. Name a new folder.")
     return check_writable(folder, folder=True)
 
 
-def save_model(model: "Model", folder: PathLike, dtype: str | torch.dtype | None) -> Path:
+@contextmanager
+def saving(
+    model: "Model", folder: PathLike, dtype: str | torch.dtype | None, replaced: Mapping[str, torch.Tensor]
+) -> Iterator[Path]:
+    """Writes the model with some weights replaced. The block can add files to the draft."""
     hf = model.hf
     path = check_destination(folder, model.name)
     stored = hf.dtype if dtype is None else named_dtype(dtype)
     check_space(path, model.n_parameters * stored.itemsize)
     offloaded = any(weight.is_meta for weight in hf.parameters())
     weights = get_state_dict_offloaded_model(hf) if offloaded else hf.state_dict(keep_vars=True)
+    weights |= replaced
     cast = {id(weight): _cast(weight.detach(), stored) for weight in weights.values()}  # tied weights stay one tensor
     # Saving writes the dtype and the class into the config, so it gets a copy.
     with writing(path, folder=True) as draft, shadowed(hf, "config", copy.deepcopy(hf.config)):
@@ -52,7 +59,7 @@ def save_model(model: "Model", folder: PathLike, dtype: str | torch.dtype | None
         record = {"format": FORMAT, "version": VERSION, "steps": model.history}
         (draft / HISTORY).write_text(json.dumps(record) + "\n", encoding="utf-8")
         (draft / "README.md").write_text(_card(model, stored), encoding="utf-8")
-    return Path(folder).expanduser()
+        yield draft
 
 
 def _cast(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -69,10 +76,8 @@ def read_history(folder: Path) -> list[dict[str, Any]]:
         return []
     stored = parse_json(read_file(path), str(path))
     record = stored if isinstance(stored, dict) else {}
-    if record.get("format") == FORMAT and record.get("version") != VERSION:
-        raise WorkbenchError(
-            f"{path} has format version {record.get('version')!r}, and this release reads {VERSION}. Upgrade workbench."
-        )
+    if record.get("format") == FORMAT:
+        check_version(path, record.get("version"), VERSION)
     steps = record.get("steps") if record.get("format") == FORMAT else None
     if not isinstance(steps, list) or not all(
         isinstance(step, dict) and all(isinstance(step.get(key), str) for key in ("source", "summary"))
@@ -93,7 +98,7 @@ def _card(model: "Model", dtype: torch.dtype) -> str:
     source = re.sub(r"[`\r\n]", " ", first["source"])
     base = f"base_model: {json.dumps(source)}\n" if first.get("revision") else ""
     at = f" at revision `{first['revision']}`" if first.get("revision") else ""
-    steps = "\n\n".join(re.sub(r"(?m)^", "    ", step["summary"]) for step in model.history) or "No weight was changed."
+    steps = "\n\n".join(re.sub(r"(?m)^", "    ", step["summary"]) for step in model.history) or "No step was recorded."
     return (
         f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n{base}---\n\n"
         f"# A model derived from `{source}`\n\n"

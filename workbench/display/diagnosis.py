@@ -33,7 +33,7 @@ def edits_figure(result: EditComparison) -> go.Figure:
     """A row for each group. With more edits than colours, or no groups, a row for each edit."""
     frame, figure, colours = result.to_frame(), go.Figure(), (ORANGE, BLUE, GREEN, GREY)
     by_edit = len(result.margins) > len(colours) or len(frame) == len(result.margins)
-    rows = list(result.margins) if by_edit else [entry.group for entry in next(iter(result.accuracies.values()))]
+    rows = list(result.margins) if by_edit else ["all", *next(iter(result.by_group.values()))]
     parts = {"all": frame.drop_duplicates("edit")} if by_edit else dict(list(frame.groupby("edit", sort=False)))
     for place, (name, part) in enumerate(parts.items()):
         figure.add_scatter(

@@ -31,7 +31,7 @@ def profile_figure(result: Profile) -> go.Figure:
     exemplars = [*result.positive.exemplars[:6], *result.negative.exemplars[:6]]
     values, text = np.full((len(exemplars), CONTEXT), np.nan), np.full((len(exemplars), CONTEXT), "", dtype=object)
     for row, each in enumerate(exemplars):
-        places = slice(BEFORE - each.peak, BEFORE - each.peak + len(each.tokens))
+        places = slice(BEFORE - each.peak_index, BEFORE - each.peak_index + len(each.tokens))
         values[row, places], text[row, places] = each.activations, [label(token.strip(" "), 8) for token in each.tokens]
     heat = {"colorscale": DIVERGING, "zmid": 0, "colorbar": {"title": "activation"}, "xgap": 1, "ygap": 3}
     figure = go.Figure(

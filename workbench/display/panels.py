@@ -101,8 +101,8 @@ def _side(profile: Profile, found: Description) -> str:
     if found.guess:
         head += f'<div class="wb-label">Label: {escape(str(found).split(": ", 1)[1])}</div>'
     lines = [
-        f"<div><b>{each.activations[each.peak]:+.2f}</b> "
-        f"{_shaded(each.tokens, each.activations, abs(side.peak), each.peak)}</div>"
+        f"<div><b>{each.activations[each.peak_index]:+.2f}</b> "
+        f"{_shaded(each.tokens, each.activations, abs(side.peak), each.peak_index)}</div>"
         for each in side.exemplars[:6]
     ]
     effects = [

@@ -17,7 +17,11 @@ _SYMBOLS = ["star", "circle", "square", "diamond", "triangle-up", "cross", "x", 
 def comparison_figure(result: Comparison) -> go.Figure:
     frame = result.to_frame()
     frame["size"] = frame["parameters"] / 1e6
-    titles = {"size": "million parameters", "prefill": "prefill, tokens a second", "decode": "decode, tokens a second"}
+    titles = {
+        "size": "million parameters",
+        "prefill_speed": "prefill, tokens a second",
+        "decode_speed": "decode, tokens a second",
+    }
     across = [column for column in titles if column in frame]
     down = [column for column in ("perplexity", "accuracy") if column in frame]
     figure = make_subplots(len(down), len(across), shared_yaxes=True, shared_xaxes=True, horizontal_spacing=0.04)

@@ -73,7 +73,7 @@ class Case:
             "prompt": check_prompt(self.prompt),
             "correct": _answer(self.correct, "correct", self.verbatim),
             "wrong": _answer(self.wrong, "wrong", self.verbatim),
-            "group": None if self.group is None else str(self.group),
+            "group": None if self.group is None else str(self.group) or None,
             "related": None if self.related is None else str(self.related),
         }
         if self.counterfactual is not None:
@@ -90,13 +90,13 @@ class Case:
 def _answer(value: Any, name: str, verbatim: bool) -> str:
     if isinstance(value, Integral) and not isinstance(value, bool):
         return str(value)
-    if isinstance(value, Real):
+    if isinstance(value, Real) and not isinstance(value, bool):
         raise WorkbenchError(
             f"The {name} answer is the value {value!r}, not text, so its spelling is lost (9.10 becomes 9.1). "
             "Give it as a string; with pandas, read the file with dtype=str."
         )
     if value is not None and not isinstance(value, str):
-        raise WorkbenchError(f"The {name} answer must be text, not {value!r:.80}.")
+        raise WorkbenchError(f"The {name} answer must be text, not {value!r:.80}. Give it as a string.")
     if not value or not (verbatim or value.strip(" ")):
         raise WorkbenchError(f"The {name} answer is empty. Every case needs a correct and a wrong answer.")
     return value

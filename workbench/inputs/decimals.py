@@ -31,8 +31,8 @@ def decimal_cases(
     Pairs are of the `kinds` in turn. *trap*: the longer decimal is smaller (9.8, 9.36). *agree*: the longer one is
     bigger (9.3, 9.45). *same*: equal lengths. *teen*: a trap whose longer decimal ends in .11 to .19. A group is a kind
     and an order, the counterfactual is the other order, and pairs with the same fractional parts are related. A
-    phrasing is a name from `PHRASINGS`, or your own (question with {a} and {b}, start of the answer). `chat=False`
-    gives plain text, for models with no template.
+    phrasing is a built-in name (see docs/cases.md), or your own (question with {a} and {b}, start of the answer).
+    `chat=False` gives plain text, for models with no template.
     """
     check_count("n", n, 2)
     if n % 2:

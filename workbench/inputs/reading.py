@@ -21,7 +21,7 @@ _JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
 CASE_SUFFIXES = _JSON + _DELIMITED + WORKBOOKS
 _REQUIRED = ("prompt", "correct", "wrong")
 _FIELDS = (*_REQUIRED, "group", "counterfactual", "related", "prefill", "verbatim")
-_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
 def read_cases(

@@ -18,7 +18,7 @@ Text = str | os.PathLike[str] | Iterable[Any]
 
 _STARTER = 96  # the leading passages of the corpus, six on each topic: enough for a perplexity or a mean
 _RECORDS = (".jsonl", ".json", ".ndjson")
-_IN_FOLDERS = (".txt", ".md", ".jsonl")
+_IN_FOLDERS = (".txt", ".md", ".jsonl", ".ndjson")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FILE_NAME = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv|xls[xm]?)|(\.{0,2}|~)/\S+", re.IGNORECASE)
 
@@ -27,7 +27,7 @@ def read_text(source: Text | None = None) -> list[str]:
     """Passages from a string, a file, a folder, a list of strings, or a data set with a "text" column.
 
     With no source, the starter corpus. A string that names a file or folder is read from there; to use such a string
-    as the text itself, put it in a list.
+    as the text itself, put it in a list. A list of several files is read file by file.
     """
     found = islice(_passages(data_path("corpus.jsonl")), _STARTER) if source is None else _passages(source)
     passages = [text for text in found if text.strip()]
@@ -75,7 +75,13 @@ def _passages(source: Any) -> Iterator[str]:
         else:
             yield read_file(path)
     elif isinstance(source, pd.DataFrame):
-        yield from _passages(source.to_dict("records"))
+        columns = [name for name in source.columns if column_key(name) == "text"]
+        if len(columns) != 1:
+            raise WorkbenchError(f"The DataFrame needs one column 'text', and has {list(source.columns)!r:.200}.")
+        yield from _passages(iter(source[columns[0]].dropna()))
+    elif isinstance(source, list | tuple) and len(source) > 1 and all(map(_is_file, source)):
+        for name in source:
+            yield from _passages(Path(name))
     elif isinstance(source, dict) and source and all(isinstance(own, list) for own in source.values()):
         # Columns, or passages by topic. Topics alternate, so that a leading part holds them all.
         rows = zip_longest(*([source["text"]] if "text" in source else source.values()), fillvalue="")
@@ -108,6 +114,10 @@ def _text_column(path: Path) -> Iterator[str]:
 def _names_a_path(text: str) -> bool:
     """A missing "notes.txt" counts too: it should fail, not be scored as nine characters of text."""
     return bool(_FILE_NAME.fullmatch(text)) or os.path.exists(text)  # noqa: PTH110 (Path.exists raises on long text)
+
+
+def _is_file(name: object) -> bool:
+    return isinstance(name, str | os.PathLike) and os.path.isfile(name)  # noqa: PTH113 (as above)
 
 
 def _text_of(record: Any, where: str) -> str:

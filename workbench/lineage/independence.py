@@ -33,7 +33,7 @@ def independence(
     blocks: str = "all",
     text: Text | None = None,
     alpha: float = 0.001,
-    max_neurons: int | None = 512,
+    sampled_neurons: int | None = 512,
     seed: int = 0,
 ) -> Independence:
     """Tests whether two models, hub ids or folders were trained from independent initialisations.
@@ -44,9 +44,9 @@ def independence(
     `tests` are among "weights", "activations", "robust" and "permutation". By default the first three run in turn,
     where they apply, until one finds the models related at the level `alpha`. The weight test alone never loads a
     checkpoint. `blocks` is "all" pairs, or those at the "same" position. `text`, by default the starter corpus, is
-    what the models run on. `max_neurons` of each block are matched; None matches all, as the paper does.
+    what the models run on. `sampled_neurons` of each block are matched; None matches all, as the paper does.
     """
-    with examiner(tests, blocks, text, alpha, max_neurons, seed) as own:
+    with examiner(tests, blocks, text, alpha, sampled_neurons, seed) as own:
         return own.examine(Source(a), Source(b))
 
 
@@ -57,7 +57,7 @@ def examiner(
     named = None if tests is None else check_choices("tests", tests, TESTS)
     check_choice("blocks", blocks, ("all", "same"))
     alpha = check_chance("alpha", alpha, 0.001)
-    most = None if most is None else check_count("max_neurons", most, FEWEST)
+    most = None if most is None else check_count("sampled_neurons", most, FEWEST)
     pieces = pieces_of(read_text(text), _CHARACTERS)
     with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
         yield Examiner(named, blocks == "all", pieces, alpha, most, check_seed(seed), Path(folder))
@@ -75,7 +75,7 @@ class Examiner:
     all_pairs: bool
     pieces: list[str]
     alpha: float
-    max_neurons: int | None
+    sampled_neurons: int | None
     seed: int
     folder: Path
     seen: dict[Source, Responses] = field(default_factory=dict)
@@ -146,7 +146,7 @@ class Examiner:
         table, independent = np.full(views.depths, np.nan), []
         with progress(f"Matching neurons ({test})", len(disjoint) + len(others), "pair") as bar:
             for pair in disjoint + others:
-                if (log_p := pair_log_p(views, pair, self.max_neurons, rng)) is not None:
+                if (log_p := pair_log_p(views, pair, self.sampled_neurons, rng)) is not None:
                     table[pair] = corrected(log_p / math.log(10), tries)
                     independent += [log_p] * (pair in disjoint)
                 bar.update()

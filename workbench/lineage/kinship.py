@@ -32,6 +32,12 @@ class Kinship(Result):
     def __iter__(self) -> Iterator[Independence]:
         return iter(self.pairs)
 
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __contains__(self, key: object) -> bool:
+        return any(key in (pair, pair.names, pair.names[::-1]) for pair in self.pairs)
+
     def __getitem__(self, names: tuple[str, str]) -> Independence:
         for pair in self.pairs:
             if names in (pair.names, pair.names[::-1]):
@@ -92,7 +98,7 @@ def kinship(
     blocks: str = "all",
     text: Text | None = None,
     alpha: float = 0.001,
-    max_neurons: int | None = 512,
+    sampled_neurons: int | None = 512,
     seed: int = 0,
 ) -> Kinship:
     """`wb.independence` for every pair in a list or dict of models, hub ids or folders.
@@ -102,7 +108,7 @@ def kinship(
     """
     given = by_name(models, 2)
     done: list[Independence] = []
-    with examiner(tests, blocks, text, alpha, max_neurons, seed) as own:
+    with examiner(tests, blocks, text, alpha, sampled_neurons, seed) as own:
         sources = [Source(model, name) for name, model in given.items()]
         pairs = list(combinations(sources, 2))
         own.alpha /= len(pairs)

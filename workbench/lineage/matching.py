@@ -17,7 +17,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from workbench.core.fastpath import moments
+from workbench.core.fastpath import cross_products
 from workbench.core.progress import progress
 from workbench.lineage.statistics import spearman_log_p
 
@@ -63,7 +63,7 @@ def distinct(rng: np.random.Generator, *views: Tensor) -> np.ndarray:
 
 def _assigned(narrow: Tensor, wide: Tensor, candidates: np.ndarray) -> np.ndarray:
     """One of the candidates for each narrow neuron, so that the sum of |cosine| is greatest."""
-    costs = moments(narrow.T, wide.T).abs_().neg_().numpy().take(candidates, axis=1)
+    costs = cross_products(narrow.T, wide.T).abs_().neg_().numpy().take(candidates, axis=1)
     chosen: np.ndarray = candidates[linear_sum_assignment(costs)[1]]
     return chosen
 
@@ -78,7 +78,7 @@ def screen(views: Views, rng: np.random.Generator) -> np.ndarray:
             bar.update()
         stacked, sizes = torch.cat(probes), [len(part) for part in probes]
         for block in range(views.depths[0] if len(stacked) else 0):
-            nearest = moments(stacked.T, unit(views.wide(block)).T).abs_().amax(1)
+            nearest = cross_products(stacked.T, unit(views.wide(block)).T).abs_().amax(1)
             found[block] = [float(part.sum()) / max(len(part), 1) for part in nearest.split(sizes)]
             bar.update()
     return found

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from workbench.core.fastpath import moments
+from workbench.core.fastpath import cross_products
 from workbench.core.progress import progress
 from workbench.errors import WorkbenchError
 from workbench.lineage.matching import distinct, unit
@@ -35,9 +35,9 @@ def permutation_log_p(a: Source, b: Source, copies: int, rng: np.random.Generato
     with progress("Permutation test", depth, "block") as bar:
         for block in range(depth):
             ups = a.neurons(block, "up"), b.neurons(block, "up")
-            table = moments(ups[0].T, ups[1].T).numpy()
+            table = cross_products(ups[0].T, ups[1].T).numpy()
             for part in others:
-                table += moments(a.neurons(block, part).T, b.neurons(block, part).T).numpy()
+                table += cross_products(a.neurons(block, part).T, b.neurons(block, part).T).numpy()
             ours, theirs = (distinct(rng, unit(up)) for up in ups)
             neurons = np.intersect1d(ours, theirs)
             for copy in range(1 + copies):

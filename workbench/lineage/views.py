@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workbench.core.fastpath import moments
+from workbench.core.fastpath import cross_products
 from workbench.lineage.matching import Views
 from workbench.lineage.responses import Responses
 from workbench.lineage.sources import Source
@@ -40,9 +40,11 @@ def by_activations(wide: Source, narrow: Source, seen: tuple[Responses, Response
 
         It is fitted on the stream before the block: fitted after it, it would make any matched neurons write alike.
         """
-        covariance = moments(first(one, "stream").T, second(other, "stream").T)
+        covariance = cross_products(first(one, "stream").T, second(other, "stream").T)
         left, _, right = torch.linalg.svd(covariance, full_matrices=False)
-        return moments(wide.neurons(one, "down").T, left), moments(narrow.neurons(other, "down").T, right.T)
+        return cross_products(wide.neurons(one, "down").T, left), cross_products(
+            narrow.neurons(other, "down").T, right.T
+        )
 
     if not robust:
         return Views(partial(first, kind="hidden"), partial(second, kind="hidden"), depths)

@@ -25,9 +25,12 @@ class Extractions(Result):
     def __iter__(self) -> Iterator[str]:
         return iter(self.models)
 
+    def __len__(self) -> int:
+        return len(self.models)
+
     def __getitem__(self, name: str) -> Extraction:
         if name not in self.models:
-            raise WorkbenchError(f"No model is called {name!r}. See .models.{nearest(str(name), self.models)}")
+            raise WorkbenchError(f"No model named {name!r} was compared.{nearest(str(name), self.models)}")
         return self.models[name]
 
     def __repr__(self) -> str:

@@ -1,1 +1,1 @@
-"""Diagnosis and repair."""
+"""Diagnosis and repair, and what neurons mean: the atlas, labels and concepts."""

@@ -20,7 +20,7 @@ from workbench.core.model import Model
 from workbench.core.results import Result
 from workbench.core.storage import PathLike, writing
 from workbench.core.weights import fingerprint
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, check_version
 from workbench.inputs.files import parse_json, read_file
 from workbench.neurons.tally import BEFORE, QUANTILES
 
@@ -35,11 +35,11 @@ class Exemplar:
 
     tokens: list[str]
     activations: list[float]
-    peak: int  # the place of the token that it was chosen for
+    peak_index: int  # the place of the token that it was chosen for
 
     def __str__(self) -> str:
-        marked = [f"«{token}»" if place == self.peak else token for place, token in enumerate(self.tokens)]
-        return f"{self.activations[self.peak]:+8.2f}  {json.dumps(''.join(marked), ensure_ascii=False)}"
+        marked = [f"«{token}»" if place == self.peak_index else token for place, token in enumerate(self.tokens)]
+        return f"{self.activations[self.peak_index]:+8.2f}  {json.dumps(''.join(marked), ensure_ascii=False)}"
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Profile(Result):
 
     def to_frame(self) -> pd.DataFrame:
         rows = [
-            (each.activations[each.peak], each.tokens[each.peak], "".join(each.tokens))
+            (each.activations[each.peak_index], each.tokens[each.peak_index], "".join(each.tokens))
             for each in (*self.positive.exemplars, *self.negative.exemplars)
         ]
         return pd.DataFrame(rows, columns=["activation", "token", "context"])
@@ -174,11 +174,7 @@ class Atlas(Result):
         header = parse_json(read_file(path / _HEADER), str(path / _HEADER)) if (path / _HEADER).is_file() else None
         if not isinstance(header, dict) or header.get("format") != FORMAT:
             raise WorkbenchError(f"{folder} is not an atlas. Give a folder that Atlas.save wrote.")
-        if header.get("version") != VERSION:
-            raise WorkbenchError(
-                f"{folder} has atlas format version {header.get('version')!r}, and this release reads {VERSION}. "
-                "Upgrade workbench."
-            )
+        check_version(folder, header.get("version"), VERSION)
         try:
             if _digest(path / _TENSORS) != header["sha256"]:
                 raise ValueError(f"{_TENSORS} is not the file that {_HEADER} describes")

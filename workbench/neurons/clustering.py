@@ -36,6 +36,9 @@ class Clusters(Result):
     def __iter__(self) -> Iterator[Concept]:
         return iter(self.groups)
 
+    def __contains__(self, key: object) -> bool:
+        return any(key is group or key == group.name for group in self)
+
     def __getitem__(self, key: int | str) -> Concept:
         named = {group.name: group for group in self}
         if isinstance(key, str) and key not in named:

@@ -69,7 +69,7 @@ class Concept(Result):
         return Repair(self.neurons, zeros, zeros, self.origin).applied(model, positions=positions)
 
     def amplified(
-        self, model: Model, strength: float = 0.5, *, positions: Positions = "all"
+        self, model: Model, *, strength: float = 0.5, positions: Positions = "all"
     ) -> AbstractContextManager[None]:
         """`strength` × its level is added to each neuron for one block. Scaling would do nothing while it is silent."""
         self._check(model)

@@ -27,15 +27,16 @@ class EditComparison(Result):
 
     cases: list[Case]
     margins: dict[str, np.ndarray]
-    accuracies: dict[str, list[Accuracy]]  # all cases, then each group; `before` is the unedited model's
+    overall: dict[str, Accuracy]  # `before` is the unedited model's
+    by_group: dict[str, dict[str, Accuracy]]
     perplexities: dict[str, float]  # empty without text
 
     def to_frame(self) -> pd.DataFrame:
         """Accuracy and its change for each edit and group, with the ends of their 95% intervals."""
         rows = []
-        for name, entries in self.accuracies.items():
-            for entry in entries:
-                row: dict[str, Any] = {"edit": name, "group": entry.group, "cases": entry.cases}
+        for name, overall in self.overall.items():
+            for entry in (overall, *self.by_group[name].values()):
+                row: dict[str, Any] = {"edit": name, "group": entry.group, "cases": entry.n_cases}
                 for column, estimate in (("accuracy", entry.after), ("change", entry.change)):
                     row |= dict(zip((column, f"{column}_low", f"{column}_high"), estimate, strict=True))
                 rows.append(row)
@@ -43,7 +44,7 @@ class EditComparison(Result):
 
     def __repr__(self) -> str:
         rows = []
-        for name, (overall, *_) in self.accuracies.items():
+        for name, overall in self.overall.items():
             row = {"edit": name, "accuracy": str(overall.after), "change": str(overall.change)}
             row["margin"] = f"{self.margins[name].mean():+.2f}"
             if self.perplexities:
@@ -84,4 +85,6 @@ def compare_edits(
             if windows:
                 perplexities[name] = float(perplexity_of(model, windows))
     found = {name: accuracies(task.cases, margins[UNEDITED], after, seed) for name, after in margins.items()}
-    return EditComparison(task.cases, margins, found, perplexities)
+    overall = {name: entries[0] for name, entries in found.items()}
+    by_group = {name: {entry.group: entry for entry in entries[1:]} for name, entries in found.items()}
+    return EditComparison(task.cases, margins, overall, by_group, perplexities)

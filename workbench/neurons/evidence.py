@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
 @dataclass(frozen=True)
 class Accuracy:
     group: str
-    cases: int
+    n_cases: int
     before: Estimate
     after: Estimate
     change: Estimate

@@ -90,7 +90,7 @@ class Simulator:
             for size in range(1, min(len(repeated), 4) + 1):
                 quoted = lead + ", ".join(json.dumps(token, ensure_ascii=False) for token in repeated[:size])
                 candidates += [quoted, *(f"{quoted} near {phrase}" for phrase in phrases)]
-        peaks = Contexts(self._meanings, (each.tokens[: each.peak + 1] for each in exemplars))
+        peaks = Contexts(self._meanings, (each.tokens[: each.peak_index + 1] for each in exemplars))
 
         def contrast(label: str) -> float:
             usual, found = self.predict(label, self._usual), self.predict(label, peaks)
@@ -103,6 +103,6 @@ class Simulator:
 
 def common_tokens(exemplars: Sequence[Exemplar], back: int = 0) -> list[tuple[str, int]]:
     """The tokens at the peaks, or just before them, the most frequent first."""
-    tokens = [each.tokens[each.peak - back] for each in exemplars]
+    tokens = [each.tokens[each.peak_index - back] for each in exemplars]
     spelling = {_plain(token): token.strip() or token for token in reversed(tokens)}
     return [(spelling[token], count) for token, count in Counter(map(_plain, tokens)).most_common()]

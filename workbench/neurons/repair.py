@@ -18,10 +18,12 @@ from workbench.causal.units import Neuron, by_site, check_units
 from workbench.core.hooks import edited
 from workbench.core.metrics import check_model
 from workbench.core.model import Model
-from workbench.core.positions import Positions, shadowed
+from workbench.core.positions import Positions
 from workbench.core.results import Result
+from workbench.core.saving import saving
 from workbench.core.storage import PathLike, writing
-from workbench.errors import WorkbenchError
+from workbench.core.weights import noted
+from workbench.errors import WorkbenchError, check_version
 from workbench.inputs.files import parse_json, read_file
 
 FORMAT, VERSION = "workbench.repair", 1
@@ -101,10 +103,9 @@ class Repair(Result):
             raise WorkbenchError(
                 "Only a repair that zeroes or scales can be baked, and this one has offsets. Use applied()."
             )
-        weights = model.hf.state_dict()
-        if any(weight.is_meta for weight in weights.values()):
+        if any(weight.is_meta for weight in model.hf.parameters()):
             raise WorkbenchError("An offloaded model cannot be baked. Load it whole, for instance with device='cpu'.")
-        anatomy = model.anatomy
+        anatomy, weights = model.anatomy, {}
         paths = {module: path for path, module in model.hf.named_modules()}
         for layer in {neuron.layer for neuron in self.neurons}:
             rows = anatomy.output_weights(layer).clone()
@@ -112,10 +113,8 @@ class Repair(Result):
                 if neuron.layer == layer:
                     rows[neuron.index] *= scale
             weights[f"{paths[anatomy.down[layer]]}.weight"] = rows.movedim(0, anatomy.neuron_axis(layer)).contiguous()
-        # Saving writes the dtype and the class into the config, so it gets a copy.
-        with writing(folder, folder=True) as draft, shadowed(model.hf, "config", copy.deepcopy(model.hf.config)):
-            model.hf.save_pretrained(draft, state_dict=weights)
-            model.tokenizer.save_pretrained(draft)
+        summary = f"Repaired by scaling {len(self.neurons)} neurons. {self.evidence or 'No test of it was recorded.'}"
+        with saving(noted(copy.copy(model), model, "repaired", summary, {}), folder, None, weights) as draft:
             self.save(draft / "baked_repair.json")
         return Path(folder).expanduser()
 
@@ -131,11 +130,7 @@ class Repair(Result):
         stored = parse_json(read_file(Path(path).expanduser()), str(path))
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise WorkbenchError(f"{path} is not a repair. Give a file that Repair.save or `diagnose --save` wrote.")
-        if stored.get("version") != VERSION:
-            raise WorkbenchError(
-                f"{path} has repair format version {stored.get('version')!r}, and this release reads {VERSION}. "
-                "Upgrade workbench."
-            )
+        check_version(path, stored.get("version"), VERSION)
         try:
             edits = stored["neurons"]
             if not isinstance(edits, list):

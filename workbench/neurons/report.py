@@ -13,7 +13,7 @@ from workbench.core.results import Result, table
 from workbench.inputs.splits import Split
 from workbench.neurons.evidence import Accuracy, Verdict
 from workbench.neurons.repair import Repair
-from workbench.neurons.search import Step
+from workbench.neurons.search import INTERRUPTED, Step
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ class Diagnosis(Result):
     stopped: str  # why the search ended
 
     @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C ended the search. What it had found was still tested."""
+        return self.stopped.startswith(INTERRUPTED)
+
+    @property
     def perplexity_rise(self) -> float:
         """The relative change in perplexity: 0.01 is 1% worse."""
         return float(self.perplexity_after) / float(self.perplexity_before) - 1
@@ -62,19 +67,19 @@ class Diagnosis(Result):
         """Held-out accuracy by group, with the ends of each 95% interval."""
         rows = []
         for entry in (self.overall, *self.by_group.values()):
-            row: dict[str, Any] = {"group": entry.group, "cases": entry.cases}
+            row: dict[str, Any] = {"group": entry.group, "cases": entry.n_cases}
             for name in ("before", "after", "change"):
                 row |= dict(zip((name, f"{name}_low", f"{name}_high"), getattr(entry, name), strict=True))
             rows.append(row)
         return pd.DataFrame(rows)
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"perplexity_rise": self.perplexity_rise}
+        return super().to_dict() | {"perplexity_rise": self.perplexity_rise, "interrupted": self.interrupted}
 
     def __repr__(self) -> str:
         sizes = "{} search, {} validation and {} held-out cases".format(*map(len, self.split))
         groups = [
-            (entry.group, entry.cases, str(entry.before), str(entry.after))
+            (entry.group, entry.n_cases, str(entry.before), str(entry.after))
             for entry in (self.overall, *self.by_group.values())
         ]
         frame = pd.DataFrame(groups, columns=["group", "cases", "before", "after"])
@@ -103,7 +108,7 @@ class Diagnosis(Result):
         if self.repair.neurons:
             before, after = self.perplexity_before, self.perplexity_after
             parts.append(
-                f"Perplexity on {after.tokens.sum():,} tokens of other text: "
+                f"Perplexity on {after.n_tokens.sum():,} tokens of other text: "
                 f"{before:.2f} → {after:.2f} ({self.perplexity_rise:+.1%})"
             )
         return "\n\n".join(parts)

@@ -68,7 +68,7 @@ class Search:
     max_perplexity_rise: float
     seed: int
     tell: Callable[[str], None]
-    steps: list[Step] = field(default_factory=list)  # given those of an unfinished search, it carries on from them
+    steps: list[Step] = field(default_factory=list)  # a script that saved those of an unfinished search can carry on
 
     def run(self) -> tuple[list[Neuron], str]:
         """The neurons to zero, and why the search ended. Ctrl-C ends it with the steps accepted so far."""

@@ -25,15 +25,13 @@ from workbench.neurons.indexing import WINDOW
 class Separation(Result):
     concepts: list[str]
     topics: list[str]
-    passages: np.ndarray  # [passage], its place in `topics`
-    strengths: (
-        np.ndarray
-    )  # [passage, concept], the mean of (activation / level)² over tokens and neurons, in their signs
+    topic_of: np.ndarray  # [passage], its place in `topics`
+    strengths: np.ndarray  # [passage, concept], the mean of (activation / level)² over tokens and neurons
 
     @property
     def auc(self) -> np.ndarray:
         """[concept, topic]: the chance that a passage on the topic excites the concept more than another passage."""
-        owns = [self.passages == topic for topic in range(len(self.topics))]
+        owns = [self.topic_of == topic for topic in range(len(self.topics))]
         wins = [stats.mannwhitneyu(self.strengths[own], self.strengths[~own], method="asymptotic")[0] for own in owns]
         return np.stack([won / own.sum() / (~own).sum() for won, own in zip(wins, owns, strict=True)], axis=1)
 
@@ -51,7 +49,7 @@ class Separation(Result):
         return super().to_dict() | {"auc": self.auc.tolist()}
 
     def __repr__(self) -> str:
-        return f"Separation of {len(self.passages)} passages; 0.5 is chance:\n{table(self.to_frame().round(3))}"
+        return f"Separation of {len(self.topic_of)} passages; 0.5 is chance:\n{table(self.to_frame().round(3))}"
 
 
 def separation(

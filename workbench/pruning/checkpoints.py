@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from workbench.core.storage import SCRATCH, PathLike, check_space, check_writable, writing
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, check_version
 
 FILE, FORMAT, VERSION = "state.safetensors", "workbench.distillation", 1
 
@@ -53,11 +53,7 @@ class Checkpoint:
         return WorkbenchError(f"{self.path} is damaged, or is no checkpoint. Choose another folder to start again.")
 
     def _check(self, header: dict[str, Any]) -> None:
-        if header["version"] != VERSION:
-            raise WorkbenchError(
-                f"{self.path} has format version {header['version']!r}, and this release reads {VERSION}. "
-                "Upgrade workbench."
-            )
+        check_version(self.path, header["version"], VERSION)
         if changed := [name for name, value in self.run.items() if header["run"][name] != value]:
             raise WorkbenchError(
                 f"{self.folder} holds a run that differs in: {', '.join(changed)}. "

@@ -1,7 +1,7 @@
 """`wb.compare`: quality, size and speed of several models, side by side."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,8 +28,8 @@ class Measures(NamedTuple):
     accuracy: float | None
     parameters: int
     bytes: int
-    prefill: float | None  # tokens a second
-    decode: float | None
+    prefill_speed: float | None  # tokens a second
+    decode_speed: float | None
 
 
 _COLUMNS = {
@@ -39,8 +39,8 @@ _COLUMNS = {
     "accuracy": ("accuracy", "{:.1%}"),
     "parameters": ("parameters", "{:,}"),
     "bytes": ("bytes", "{:,}"),
-    "prefill": ("prefill/s", "{:,.0f}"),
-    "decode": ("decode/s", "{:,.1f}"),
+    "prefill_speed": ("prefill/s", "{:,.0f}"),
+    "decode_speed": ("decode/s", "{:,.1f}"),
 }
 
 
@@ -49,8 +49,14 @@ class Comparison(Result):
     """`result[name]` is one model's measures. The first model is the reference."""
 
     models: dict[str, Measures]
-    tokens: int  # how many the first model predicted
+    n_tokens: int  # how many the first model predicted
     timing_spread: float | None  # the typical distance of a timing from its median, as a share of it
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.models)
+
+    def __len__(self) -> int:
+        return len(self.models)
 
     def __getitem__(self, name: str) -> Measures:
         if name not in self.models:
@@ -67,7 +73,7 @@ class Comparison(Result):
             values = [getattr(measures, field) for measures in self.models.values()]
             if any(value is not None for value in values):
                 columns[title] = ["–" if value is None else form.format(value) for value in values]
-        lines = [f"On {self.tokens:,} tokens, against {columns['model'][0]}:", table(pd.DataFrame(columns))]
+        lines = [f"On {self.n_tokens:,} tokens, against {columns['model'][0]}:", table(pd.DataFrame(columns))]
         if self.timing_spread is not None:
             lines.append(f"Speeds are in tokens a second. From round to round they varied by {self.timing_spread:.0%}.")
         if others := [name for name, measures in self.models.items() if measures.kl is None]:
@@ -83,7 +89,7 @@ def compare(
     *,
     cases: Cases | None = None,
     window: int = 512,
-    max_tokens: int | None = 8192,
+    text_tokens: int | None = 8192,
     speed_rounds: int = 5,
 ) -> Comparison:
     """Measure models on the same text and cases, against the first of them.
@@ -99,7 +105,7 @@ def compare(
         raise WorkbenchError('Give models from wb.load by name, as in wb.compare({"original": model, "small": small}).')
     rounds = check_count("speed_rounds", speed_rounds, 0)
     window = min(check_count("window", window, 2), *(model.encoder.context or window for model in models.values()))
-    limit = None if max_tokens is None else check_count("max_tokens", max_tokens, 2)
+    limit = None if text_tokens is None else check_count("text_tokens", text_tokens, 2)
     passages, listed = read_text(text), None if cases is None else read_cases(cases)
     tasks = {name: Task(model, listed) for name, model in models.items()} if listed else {}
     first = next(iter(models.values()))
@@ -124,8 +130,8 @@ def compare(
             accuracy=float((tasks[name].measure() > 0).mean()) if tasks else None,
             parameters=model.n_parameters,
             bytes=sum(weight.nbytes for weight in model.hf.parameters()),
-            prefill=prefill,
-            decode=decode,
+            prefill_speed=prefill,
+            decode_speed=decode,
         )
     spread = None if timings is None or rounds < 2 else float(abs(timings / np.median(timings, axis=0) - 1).mean())
     return Comparison(rows, sum(len(window.ids) - 1 for window in windows), spread)

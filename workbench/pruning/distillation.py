@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from workbench.core.bulk import bulk, take, total
+from workbench.core.hooks import hooks_in
 from workbench.core.model import Model
 from workbench.core.results import Result
 from workbench.core.saving import source_name
@@ -20,7 +21,7 @@ from workbench.errors import WorkbenchError, check_choice, check_count, check_nu
 from workbench.inputs.text import Text, read_text
 from workbench.pruning.checkpoints import Checkpoint
 from workbench.pruning.divergence import same_vocabulary
-from workbench.pruning.run import Point, Run
+from workbench.pruning.run import Evaluation, Run
 from workbench.pruning.training import Trainer, check_trainable, default_rate
 
 HELD_OUT = 2048  # tokens, or a fifth of a shorter text
@@ -32,8 +33,8 @@ _OWN_DRAW = 1 << 32  # added to the seed, so that the held-out text is not what 
 class Distillation(Result):
     """What `wb.distill` did. It is the new model's `report`."""
 
-    curve: list[Point]
-    best: Point  # the state that was kept
+    curve: list[Evaluation]
+    best: Evaluation  # the state that was kept
     teacher: str
     loss: str
     learning_rate: float
@@ -128,6 +129,8 @@ def _check_pair(student: Model, teacher: Model) -> None:
     check_trainable(student)
     if not isinstance(teacher, Model):
         raise WorkbenchError(f"The teacher must be a model from wb.load, not a {type(teacher).__name__}.")
+    if hooks_in(teacher.hf):  # its samples and the checkpoint are known by its weights alone
+        raise WorkbenchError("The teacher has hooks. Leave the `with` block; to distil a repair, bake it first.")
     if not same_vocabulary(student, teacher):
         raise WorkbenchError(
             f"The teacher, {teacher.name}, has another vocabulary than the student, so their predictions cannot be "
@@ -153,14 +156,15 @@ def _divided(
     count = HELD_OUT if passages is None else total(take(source(), 5 * HELD_OUT)) // 5
     first = source()
     held_out = take(first, count)
-    if not held_out or next(first, None) is None:
+    reserved = {each.ids for each in held_out}  # a text may repeat itself
+    if not held_out or all(each.ids in reserved for each in first):
         raise WorkbenchError("Too little text to train on and to hold some out. Give more, or leave it out.")
 
     def others() -> Iterator[Tokens]:
         while True:
             windows = source()
             take(windows, count)
-            yield from windows
+            yield from (each for each in windows if each.ids not in reserved)
 
     stream = others()
     return held_out, iter(lambda: take(stream, size), [])

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from workbench.core import runner
-from workbench.core.fastpath import moments
+from workbench.core.fastpath import cross_products
 from workbench.core.metrics import check_finite
 from workbench.core.model import Model
 from workbench.core.packing import Batch
@@ -121,5 +121,5 @@ class Streams:
         for batch, found in self.read(points, advance=self.layer + 1 if advance else None):
             for index, point in enumerate(points):
                 inputs = real(batch, found[point])
-                sums[index] += moments(inputs, inputs)
+                sums[index] += cross_products(inputs, inputs)
         return [check_finite(gram) for gram in sums]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from workbench.core.anatomy import matrix
 from workbench.core.bulk import total
-from workbench.core.fastpath import moments
+from workbench.core.fastpath import cross_products
 from workbench.core.metrics import check_finite
 from workbench.core.model import Model
 from workbench.core.progress import progress
@@ -103,8 +103,8 @@ def _fit_linears(streams: Streams, stage: Stage, shelf: Shelf, keys: dict[Point,
         errors = [
             shelf.get(f"{keys[goal]}-{number}", inputs.device) - real(batch, found[goal]) for goal in stage.values()
         ]
-        gram += moments(inputs, inputs)
-        cross += moments(inputs, torch.cat(errors, dim=1))
+        gram += cross_products(inputs, inputs)
+        cross += cross_products(inputs, torch.cat(errors, dim=1))
     change = correction(damped(check_finite(gram), total(streams.windows)), check_finite(cross))
     for linear, part in zip(stage, change.split([len(matrix(linear)) for linear in stage]), strict=True):
         weight = matrix(linear)

@@ -15,7 +15,7 @@ from workbench.pruning.training import Trainer, schedule
 _SAVE_SECONDS = 600  # the most work that a killed run loses, besides a step
 
 
-class Point(NamedTuple):
+class Evaluation(NamedTuple):
     """The student on held-out text, after some training."""
 
     step: int
@@ -33,7 +33,7 @@ class Run:
         self.saved_at = time.monotonic()
         if store and (saved := store.read()):
             try:
-                self.curve, self.weights = [Point(**point) for point in saved[0]], saved[1]["best"]
+                self.curve, self.weights = [Evaluation(**point) for point in saved[0]], saved[1]["best"]
                 trainer.restore(self.weights)  # only to see that they are whole
                 trainer.resume(saved[1])
                 say(f"Resuming from step {trainer.steps}, with a best held-out KL of {self.best.kl:.3f}.")
@@ -43,7 +43,7 @@ class Run:
             self.curve, self.weights = [self._point()], trainer.snapshot()
 
     @property
-    def best(self) -> Point:
+    def best(self) -> Evaluation:
         """The point whose state `weights` holds."""
         return min(self.curve, key=self._score)
 
@@ -69,14 +69,14 @@ class Run:
         trainer.optimizer.state.clear()
         return interrupted
 
-    def _score(self, point: Point) -> float:
+    def _score(self, point: Evaluation) -> float:
         return point.kl if self.trainer.loss == "kl" else point.perplexity
 
-    def _point(self) -> Point:
+    def _point(self) -> Evaluation:
         step = self.trainer.steps
         theirs, own = fits([self.trainer.teacher, self.trainer.model], self.held_out, "Held-out text")
         _check_finite(own.kl + own.loss, step, self.rate)
-        return Point(step, step * self.size, own.kl, own.perplexity, theirs.perplexity)
+        return Evaluation(step, step * self.size, own.kl, own.perplexity, theirs.perplexity)
 
     def _measure(self) -> bool:
         """Adds the present state to the curve, unless it is there."""

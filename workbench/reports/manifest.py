@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from workbench.core.storage import writing
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, check_version
 from workbench.inputs.files import parse_json, read_file
 from workbench.reports.notebooks import tagged
 
@@ -71,11 +71,7 @@ def load(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     stored = parse_json(read_file(path), str(path)) if path.is_file() else None
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise WorkbenchError(f"{folder} is not a report. Give a folder that `workbench report --out` wrote.")
-    if stored.get("version") != VERSION:
-        raise WorkbenchError(
-            f"{path} has manifest format version {stored.get('version')!r}, and this release reads {VERSION}. "
-            "Upgrade workbench."
-        )
+    check_version(path, stored.get("version"), VERSION)
     for key, kind in (_NEEDED | dict.fromkeys(_SECTIONS, dict)).items():
         if not isinstance(stored.get(key), kind):
             raise WorkbenchError(f"{path} is damaged: {key!r} is missing or of the wrong kind. Restore it.")

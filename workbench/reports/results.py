@@ -15,7 +15,7 @@ from workbench.core.results import Result, plain
 from workbench.inputs import provenance
 
 OWN = "key_results"  # the dict in which a notebook can name results of its own
-_TIMINGS = ("prefill", "decode", "timing_spread")  # of a Comparison; no two runs agree on them
+_TIMINGS = ("prefill_speed", "decode_speed")  # of a Comparison; no two runs agree on them
 _LARGE = 10_000  # numbers; a larger array is stored as a few statistics
 
 
@@ -54,7 +54,7 @@ def _condensed(value: Any) -> Any:
         if "timing_spread" in value and isinstance(value.get("models"), dict):
             value = {
                 "models": {name: _untimed(each) for name, each in value["models"].items()},
-                "tokens": value["tokens"],
+                "n_tokens": value["n_tokens"],
             }
         return {str(key): _condensed(item) for key, item in value.items()}
     if not isinstance(value, list):

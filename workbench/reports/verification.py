@@ -50,7 +50,11 @@ class Verification:
 def verify(report: Path, out: Path | None, tolerance: float | None) -> Verification:
     """Caches are off, or the rerun would only read back what the first run stored."""
     old, expected = manifest.load(report)
-    out = out or next(path for number in count(1) if not (path := report / f"rerun-{number}").exists())
+    out = (
+        out.expanduser()
+        if out
+        else next(path for number in count(1) if not (path := report / f"rerun-{number}").exists())
+    )
     tolerance = old["tolerance"] if tolerance is None else tolerance
     pins = {name: facts["revision"] for name, facts in old["models"].items() if facts.get("revision")}
     folder = Path(old["folder"]) if Path(old["folder"]).is_dir() else None
