@@ -87,8 +87,8 @@ def _search(figure: go.Figure, result: Diagnosis) -> None:
             figure.add_scatter(
                 x=x, y=y, mode=mode, name=name, marker={"color": "#333333", "symbol": symbol}, row=2, col=1
             )
-    figure.update_xaxes(title="neurons zeroed", row=2, col=1)
-    figure.update_yaxes(title="validation accuracy", tickformat=".0%", row=2, col=1)
+    figure.update_xaxes(title="neurons zeroed", rangemode="nonnegative", row=2, col=1)
+    figure.update_yaxes(title="validation accuracy", tickformat=".0%", minallowed=-0.02, maxallowed=1.02, row=2, col=1)
 
 
 def _effects(figure: go.Figure, result: Diagnosis) -> None:

@@ -23,6 +23,8 @@ STYLE = """<style>
 .wb-map table { border-collapse: collapse; font-size: 11px; line-height: 15px; width: 100%; }
 .wb-map td { padding: 0; }
 .wb-map th { font-weight: normal; text-align: right; padding: 0 6px 0 0; white-space: pre; width: 1%; }
+.wb-map .wb-text { white-space: pre; }
+.wb-token { border: 1px solid #8888; border-radius: 3px; padding: 0 3px; }
 .wb-map tfoot th { text-align: left; }
 .wb-peak { text-decoration: underline; }
 </style>"""
@@ -30,6 +32,10 @@ STYLE = """<style>
 
 def _text(text: str) -> str:
     return f'<span class="wb-text">{escape(text).replace(chr(10), "↵")}</span>'
+
+
+def _short(token: str) -> str:
+    return token if len(token) <= 16 else token[:15] + "…"
 
 
 def _shade(value: float, scale: float) -> str:
@@ -63,7 +69,7 @@ def outcome(before: Behaviour, after: Behaviour | None, scales: Mapping[Neuron, 
 
 def _behaviour(found: Behaviour) -> str:
     top = " ".join(
-        f'<span style="margin-right:8px"><span {_shade(p, 1)}>{_text(t)}</span>&nbsp;{p:.0%}</span>'
+        f'<span style="margin-right:8px"><span class="wb-token" {_shade(p, 1)}>{_text(_short(t))}</span>&nbsp;{p:.0%}</span>'
         for t, p in found.top
     )
     verdict = "the correct answer wins" if found.margin > 0 else "the wrong answer wins"
@@ -74,9 +80,10 @@ def _behaviour(found: Behaviour) -> str:
 
 
 def attribution_map(found: Drivers) -> str:
-    scale, layers = float(np.abs(found.by_token).max()), len(found.by_token)
+    scale = float(np.quantile(np.abs(found.by_token), 0.99))  # one cell often dwarfs the rest
+    layers = len(found.by_token)
     rows = "".join(
-        f"<tr><th>{_text(token[:16])}</th>{''.join(f'<td {_shade(value, scale)}></td>' for value in values)}</tr>"
+        f"<tr><th>{_text(_short(token))}</th>{''.join(f'<td {_shade(value, scale)}></td>' for value in values)}</tr>"
         for token, values in zip(found.tokens, found.by_token.T, strict=True)
     )
     ticks = "".join(f'<th colspan="{min(5, layers - at)}">{at}</th>' for at in range(0, layers, 5))
@@ -106,7 +113,7 @@ def _side(profile: Profile, found: Description) -> str:
         for each in side.exemplars[:6]
     ]
     effects = [
-        f"<div>{name}: {' · '.join(map(_text, tokens))}</div>"
+        f"<div>{name}: {' · '.join(_text(_short(token)) for token in tokens)}</div>"
         for name, tokens in (("Promotes", found.promotes), ("Suppresses", found.suppresses))
     ]
     body = "".join([*effects, *lines]) if lines else note("It never had this sign in the atlas.")

@@ -61,7 +61,7 @@ class Description:
         return f"{self.neuron}{'+' if self.sign > 0 else '−'}"
 
     def __str__(self) -> str:
-        score = "untested" if self.score is None else f"score {self.score:.2f}"
+        score = "untested" if self.score is None else f"score {self.score:z.2f}"
         return f"{self.name}: {self.label} ({score}{'' if self.explained or not self.guess else f' for {self.guess}'})"
 
     def __repr__(self) -> str:
