@@ -87,7 +87,7 @@ def _search(figure: go.Figure, result: Diagnosis) -> None:
             figure.add_scatter(
                 x=x, y=y, mode=mode, name=name, marker={"color": "#333333", "symbol": symbol}, row=2, col=1
             )
-    figure.update_xaxes(title="neurons zeroed", rangemode="nonnegative", row=2, col=1)
+    figure.update_xaxes(title="neurons zeroed", minallowed=-0.5, row=2, col=1)
     figure.update_yaxes(title="validation accuracy", tickformat=".0%", minallowed=-0.02, maxallowed=1.02, row=2, col=1)
 
 
