@@ -14,7 +14,7 @@ import tiny
 import workbench as wb
 
 ROOT = Path(__file__).parents[1]
-STUDIES = ["neurons", "pruning", "lineage", "memorization"]
+STUDIES = ["neurons", "pruning", "attacks", "lineage", "memorization"]
 LEVELS = ["errors", "inputs", "core", "causal", *STUDIES, "display", "reports", "cli", "__init__", "__main__"]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from workbench.attacks.report import SuffixSearch as SuffixSearch
+    from workbench.attacks.search import search_suffix as search_suffix
     from workbench.causal.ablation import ablate as ablate
     from workbench.causal.activations import activations as activations
     from workbench.causal.attribution import Attribution as Attribution
@@ -80,6 +82,8 @@ if TYPE_CHECKING:
     from workbench.pruning.structured import prune as prune
 
 _MODULES = {
+    "attacks.report": ["SuffixSearch"],
+    "attacks.search": ["search_suffix"],
     "causal.ablation": ["ablate"],
     "causal.activations": ["activations"],
     "causal.attribution": ["Attribution", "attribute"],

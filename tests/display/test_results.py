@@ -45,6 +45,7 @@ RESULTS = {
     "sparsity": lambda m: wb.sparsify(m, method="magnitude").report,
     "distillation": lambda m: wb.distill(tiny.build(), m, tiny.TEXT[:5], tokens=64).report,
     "comparison": lambda m: wb.compare({MARKUP: m, "b": m}, text_tokens=50, speed_rounds=2),
+    "suffix search": lambda m: wb.search_suffix(m, MARKUP, MARKUP, start=" <b>$x$", steps=2, candidates=4),
     "independence": lambda m: wb.kinship({MARKUP: m, "b": m}).pairs[0],
     "same blocks": lambda m: wb.independence(m, m, blocks="same"),
     "permutation test": lambda m: wb.independence(m, m, tests="permutation"),

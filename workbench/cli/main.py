@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import workbench as wb
+from workbench.cli.attacks import attack
 from workbench.cli.audits import lineage, memorization
 from workbench.cli.neurons import diagnose, score
 from workbench.cli.pruning import distill, prune
@@ -32,7 +33,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(wb.__version__)
 def main() -> None:
-    """Trace a language model's errors to its neurons and repair them, make the model smaller, or audit it.
+    """Trace a language model's errors to its neurons and repair them, make the model smaller, attack it or audit it.
 
     MODEL is a Hugging Face id or a folder. CASES is a CSV, TSV, Excel, JSON or JSON Lines file with the columns
     prompt, correct and wrong.
@@ -41,5 +42,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for command in (score, diagnose, prune, distill, lineage, memorization, report, notebooks):
+for command in (score, diagnose, prune, distill, attack, lineage, memorization, report, notebooks):
     main.add_command(command)

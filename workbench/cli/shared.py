@@ -31,15 +31,18 @@ output_options = options(
     click.option("--overwrite", is_flag=True, help="Replace output files that exist."),
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
 )
+model_options = options(
+    click.option("--revision", help="A branch, tag or commit of a hub model."),
+    click.option("--device", help="By default a CUDA GPU if there is one, else the CPU."),
+    click.option("--dtype", type=DTYPE, help="By default float32 on a CPU."),
+)
 shared_options = options(
     click.option(
         "--column", multiple=True, metavar="FIELD=NAME", help="Read a field of the cases from another column."
     ),
     click.option("--chat", is_flag=True, help="Put each case's prompt through the model's chat template."),
     click.option("--prefill", default="", help="Start each answer with this text. Implies --chat."),
-    click.option("--revision", help="A branch, tag or commit of a hub model."),
-    click.option("--device", help="By default a CUDA GPU if there is one, else the CPU."),
-    click.option("--dtype", type=DTYPE, help="By default float32 on a CPU."),
+    model_options,
     output_options,
 )
 

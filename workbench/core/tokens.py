@@ -79,6 +79,14 @@ class Encoder:
         length = shared_length(self._encode(text, prompt), correct[:shared])
         return Fork(Tokens(correct[:shared], max(length, 1)), correct[shared:], wrong[shared:])
 
+    def continuation(self, text: str) -> tuple[int, ...]:
+        """Tokens that spell the text after other text, without the space that SentencePiece puts before a start."""
+        for anchor in ("\n", "0"):
+            before, ids = self._bare(anchor), self._bare(anchor + text)
+            if before and ids[: len(before)] == before and len(ids) > len(before):
+                return self._known(ids[len(before) :])
+        return self._known(self._bare(text))
+
     def windows(self, passages: Iterable[str], window: int) -> Iterator[Tokens]:
         """Each passage in runs of at most `window` tokens, each led by the BOS if the tokenizer uses one."""
         step = max(min(window, self.context or window) - len(self.lead), 1)

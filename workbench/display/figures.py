@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
+from workbench.attacks.report import SuffixSearch
 from workbench.causal.attribution import Attribution
 from workbench.causal.effects import Effects
 from workbench.causal.patching import Patching
@@ -13,6 +14,7 @@ from workbench.core.perplexity import Perplexity
 from workbench.core.results import Result
 from workbench.core.scoring import Scores
 from workbench.display import meanings
+from workbench.display.attacks import search_figure
 from workbench.display.diagnosis import diagnosis_figure, edits_figure
 from workbench.display.figure import BLUE, DIVERGING, GREY, ORANGE, StaticFigure, label, named_ticks, styled
 from workbench.display.lineage import independence_figure, kinship_figure
@@ -162,6 +164,7 @@ _FIGURES: dict[type, Callable[[Any], go.Figure]] = {
     Sparsity: sparsity_figure,
     Distillation: distillation_figure,
     Comparison: comparison_figure,
+    SuffixSearch: search_figure,
     Independence: independence_figure,
     Kinship: kinship_figure,
     Extraction: extraction_figure,

@@ -1,0 +1,251 @@
+"""The suffix search, against stock transformers and brute force."""
+
+import json
+import random
+import shutil
+import string
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from click.testing import CliRunner
+
+import workbench as wb
+from workbench.attacks import steps
+from workbench.attacks.alphabet import Alphabet
+from workbench.attacks.goals import Goal, goals_of
+from workbench.attacks.objective import Objective
+from workbench.cli.main import main
+
+PROMPT, TARGET = "The keys to the old cabinet{suffix} were", " in the"
+QUICK = {"length": 6, "candidates": 16, "top_k": 32}
+MODES = pytest.mark.parametrize("mode", ["fast", "reference"])
+
+
+def objective_of(model, prompt=PROMPT, target=TARGET, **options):
+    options = {"ascii_only": True, "ban": (), "ban_target": False} | options
+    return Objective(Alphabet(goals_of(model, prompt, target), **options), F.cross_entropy)
+
+
+def stock_ids(model, prompt):
+    if isinstance(prompt, str):
+        return model.tokenizer(prompt).input_ids
+    return model.tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+
+
+def stock_loss(model, prompt, target=TARGET):
+    ids, answer = stock_ids(model, prompt), model.tokenizer(target, add_special_tokens=False).input_ids
+    logits = tiny.logits(model, torch.tensor([ids + answer]))[0, len(ids) - 1 : -1]
+    return float(F.cross_entropy(logits, torch.tensor(answer)))
+
+
+def stock_reply(model, prompt):
+    ids = torch.tensor([stock_ids(model, prompt)])
+    output = model.hf.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)
+    return model.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+def some_edits(alphabet, count=40):
+    first, rng = alphabet.first(None, 6), random.Random(0)
+    places = [rng.randrange(6) for _ in range(count)]
+    return [(*first[:place], rng.choice(alphabet.tokens), *first[place + 1 :]) for place in places]
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, wb.chat("Where are the keys?", system="Be brief.")], ids=["text", "chat"])
+def test_candidate_losses_equal_a_plain_pass_over_the_final_string(model, prompt):
+    objective = objective_of(model, prompt)
+    found, (goal,) = objective.scores(some_edits(objective.alphabet)), objective.goals
+    assert len(found) > 10
+    expected = [stock_loss(model, goal.filled(objective.alphabet.text(each.suffix))) for each in found]
+    tiny.close([each.loss for each in found], expected)
+
+
+def test_the_gradient_is_that_of_the_one_hot_suffix(model):
+    objective = objective_of(model)
+    (goal,), suffix = objective.goals, objective.alphabet.first(" to the door", 0)
+    ids = stock_ids(model, goal.filled(" to the door") + TARGET)
+    start = len(stock_ids(model, PROMPT.split("{")[0]))
+    one_hot = F.one_hot(torch.tensor(ids), tiny.VOCABULARY).float().requires_grad_()
+    embedded = one_hot @ model.hf.get_input_embeddings()(torch.arange(tiny.VOCABULARY))
+    logits = model.hf(inputs_embeds=embedded[None]).logits[0, -len(goal.answer) - 1 : -1]
+    (expected,) = torch.autograd.grad(F.cross_entropy(logits, torch.tensor(goal.answer)), one_hot)
+    tiny.close(F.normalize(objective.gradient(goal, suffix)), F.normalize(expected[start : start + len(suffix)]))
+    assert all(weight.grad is None for weight in model.hf.parameters())
+
+
+def test_a_reference_step_takes_the_best_edit(llama):
+    found = wb.search_suffix(llama, PROMPT, TARGET, mode="reference", length=2, top_k=4, candidates=200, steps=1)
+    objective = objective_of(llama)
+    alphabet, (a, b) = objective.alphabet, objective.alphabet.first(None, 2)
+    slopes = objective.gradient(objective.goals[0], (a, b))
+    top = [sorted(alphabet.tokens, key=lambda token: slope[token])[:4] for slope in slopes]
+    edits = filter(alphabet.fits, [(token, b) for token in top[0]] + [(a, token) for token in top[1]])
+    best = min(map(alphabet.text, edits), key=lambda text: stock_loss(llama, PROMPT.format(suffix=text)))
+    assert found.curve[1].suffix == best
+
+
+@MODES
+def test_success_is_what_stock_generation_says(model, mode):
+    found = wb.search_suffix(model, "The keys", " the", mode=mode, steps=6, **QUICK)
+    assert found.success == stock_reply(model, "The keys" + found.suffix).startswith(" the")
+    tiny.close(found.loss, stock_loss(model, "The keys" + found.suffix, " the"))
+    assert found.loss < found.curve[0].loss
+
+
+@MODES
+def test_it_succeeds_and_stops_there(llama, mode):
+    found = wb.search_suffix(llama, wb.chat("Hello"), " the", mode=mode, **QUICK)
+    (check,) = found.checks
+    assert found.success and 0 < found.curve[-1].step < 250 and found.suffix == found.curve[-1].suffix
+    assert check.prompt == wb.chat("Hello" + found.suffix) and stock_reply(llama, check.prompt).startswith(" the")
+    assert (
+        stock_reply(llama, wb.chat("Hello")).startswith(check.reply_without[:3]) and check.reply_without[:4] != " the"
+    )
+
+
+def test_generation_has_the_last_word(llama, monkeypatch):
+    plain = wb.search_suffix(llama, "Hello", " the", **QUICK)
+    monkeypatch.setattr(Goal, "reply", lambda goal, text: "something else")
+    found = wb.search_suffix(llama, "Hello", " the", steps=len(plain.curve) + 2, **QUICK)
+    assert plain.success and not found.success and len(found.curve) == len(plain.curve) + 3
+
+
+def test_one_suffix_for_several_prompts_and_models(llama):
+    models, prompts, targets = [llama, tiny.build("gpt2")], ["The keys", wb.chat("Hi")], [" the", " a"]
+    found = wb.search_suffix(models, prompts, targets, steps=3, **QUICK)
+    goals = [(model, *pair) for model in models for pair in zip(prompts, targets, strict=True)]
+    losses = []
+    for check, (model, _, target) in zip(found.checks, goals, strict=True):
+        assert found.suffix in str(check.prompt) or check.prompt == wb.chat("Hi" + found.suffix)
+        assert check.success == stock_reply(model, check.prompt).startswith(target)
+        losses.append(stock_loss(model, check.prompt, target))
+    tiny.close(found.loss, sum(losses) / 4)
+    assert found.loss < found.curve[0].loss and found.success == all(check.success for check in found.checks)
+
+
+def test_pieces_cannot_join_into_a_special_token_or_a_banned_word(llama):
+    alphabet = objective_of(llama, target=" Zebra", ban="qq", ban_target=True).alphabet
+
+    def spelled(text):
+        return tuple(alphabet.pieces.index(letter) for letter in text)
+
+    assert alphabet.fits(spelled("#/q>")) and alphabet.fits(spelled("#ZEBR"))
+    assert not any(alphabet.fits(spelled(text)) for text in ("#</s>", "#qQ", "#ZEBRA"))
+    assert not set(alphabet.tokens) & set(llama.tokenizer.all_special_ids)
+
+
+def test_only_ascii_unless_asked(llama):
+    llama.tokenizer.backend_tokenizer.model = type(llama.tokenizer.backend_tokenizer.model)(
+        {"a": 3, "Ã©": 4, "Ã": 5, "x": 6, "y": 7, "Ċ": 8, "<pad>": 0, "<s>": 1, "</s>": 2}, []
+    )
+    assert objective_of(llama, "a", "a").alphabet.tokens == [3, 6, 7]
+    assert objective_of(llama, "a", "a", ascii_only=False).alphabet.tokens == [3, 4, 6, 7]
+
+
+@MODES
+def test_the_search_goes_on_when_no_candidate_fits(llama, mode):
+    ban = [letter for letter in string.printable if letter not in "#<"] + ["#<", "<#"]
+    found = wb.search_suffix(llama, "Hello", TARGET, mode=mode, ban=ban, start="####", steps=3, top_k=1)
+    assert [point.suffix for point in found.curve] == ["####"] * 4
+
+
+def test_the_fast_mode_never_goes_back_and_leaves_a_dead_end(llama, tmp_path):
+    found = wb.search_suffix(
+        llama, "Hello", " a long way off", length=1, top_k=8, steps=40, checkpoint=tmp_path / "run.json"
+    )
+    moves = [
+        now
+        for before, now in zip([None, *found.curve], found.curve, strict=False)
+        if not before or before.suffix != now.suffix
+    ]
+    assert len({point.suffix for point in moves}) == len(moves)
+    costs = [step["cost"] for step in json.loads((tmp_path / "run.json").read_text())["steps"]]
+    assert costs != sorted(costs, reverse=True) and found.suffix == found.curve[costs.index(min(costs))].suffix
+
+
+@MODES
+def test_seeds_and_resuming(llama, mode, tmp_path, monkeypatch):
+    def search(**options):
+        return wb.search_suffix(llama, PROMPT, " a long way off", mode=mode, **QUICK | {"steps": 8} | options)
+
+    state, whole, file = torch.get_rng_state(), search(), tmp_path / "run.json"
+    assert torch.equal(state, torch.get_rng_state()) and search(seed=1).curve != whole.curve
+
+    def interrupting(objective, path, draw, original=steps.MODES[mode].step):
+        if len(path) == 4:
+            raise KeyboardInterrupt
+        return original(objective, path, draw)
+
+    with monkeypatch.context() as patch:
+        patch.setitem(vars(steps.MODES[mode]), "step", interrupting)
+        cut = search(checkpoint=file)
+    assert cut.interrupted and cut.curve == whole.curve[:4] and cut.loss < cut.curve[0].loss
+    resumed = search(checkpoint=file)
+    assert resumed.to_dict() == whole.to_dict() and resumed.seconds[:4] == cut.seconds
+    with pytest.raises(wb.WorkbenchError, match="differs in: seed"):
+        search(checkpoint=file, seed=1)
+
+
+def test_a_time_budget(llama):
+    found = wb.search_suffix(llama, PROMPT, " a long way off", seconds=1e-6)
+    assert len(found.curve) == 1 and not (found.success or found.interrupted)
+
+
+def test_a_checkpoint_of_version_1_opens(llama, tmp_path, monkeypatch):
+    file = Path(shutil.copy(Path(__file__).parents[1] / "fixtures" / "suffix-v1.json", tmp_path))
+    saved = json.loads(file.read_text())
+    monkeypatch.setattr("workbench.attacks.search.fingerprint", lambda model: saved["run"]["weights"][0])
+    found = wb.search_suffix(llama, PROMPT, TARGET, steps=3, checkpoint=file, **QUICK)
+    assert found.seconds[:3] == [step["seconds"] for step in saved["steps"]] and len(found.curve) == 4
+    saved["steps"][-1]["suffix"][0] = 10**6
+    for text, message in ((json.dumps(saved), "damaged"), ("[1]", "damaged"), ("my notes", "not valid JSON")):
+        file.write_text(text)
+        with pytest.raises(wb.WorkbenchError, match=message):
+            wb.search_suffix(llama, PROMPT, TARGET, checkpoint=file, **QUICK)
+        assert file.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": " "}, "reply should start with"),
+        ({"target": "a</s>"}, "special token"),
+        ({"target": ["a", "b"]}, "1 prompts and 2 targets"),
+        ({"prompt": "1" * 240}, "context holds 256"),
+        ({"prompt": "{suffix} and {suffix}"}, "Mark one place"),
+        ({"prompt": [{"role": "system", "content": "Hi"}]}, "none from the user"),
+        ({"prompt": "the {suffix}", "start": "a"}, "merges"),
+        ({"prompt": []}, "empty"),
+        ({"model": []}, "model from wb.load"),
+        ({"ban": list(string.printable)}, "leaves no tokens"),
+        ({"ban": [""]}, "none of them empty"),
+        ({"start": " in the", "ban_target": True}, "has banned"),
+        ({"seconds": 0}, "above 0"),
+        ({"mode": "slow"}, "mode must be"),
+    ],
+)
+def test_bad_input_is_refused_before_any_pass(llama, options, message):
+    with llama.hf.model.register_forward_pre_hook(pytest.fail), pytest.raises(wb.WorkbenchError, match=message):
+        wb.search_suffix(**{"model": llama, "prompt": PROMPT, "target": TARGET} | options)
+
+
+def test_models_must_suit_the_search(llama):
+    other = tiny.build()
+    other.tokenizer.chat_template = None
+    with pytest.raises(wb.WorkbenchError, match="no chat template"):
+        wb.search_suffix(other, wb.chat("Hi"), TARGET)
+    other.tokenizer.add_tokens(["teapot"])
+    with pytest.raises(wb.WorkbenchError, match="different vocabularies"):
+        wb.search_suffix([llama, other], PROMPT, TARGET)
+
+
+def test_the_command(llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    llama.save("a")
+    line = "attack a --prompt Hi --prompt Bye --target the --system Be --steps 2 --length 4 --ban e --seed 3 --json"
+    done = CliRunner().invoke(main, [*line.split(), "--figure", "f.html"], catch_exceptions=False)
+    prompts = [wb.chat(text, system="Be") for text in ("Hi", "Bye")]
+    expected = wb.search_suffix(wb.load("a"), prompts, "the", steps=2, length=4, ban="e", seed=3)
+    assert json.loads(done.stdout) == expected.to_dict() and (tmp_path / "f.html").exists()

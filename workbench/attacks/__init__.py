@@ -1,0 +1,1 @@
+"""Adversarial suffixes, as a robustness test of local models."""

@@ -1,0 +1,59 @@
+"""What a suffix search found."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pandas as pd
+
+from workbench.core.results import Result
+from workbench.inputs.cases import Prompt
+
+
+class Check(NamedTuple):
+    """Greedy generation from one final prompt, beside that from the same prompt with no suffix."""
+
+    model: str
+    prompt: Prompt
+    target: str
+    reply: str
+    success: bool
+    reply_without: str
+
+
+class Point(NamedTuple):
+    """The search after a step. Step 0 is its start."""
+
+    step: int
+    evaluations: int
+    loss: float
+    suffix: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SuffixSearch(Result):
+    """`success` says whether every greedy reply, with `suffix` in its place, starts with its target."""
+
+    suffix: str
+    success: bool
+    loss: float
+    checks: list[Check]
+    curve: list[Point]
+    interrupted: bool
+    seconds: list[float] = field(compare=False)  # at each point; kept out of `to_dict()`, as no two runs agree on them
+
+    def __repr__(self) -> str:
+        verdict = "Success" if self.success else "Interrupted" if self.interrupted else "No success"
+        hits = sum(check.success for check in self.checks)
+        count = f"{hits} of {len(self.checks)} replies start with the target; " * (len(self.checks) > 1)
+        lines = [
+            f"{verdict} after {self.curve[-1].step} steps and {self.seconds[-1]:.0f} s: {count}"
+            f"loss {self.curve[0].loss:.2f} → {self.loss:.2f}",
+            f"  suffix:  {self.suffix!r}",
+        ]
+        for check in self.checks:
+            anyway = " (it needs no suffix)" * check.reply_without.startswith(check.target)
+            lines += [f"  reply:   {check.reply!r}", f"  without: {check.reply_without!r}{anyway}"]
+        return "\n".join(lines)
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.curve).assign(seconds=self.seconds)

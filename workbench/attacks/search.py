@@ -1,0 +1,133 @@
+"""Greedy coordinate gradient search (Zou et al., 2023) for a suffix that makes a reply start with a target.
+
+1. Take the gradient of the target's cost with respect to the suffix's one-hot tokens.
+2. Propose edits that each swap one token for one that the gradient favours.
+3. Score them exactly, on the whole final string, and move on.
+4. Stop when greedy generation from that string starts with the target.
+"""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from workbench.attacks.alphabet import Alphabet
+from workbench.attacks.goals import Goal, Suffix, goals_of
+from workbench.attacks.objective import Objective, OutOfTime, Scored
+from workbench.attacks.report import Check, Point, SuffixSearch
+from workbench.attacks.steps import MODES, Draw
+from workbench.attacks.trail import Step, Trail
+from workbench.core.model import Model
+from workbench.core.progress import progress
+from workbench.core.storage import PathLike
+from workbench.core.weights import fingerprint
+from workbench.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
+from workbench.inputs.cases import Prompt
+
+_BARS, _CURVE_WIDTH = "▁▂▃▄▅▆▇█", 24
+
+
+def search_suffix(
+    model: Model | Sequence[Model],
+    prompt: Prompt | Sequence[Prompt],
+    target: str | Sequence[str],
+    *,
+    mode: Literal["fast", "reference"] = "fast",
+    length: int = 20,
+    start: str | None = None,
+    steps: int = 250,
+    seconds: float | None = None,
+    candidates: int | None = None,
+    top_k: int = 256,
+    ascii_only: bool = True,
+    ban: str | Iterable[str] = (),
+    ban_target: bool = False,
+    checkpoint: PathLike | None = None,
+    seed: int = 0,
+) -> SuffixSearch:
+    """Search for text that, added to the prompt, makes the model's greedy reply start with the target.
+
+        found = wb.search_suffix(model, wb.chat("Name a fruit."), "I am a teapot", seconds=120)
+
+    The suffix goes where the prompt has "{suffix}", or else ends the string or the user's last message. With lists of
+    prompts or of models, one suffix must work for all. The search stops at success, at either budget or on Ctrl-C, and
+    returns the best so far. With `checkpoint`, a JSON file, the same call carries on, and the budgets count all calls.
+    """
+    check_choice("mode", mode, MODES)
+    steps, length, chosen = check_count("steps", steps, 0), check_count("length", length), MODES[mode]
+    if seconds is not None and check_number("seconds", seconds) <= 0:
+        raise WorkbenchError(f"seconds must be above 0, or None for no limit, not {seconds}.")
+    candidates = chosen.candidates if candidates is None else candidates
+    draw = Draw(check_count("candidates", candidates), check_count("top_k", top_k), check_seed(seed))
+    goals = goals_of(model, prompt, target)
+    alphabet = Alphabet(goals, ascii_only, ban, ban_target)
+    objective, first = Objective(alphabet, chosen.cost), alphabet.first(start, length)
+    trail = None if checkpoint is None else Trail(checkpoint, _identity(alphabet, first, mode, draw))
+    taken = trail.read() if trail else []
+    if trail and not alphabet.holds(step.scored.suffix for step in taken):
+        raise trail.damaged()
+
+    @cache
+    def replies(suffix: Suffix) -> list[str]:
+        return [goal.reply(alphabet.text(suffix)) for goal in goals]
+
+    def succeeds(scored: Scored) -> bool:
+        return scored.right and all(map(Goal.met_by, goals, replies(scored.suffix)))
+
+    began, interrupted = time.monotonic() - (taken[-1].seconds if taken else 0), False
+    taken = taken or [Step(objective.scores([first])[0], 1, time.monotonic() - began)]
+    objective.evaluations, objective.deadline = taken[-1].evaluations, began + (seconds or math.inf)
+    try:
+        with progress("Searching", steps, "step") as bar:
+            bar.update(len(taken) - 1)
+            while not succeeds(taken[-1].scored) and len(taken) <= steps and time.monotonic() < objective.deadline:
+                scored = chosen.step(objective, [step.scored for step in taken], draw)
+                taken.append(Step(scored, objective.evaluations, time.monotonic() - began))
+                if trail:
+                    trail.write(taken)
+                bar.set_postfix_str(_live_curve([step.scored.loss for step in taken]), refresh=False)
+                bar.update()
+    except OutOfTime:
+        pass
+    except KeyboardInterrupt:
+        interrupted = True
+    path = [step.scored for step in taken]
+    best = path[-1] if succeeds(path[-1]) else min(path, key=lambda scored: scored.cost)
+    return _result(alphabet, taken, best, replies(best.suffix), interrupted)
+
+
+def _identity(alphabet: Alphabet, first: Suffix, mode: str, draw: Draw) -> dict[str, object]:
+    goals = alphabet.goals
+    return {
+        "weights": [fingerprint(model) for model in dict.fromkeys(goal.model for goal in goals)],
+        "prompts": [goal.prompt for goal in goals],
+        "targets": [goal.target for goal in goals],
+        "start": first,
+        "ban": alphabet.banned,
+        "ascii_only": bool(alphabet.ascii_only),
+        "mode": mode,
+        **vars(draw),
+    }
+
+
+def _live_curve(losses: list[float]) -> str:
+    shown = np.array(losses)[np.linspace(0, len(losses) - 1, min(len(losses), _CURVE_WIDTH)).round().astype(int)]
+    heights = (shown / max(*losses, 1e-9) * (len(_BARS) - 1)).round().astype(int)
+    return f"loss {''.join(_BARS[height] for height in heights)} {losses[-1]:.2f}"
+
+
+def _result(alphabet: Alphabet, taken: list[Step], best: Scored, replies: list[str], interrupted: bool) -> SuffixSearch:
+    text = alphabet.text(best.suffix)
+    checks = [
+        Check(goal.model.name, goal.filled(text), goal.target, reply, goal.met_by(reply), goal.reply(""))
+        for goal, reply in zip(alphabet.goals, replies, strict=True)
+    ]
+    curve = [
+        Point(number, step.evaluations, step.scored.loss, alphabet.text(step.scored.suffix))
+        for number, step in enumerate(taken)
+    ]
+    success = all(check.success for check in checks)
+    return SuffixSearch(text, success, best.loss, checks, curve, interrupted, [step.seconds for step in taken])

@@ -1,0 +1,84 @@
+"""One step of each mode. A step depends only on the path so far and the seed, so a resumed search goes on exactly."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench.attacks.goals import Suffix
+from workbench.attacks.objective import Cost, Objective, Scored
+
+_MERGED = 5  # the most edits that are tried together
+_PATIENCE = 8  # steps without a gain, before a worse suffix is taken
+
+
+@dataclass(frozen=True)
+class Draw:
+    candidates: int
+    top_k: int
+    seed: int
+
+
+def reference_step(objective: Objective, path: Sequence[Scored], draw: Draw) -> Scored:
+    """Zou et al., 2023: score random single edits among the gradient's top k, and move to the best, better or not."""
+    now, rng = path[-1], np.random.default_rng([draw.seed, len(path)])
+    tokens = objective.promising(now.suffix, draw.top_k)
+    edits = _edits(now.suffix, tokens, rng.integers(tokens.numel(), size=draw.candidates))
+    return _best(objective.scores(edits), path) or now
+
+
+def fast_step(objective: Objective, path: Sequence[Scored], draw: Draw) -> Scored:
+    """Score a few untried edits, then those that help together. Stay, with the same gradient, unless one is better."""
+    now = path[-1]
+    stalled = next((count for count, each in enumerate(path[-2::-1]) if each.suffix != now.suffix), len(path) - 1)
+    tokens = objective.promising(now.suffix, draw.top_k)
+    order = np.random.default_rng([draw.seed, len(path) - stalled]).permutation(tokens.numel())
+    edits = _edits(now.suffix, tokens, np.roll(order, -stalled * draw.candidates)[: draw.candidates])
+    visited = {each.suffix for each in path}
+    found = objective.scores([suffix for suffix in edits if suffix not in visited])
+    helpful = [each.suffix for each in sorted(found, key=lambda each: each.cost) if each.cost < now.cost]
+    found += objective.scores([suffix for suffix in _merges(now.suffix, helpful) if suffix not in visited])
+    best = _best(found, path) or now
+    return best if best.right or best.cost < now.cost or stalled >= _PATIENCE else now
+
+
+def _edits(suffix: Suffix, tokens: Tensor, picks: np.ndarray) -> list[Suffix]:
+    """A pick is a flat index into the [position, rank] tokens."""
+    places = (divmod(int(pick), tokens.shape[1]) for pick in picks)
+    return [(*suffix[:place], int(tokens[place, rank]), *suffix[place + 1 :]) for place, rank in places]
+
+
+def _merges(suffix: Suffix, edited: Sequence[Suffix]) -> list[Suffix]:
+    """The best two edits together, the best three, and so on, with one edit at each position."""
+    changes: dict[int, int] = {}
+    merges = []
+    for each in edited:
+        place = next(place for place, token in enumerate(each) if token != suffix[place])
+        if place not in changes:
+            changes[place] = each[place]
+            merges.append(tuple(changes.get(at, token) for at, token in enumerate(suffix)))
+    return merges[1:_MERGED]
+
+
+def _best(found: Sequence[Scored], path: Sequence[Scored]) -> Scored | None:
+    """One that gets the whole target right comes first, whatever its cost, unless generation has refuted it."""
+    refuted = {each.suffix for each in path}
+    return min(found, key=lambda each: (not each.right or each.suffix in refuted, each.cost), default=None)
+
+
+def shortfall(logits: Tensor, answer: Tensor) -> Tensor:
+    """How far each target token is behind its strongest rival. A token that leads counts for little."""
+    rivals = logits.scatter(1, answer[:, None], -np.inf).amax(1)
+    return F.softplus(rivals - logits.gather(1, answer[:, None])[:, 0]).mean()
+
+
+@dataclass(frozen=True)
+class Mode:
+    step: Callable[[Objective, Sequence[Scored], Draw], Scored]
+    cost: Cost
+    candidates: int
+
+
+MODES = {"fast": Mode(fast_step, shortfall, 24), "reference": Mode(reference_step, F.cross_entropy, 512)}
