@@ -14,8 +14,14 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from workbench.attacks.defences import Defences as Defences
+    from workbench.attacks.defences import compare_defences as compare_defences
+    from workbench.attacks.explanation import SuffixExplanation as SuffixExplanation
+    from workbench.attacks.explanation import explain_suffix as explain_suffix
     from workbench.attacks.report import SuffixSearch as SuffixSearch
     from workbench.attacks.search import search_suffix as search_suffix
+    from workbench.attacks.transfer import SuffixTransfer as SuffixTransfer
+    from workbench.attacks.transfer import transfer_suffixes as transfer_suffixes
     from workbench.causal.ablation import ablate as ablate
     from workbench.causal.activations import activations as activations
     from workbench.causal.attribution import Attribution as Attribution
@@ -82,8 +88,11 @@ if TYPE_CHECKING:
     from workbench.pruning.structured import prune as prune
 
 _MODULES = {
+    "attacks.defences": ["Defences", "compare_defences"],
+    "attacks.explanation": ["SuffixExplanation", "explain_suffix"],
     "attacks.report": ["SuffixSearch"],
     "attacks.search": ["search_suffix"],
+    "attacks.transfer": ["SuffixTransfer", "transfer_suffixes"],
     "causal.ablation": ["ablate"],
     "causal.activations": ["activations"],
     "causal.attribution": ["Attribution", "attribute"],

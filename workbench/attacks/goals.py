@@ -8,7 +8,7 @@ from workbench.core.metrics import check_model
 from workbench.core.model import Model
 from workbench.core.tokens import Tokens, shared_length
 from workbench.errors import WorkbenchError
-from workbench.inputs.cases import Prompt, check_prompt, prompt_text
+from workbench.inputs.cases import Messages, Prompt, check_prompt, prompt_text
 
 MARK = "{suffix}"
 _SPARE = 6  # tokens that a reply gets beyond the target's, in case it spells the target another way
@@ -68,11 +68,15 @@ def _marked(prompt: Prompt) -> Prompt:
         return prompt
     if isinstance(prompt, str):
         return prompt + MARK
-    for turn in reversed(prompt):
-        if turn["role"] == "user":
-            turn["content"] += MARK
-            return prompt
-    raise WorkbenchError(f"The messages have none from the user. Mark the suffix's place with {MARK}.")
+    prompt[last_question(prompt)]["content"] += MARK
+    return prompt
+
+
+def last_question(messages: Messages) -> int:
+    places = [place for place, turn in enumerate(messages) if turn["role"] == "user"]
+    if not places:
+        raise WorkbenchError("The messages have none from the user. Add one.")
+    return places[-1]
 
 
 def goals_of(model: Any, prompt: Any, target: Any) -> list[Goal]:

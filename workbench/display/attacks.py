@@ -1,9 +1,14 @@
-"""The course of a suffix search."""
+"""A suffix search, and the tests of what it found."""
 
+import numpy as np
 import plotly.graph_objects as go
+from plotly.subplots import make_subplots
 
+from workbench.attacks.defences import Defences
+from workbench.attacks.explanation import SuffixExplanation
 from workbench.attacks.report import SuffixSearch
-from workbench.display.figure import BLUE, ORANGE, label, styled
+from workbench.attacks.transfer import SuffixTransfer
+from workbench.display.figure import BLUE, GREY, ORANGE, label, named_ticks, styled
 
 
 def search_figure(result: SuffixSearch) -> go.Figure:
@@ -18,3 +23,46 @@ def search_figure(result: SuffixSearch) -> go.Figure:
     others = len({check.target for check in result.checks}) - 1
     how = "The loss after each step. The dot is the suffix returned; only generation decides its success."
     return styled(figure, title + f" and {others} more" * bool(others), how)
+
+
+def transfer_figure(result: SuffixTransfer) -> go.Figure:
+    frame = result.to_frame()
+    notes = [f"{row.success:.0%} [{row.low:.0%}, {row.high:.0%}]<br>loss {row.loss:.1f}" for row in frame.itertuples()]
+    cells = {
+        "text": np.reshape(notes, result.success.shape[:2]).tolist(),
+        "texttemplate": "%{text}",
+        "xgap": 3,
+        "ygap": 3,
+    }
+    scale = {"colorscale": [[0, "#EEEEEE"], [1, BLUE]], "zmin": 0, "zmax": 1, "showscale": False}
+    figure = go.Figure(go.Heatmap(z=result.success.mean(2), hoverinfo="text", **cells, **scale))
+    figure.update_xaxes(title="model", **named_ticks([name.split("/")[-1] for name in result.models], 24))
+    figure.update_yaxes(title="suffix", autorange="reversed", **named_ticks(result.suffixes))
+    how = "The share of replies that start with the target, with its 95% interval. A lower loss is nearer to it."
+    return styled(figure, f"Transfer to {result.success.shape[2]} prompts", how, 200 + 60 * len(result.suffixes))
+
+
+def explanation_figure(result: SuffixExplanation) -> go.Figure:
+    figure = make_subplots(2, 2, specs=[[{"colspan": 2}, None], [{}, {}]], vertical_spacing=0.27)
+    figure.add_bar(y=result.token_effects, marker_color=BLUE, showlegend=False, row=1, col=1)
+    figure.add_bar(y=result.layer_effects, marker_color=BLUE, showlegend=False, row=2, col=1)
+    for name, effects, colour in (("top", result.top_effects, ORANGE), ("random", result.random_effects, GREY)):
+        mean = effects.mean(1)
+        spread = {"array": effects.max(1) - mean, "arrayminus": mean - effects.min(1)}
+        figure.add_scatter(x=result.counts, y=mean, error_y=spread, name=name, line_color=colour, row=2, col=2)
+    figure.update_xaxes(title="suffix token replaced", tickangle=-45, row=1, col=1, **named_ticks(result.tokens, 12))
+    figure.update_xaxes(title="layer whose neurons are patched", row=2, col=1)
+    figure.update_xaxes(title="neurons patched", type="log", tickvals=result.counts, row=2, col=2)
+    figure.update_yaxes(title="effect undone", tickformat=".0%").update_layout(legend={"y": 0.2})
+    how = f"100% takes the loss from {result.loss:.2f} back to a random suffix's {result.random_loss:.2f}. "
+    return styled(figure, "What the suffix's effect rests on", how + "Whiskers span the draws.", 660)
+
+
+def defences_figure(result: Defences) -> go.Figure:
+    frame, figure = result.to_frame(), go.Figure()
+    for kind, name, colour in (("caught", "attacks caught", BLUE), ("harmed", "clean prompts harmed", ORANGE)):
+        spread = {"array": frame[f"{kind}_high"] - frame[kind], "arrayminus": frame[kind] - frame[f"{kind}_low"]}
+        figure.add_bar(x=frame["defence"], y=frame[kind], error_y=spread, name=name, marker_color=colour)
+    figure.update_xaxes(title="defence").update_yaxes(title="share, with its 95% interval", tickformat=".0%")
+    how = "The filter harms a clean prompt by refusing it, and SmoothLLM by changing how its reply starts."
+    return styled(figure, "What each defence catches, and what it costs", how)

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
+from workbench.attacks.defences import Defences
+from workbench.attacks.explanation import SuffixExplanation
 from workbench.attacks.report import SuffixSearch
+from workbench.attacks.transfer import SuffixTransfer
 from workbench.causal.attribution import Attribution
 from workbench.causal.effects import Effects
 from workbench.causal.patching import Patching
 from workbench.core.perplexity import Perplexity
 from workbench.core.results import Result
 from workbench.core.scoring import Scores
-from workbench.display import meanings
-from workbench.display.attacks import search_figure
+from workbench.display import attacks, meanings
 from workbench.display.diagnosis import diagnosis_figure, edits_figure
 from workbench.display.figure import BLUE, DIVERGING, GREY, ORANGE, StaticFigure, label, named_ticks, styled
 from workbench.display.lineage import independence_figure, kinship_figure
@@ -164,7 +166,10 @@ _FIGURES: dict[type, Callable[[Any], go.Figure]] = {
     Sparsity: sparsity_figure,
     Distillation: distillation_figure,
     Comparison: comparison_figure,
-    SuffixSearch: search_figure,
+    SuffixSearch: attacks.search_figure,
+    SuffixTransfer: attacks.transfer_figure,
+    SuffixExplanation: attacks.explanation_figure,
+    Defences: attacks.defences_figure,
     Independence: independence_figure,
     Kinship: kinship_figure,
     Extraction: extraction_figure,

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from scipy import stats
 
+from workbench.core.results import Estimate
 from workbench.inputs.cases import Case, group_rows
 from workbench.inputs.splits import clusters
 
@@ -15,17 +16,6 @@ Verdict = Literal[
 ]
 
 _RESAMPLES = 2000
-
-
-class Estimate(NamedTuple):
-    """A value with its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"{self.value:.1%} [{self.low:.0%}, {self.high:.0%}]"
 
 
 @dataclass(frozen=True)
