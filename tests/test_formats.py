@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
+from workbench.attacks.objective import Scored
+from workbench.attacks.trail import Step, Trail
 from workbench.pruning.checkpoints import Checkpoint
 from workbench.reports import manifest
 
@@ -64,6 +66,16 @@ def test_a_distillation_checkpoint(run, curve, values):
         again, state = Checkpoint(folder, run, 0).read()
     assert again == curve and list(state) == ["weights"]
     same(state["weights"], tensors)
+
+
+SCORED = st.builds(Scored, st.lists(st.integers(0)).map(tuple), NUMBERS, NUMBERS, st.booleans())
+
+
+@given(RECORDS, st.lists(st.builds(Step, SCORED, st.integers(0), NUMBERS)))
+def test_a_suffix_checkpoint(run, steps):
+    with tempfile.TemporaryDirectory() as folder:
+        Trail(Path(folder, "run.json"), run).write(steps)
+        assert Trail(Path(folder, "run.json"), run).read() == steps
 
 
 @given(RECORDS, RECORDS)
