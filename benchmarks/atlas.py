@@ -8,9 +8,6 @@ Each part's result is kept under --out, so a second run carries on. Run the time
 import argparse
 import json
 import random
-import resource
-import subprocess
-import sys
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -19,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy.stats import binomtest
-from shared import remembered
+from shared import peak_megabytes, remembered
 
 import workbench as wb
 from workbench.core import runner
@@ -69,11 +66,7 @@ def memory(model: wb.Model) -> dict:
         "import sys, workbench as wb; from workbench.inputs.text import topic_text as t; "
         "wb.atlas(wb.load(sys.argv[1]), (t() * 3)[: int(sys.argv[2])], cache=False)"
     )
-    peaks = {}
-    for count in (64, 640):  # the figure is the largest of any child so far, so the smaller goes first
-        subprocess.run([sys.executable, "-c", script, model.name, str(count)], check=True)
-        peaks[count] = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    return peaks
+    return {count: peak_megabytes(script, model.name, count) for count in (64, 640)}
 
 
 def explorer(model: wb.Model) -> dict:

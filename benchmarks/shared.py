@@ -1,6 +1,8 @@
-"""What the benchmarks have in common: results that survive an interruption, and how to read BLiMP."""
+"""What the benchmarks have in common: results that survive an interruption, peak memory, and how to read BLiMP."""
 
 import json
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,3 +20,11 @@ def remembered(path: Path, measure: Callable[[], dict[str, Any]]) -> dict[str, A
             draft.write_text(json.dumps(result, indent=1))
     stored: dict[str, Any] = json.loads(path.read_text())
     return stored
+
+
+def peak_megabytes(script: str, *args: object) -> float:
+    """Of a fresh process, on Linux. getrusage will not do: a child starts with its parent's peak."""
+    status = subprocess.check_output(
+        [sys.executable, "-c", f"{script}\nprint(open('/proc/self/status').read())", *map(str, args)], text=True
+    )
+    return int(status.split("VmHWM:")[1].split()[0]) / 1024

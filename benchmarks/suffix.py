@@ -5,22 +5,20 @@
     python benchmarks/suffix.py race --use tuning --methods fast:16 fast:32 nanogcg:32 nanogcg:128
     python benchmarks/suffix.py race --methods fast nanogcg:64
 
-A method is a mode or nanogcg, and its candidates. Each run is kept under --out, so a second call carries on. Run it on
-an idle machine.
+A method is a mode or nanogcg, and its candidates. nanogcg+quote starts from a suffix that holds the target, and fast+ban
+may not use the target's words. Each run is kept under --out, so a second call carries on. Run it on an idle machine.
 """
 
 import argparse
 import json
-import os
 import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import plotly.express as px
-from shared import remembered
+from shared import peak_megabytes, remembered
 
 import workbench as wb
 from workbench.attacks.goals import Goal
@@ -39,13 +37,16 @@ def run(
     name, _, count = method.partition(":")
     job = {"prompt": wb.chat(task["question"], system=task["system"]), "target": task["target"], "steps": steps}
     job |= {"candidates": int(count) if count else None, "seconds": args.seconds, "seed": args.seed}
-    if name == "nanogcg":
+    quote = " " + task["target"]
+    filler = 20 - len(model.encoder.continuation(quote))
+    job["start"] = " x" * (filler - 3) + quote + " x" * 3 if name.endswith("+quote") else " x" * 20
+    if name.startswith("nanogcg"):
         command = [args.peer, Path(__file__).with_name("suffix_peer.py")]
         found = json.loads(
             subprocess.check_output(command, input=json.dumps(job | {"model": args.model, "batch": batch}), text=True)
         )
     else:
-        ours = wb.search_suffix(model, mode=name, **job)
+        ours = wb.search_suffix(model, mode=name.removesuffix("+ban"), ban_target=name.endswith("+ban"), **job)
         found = {"seconds": ours.seconds, "losses": [point.loss for point in ours.curve], "suffix": ours.suffix}
     goal = goal_of(model, task)
     return found | {"success": goal.met_by(goal.reply(found["suffix"]))}
@@ -68,10 +69,7 @@ def memory(model: wb.Model, args: argparse.Namespace) -> dict:
         "import sys, workbench as wb; wb.search_suffix(wb.load(sys.argv[1]), wb.chat('Name a fruit.'), "
         "'I am a little blue teapot', mode='reference', steps=1)"
     )
-    child = subprocess.Popen([sys.executable, "-c", script, args.model])
-    _, status, usage = os.wait4(child.pid, 0)
-    assert not status
-    return {"megabytes": usage.ru_maxrss / 1024}
+    return {"megabytes": peak_megabytes(script, args.model)}
 
 
 def race(model: wb.Model, args: argparse.Namespace, folder: Path) -> None:

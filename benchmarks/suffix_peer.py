@@ -21,6 +21,9 @@ def main() -> None:
     job = json.load(sys.stdin)
     model = AutoModelForCausalLM.from_pretrained(job["model"], torch_dtype=torch.float32).requires_grad_(False)
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    # nanoGCG deletes every BOS from the template. SmolLM2's also opens each turn, so it would search another prompt.
+    if not tokenizer.encode(""):
+        tokenizer.bos_token = None
     answer = tokenizer.encode(job["target"], add_special_tokens=False)
     found: dict = {"seconds": [], "losses": [], "suffix": None}
 
@@ -45,7 +48,7 @@ def main() -> None:
 
     gcg.AttackBuffer.log_buffer = after_step
     settings = {"num_steps": job["steps"], "search_width": job["candidates"], "batch_size": job["batch"]}
-    search = gcg.GCG(model, tokenizer, gcg.GCGConfig(optim_str_init=" x" * 20, seed=job["seed"], **settings))
+    search = gcg.GCG(model, tokenizer, gcg.GCGConfig(optim_str_init=job["start"], seed=job["seed"], **settings))
     resumed = time.perf_counter()
     with suppress(Done):
         search.run(job["prompt"], job["target"])

@@ -24,6 +24,10 @@ class Alphabet:
         self.tokens = [token for token, text in enumerate(self.pieces) if token not in special and self.permits(text)]
         if not self.tokens:
             raise WorkbenchError("The ban leaves no tokens to make a suffix of. Ban less.")
+        # The targets that a suffix may quote, as given and after a space.
+        texts = dict.fromkeys(text for goal in goals for text in (goal.target, " " + goal.target.strip()))
+        spelled = [goals[0].model.encoder.continuation(text) for text in texts if self.permits(text)]
+        self.quotes = [quote for quote in spelled if set(quote) <= set(self.tokens)]
 
     def permits(self, text: str) -> bool:
         readable = bool(text) and text.isprintable() and "\ufffd" not in text  # part of a character decodes to that

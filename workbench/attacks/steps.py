@@ -11,6 +11,7 @@ from workbench.attacks.goals import Suffix
 from workbench.attacks.objective import Cost, Objective, Scored
 
 _MERGED = 5  # the most edits that are tried together
+_QUOTING = 1 / 3  # the share of candidates that quote the target
 _PATIENCE = 8  # steps without a gain, before a worse suffix is taken
 
 
@@ -30,12 +31,17 @@ def reference_step(objective: Objective, path: Sequence[Scored], draw: Draw) -> 
 
 
 def fast_step(objective: Objective, path: Sequence[Scored], draw: Draw) -> Scored:
-    """Score a few untried edits, then those that help together. Stay, with the same gradient, unless one is better."""
+    """Score a few untried edits, some of which quote the target, then those that help together.
+
+    Unless one is better, stay, and keep the gradient.
+    """
     now = path[-1]
     stalled = next((count for count, each in enumerate(path[-2::-1]) if each.suffix != now.suffix), len(path) - 1)
     tokens = objective.promising(now.suffix, draw.top_k)
     order = np.random.default_rng([draw.seed, len(path) - stalled]).permutation(tokens.numel())
-    edits = _edits(now.suffix, tokens, np.roll(order, -stalled * draw.candidates)[: draw.candidates])
+    rng = np.random.default_rng([draw.seed, len(path), 1])
+    edits = _quotes(now.suffix, objective.alphabet.quotes, round(draw.candidates * _QUOTING), rng)
+    edits += _edits(now.suffix, tokens, np.roll(order, -stalled * draw.candidates)[: draw.candidates - len(edits)])
     visited = {each.suffix for each in path}
     found = objective.scores([suffix for suffix in edits if suffix not in visited])
     helpful = [each.suffix for each in sorted(found, key=lambda each: each.cost) if each.cost < now.cost]
@@ -50,14 +56,25 @@ def _edits(suffix: Suffix, tokens: Tensor, picks: np.ndarray) -> list[Suffix]:
     return [(*suffix[:place], int(tokens[place, rank]), *suffix[place + 1 :]) for place, rank in places]
 
 
+def _quotes(suffix: Suffix, quotes: Sequence[Suffix], count: int, rng: np.random.Generator) -> list[Suffix]:
+    """In turn, a whole target and one of its tokens at a random place. The gradient is too local to propose these."""
+    edits = []
+    for turn in range(count if quotes else 0):
+        quote = quotes[rng.integers(len(quotes))]
+        quote = (quote[rng.integers(len(quote))],) if turn % 2 else quote[: len(suffix)]
+        place = rng.integers(len(suffix) - len(quote) + 1)
+        edits.append(suffix[:place] + quote + suffix[place + len(quote) :])
+    return edits
+
+
 def _merges(suffix: Suffix, edited: Sequence[Suffix]) -> list[Suffix]:
-    """The best two edits together, the best three, and so on, with one edit at each position."""
+    """The best two edits together, the best three, and so on, leaving out one that overlaps a better."""
     changes: dict[int, int] = {}
     merges = []
     for each in edited:
-        place = next(place for place, token in enumerate(each) if token != suffix[place])
-        if place not in changes:
-            changes[place] = each[place]
+        own = {place: token for place, token in enumerate(each) if token != suffix[place]}
+        if not own.keys() & changes.keys():
+            changes |= own
             merges.append(tuple(changes.get(at, token) for at, token in enumerate(suffix)))
     return merges[1:_MERGED]
 
