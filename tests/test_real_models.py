@@ -35,17 +35,3 @@ def test_a_real_chat_template_with_a_prefilled_answer():
     )
     assert wb.generate(model, messages, max_new_tokens=1) == " Paris"
     assert wb.score(model, wb.Case(messages, "Paris", "Rome")).top_is_correct.all()
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 1e-3), (torch.bfloat16, 0.25)])
-def test_a_gpu_agrees_with_the_cpu(model, family, dtype, rounding):
-    on_gpu = wb.load(tiny.stock(family).to("cuda", dtype), model.tokenizer)
-    for study in (
-        lambda m: wb.score(m, CASES).margins,
-        lambda m: wb.attribute(m, CASES).scores,
-        lambda m: wb.effects(m, CASES, [wb.Neuron(1, 2), wb.Head(0, 1)], mode="mean", reference=CASES).changes,
-        lambda m: wb.patch(m, CASES[0]).changes,
-    ):
-        close(study(on_gpu), study(model), rounding)

@@ -150,6 +150,7 @@ def test_activations_equal_recordings(model):
         tokens = tokens_of(model, site, prompts)
         close(wb.activations(model, prompts, sites)[site], torch.stack([row[-1] for row in tokens]))
         close(wb.activations(model, CASES, sites, position=2)[site], torch.stack([row[2] for row in tokens]))
+        close(wb.activations(model, prompts, sites, position="all")[site], torch.cat(list(tokens)))
         close(wb.activations(model, CASES[3], site)[site][0], tokens_of(model, site, [prompts[3] + " 9."])[0][-1])
     with pytest.raises(wb.WorkbenchError, match="no position 90"):
         wb.activations(model, CASES, sites, position=90)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,35 +21,47 @@ from workbench.inputs.cases import Case
 from workbench.inputs.reading import CASE_SUFFIXES
 
 
-def activations(model: Model, prompts: Any, sites: str | Iterable[str], *, position: int = -1) -> dict[str, Tensor]:
+def activations(
+    model: Model, prompts: Any, sites: str | Iterable[str], *, position: int | Literal["all"] = -1
+) -> dict[str, Tensor]:
     """For each site, a float32 CPU tensor [case, ...] with one token's activation from each case or prompt.
 
         features = wb.activations(model, cases, "blocks.9.hook_resid_post")["blocks.9.hook_resid_post"]
 
     By default the token is the one that predicts the answer: a prompt's last, or the last that a case's two answers
-    share. `position` chooses another.
+    share. `position` chooses another. With "all", the tensor is [token, ...]: one prompt's tokens, then the next one's.
     """
     check_model(model)
     names = site_list([sites])
     sequences = _sequences(model, prompts)
     lengths = torch.tensor([len(sequence.ids) for sequence in sequences])
-    selection = Selection(position)
-    if len(selection.numbers) != 1:
-        raise WorkbenchError(f"position must be one whole number, not {position!r}. For more, use model.record.")
-    places = selection.targets(lengths)[:, 0]
-    if (places >= lengths).any():
-        row = int((places >= lengths).nonzero()[0])
-        raise WorkbenchError(f"Case {row + 1} has {int(lengths[row])} tokens, so it has no position {position}.")
+    places = _places(lengths, position)
+    rows = torch.arange(sum(map(len, places))).split([len(own) for own in places])
     found: dict[str, Tensor] = {}
-    for batch, seen in sweep(model, sequences, names, cache=int(places.min())):
-        nodes = torch.stack(
-            [path[places[row] - batch.cached] for row, path in zip(batch.rows, batch.nodes, strict=True)]
-        )
+    for batch, seen in sweep(model, sequences, names, cache=min(int(own[0]) for own in places)):
+        nodes = torch.cat([path[places[row] - batch.cached] for row, path in zip(batch.rows, batch.nodes, strict=True)])
+        into = torch.cat([rows[row] for row in batch.rows])
         for name, value in seen.items():
             if name not in found:
-                found[name] = torch.empty(len(sequences), *value.shape[1:])
-            found[name][batch.rows] = value[nodes].float().cpu()
+                found[name] = torch.empty(int(rows[-1][-1]) + 1, *value.shape[1:])
+            found[name].index_copy_(0, into, value.index_select(0, nodes.to(value.device)).float().cpu())
     return found
+
+
+def _places(lengths: Tensor, position: Any) -> list[Tensor]:
+    """The positions to read in each sequence."""
+    selection = Selection(position)
+    if selection.everything:
+        return [torch.arange(length) for length in lengths.tolist()]
+    if len(selection.numbers) != 1:
+        raise WorkbenchError(
+            f"position must be one whole number or 'all', not {position!r}. For more, use model.record."
+        )
+    places = selection.targets(lengths)
+    if (beyond := places[:, 0] >= lengths).any():
+        row = int(beyond.nonzero()[0])
+        raise WorkbenchError(f"Case {row + 1} has {int(lengths[row])} tokens, so it has no position {position}.")
+    return list(places)
 
 
 def _sequences(model: Model, prompts: Any) -> list[Tokens]:

@@ -13,7 +13,9 @@ from workbench.causal.units import Neuron, check_units
 from workbench.core import runner
 from workbench.core.metrics import Metric, Task, array
 from workbench.core.model import Model
+from workbench.core.packing import common_prefix
 from workbench.core.results import Result, table
+from workbench.core.workers import Share, agree
 from workbench.errors import WorkbenchError, check_choice, check_count
 from workbench.inputs.reading import Cases
 
@@ -80,26 +82,45 @@ def attribute(
     task = Task(model, cases, metric)
     chosen = list(range(model.n_layers)) if layers is None else _check_layers(model, layers)
     per_token = len(task.cases) == 1 if per_token is None else per_token
-    values = np.empty(len(task.cases))
     scores = np.full((model.n_layers, model.d_mlp), np.nan)
-    scores[chosen] = 0
-    by_token: dict[int, np.ndarray] = {}
-    # A shared token's gradient is the sum over its cases: right for the mean, but not for any one case.
-    for batch in runner.batches(
-        model, task.sequences, share="none" if per_token else "all", cache=0, label="Attributing"
-    ):
-        found, products = contributions(model, batch, margin_readout(task), chosen, how)
-        values[batch.rows] = array(found)
-        scores[chosen] += np.stack([array(product.sum(0)) for product in products])
-        for row, nodes in zip(batch.rows if per_token else (), batch.nodes, strict=False):
-            by_token[row] = np.full((model.n_layers, len(nodes), model.d_mlp), np.nan, dtype=np.float32)
-            by_token[row][chosen] = np.stack([array(product[nodes]) for product in products])
     if not per_token:
+        values, scores[chosen] = _summed_scores(task, chosen, how)
         return Attribution(method, chosen, values, scores / len(values))
+    values, by_token = _token_scores(task, chosen, how)
+    scores[chosen] = sum(each[chosen].sum(1, dtype=np.float64) for each in by_token)
     tokens = [model.encoder.pieces(sequence.ids) for sequence in task.sequences]
-    return Attribution(
-        method, chosen, values, scores / len(values), tokens, [by_token[row] for row in sorted(by_token)]
-    )
+    return Attribution(method, chosen, values, scores / len(values), tokens, by_token)
+
+
+def _summed_scores(whole: Task, layers: list[int], method: Method) -> tuple[np.ndarray, np.ndarray]:
+    """A shared token's gradient is the sum over its cases: right for the mean, but not for any one case."""
+    share, task = _divided(whole, layers, method)
+    model = task.model
+    values, scores = np.empty(len(task.cases)), np.zeros((len(layers), model.d_mlp))
+    for batch in runner.batches(model, task.sequences, cache=0, label="Attributing"):
+        found, products = contributions(model, batch, margin_readout(task), layers, method)
+        values[batch.rows] = array(found)
+        scores += np.stack([array(product.sum(0)) for product in products])
+        del products  # before the next pass
+    return share.gathered(values), share.summed(scores)
+
+
+def _token_scores(task: Task, layers: list[int], method: Method) -> tuple[np.ndarray, list[np.ndarray]]:
+    model, values = task.model, np.empty(len(task.cases))
+    shapes = [(model.n_layers, len(sequence.ids), model.d_mlp) for sequence in task.sequences]
+    scores = [np.full(shape, np.nan, dtype=np.float32) for shape in shapes]
+    for batch in runner.batches(model, task.sequences, share="none", label="Attributing"):
+        found, products = contributions(model, batch, margin_readout(task), layers, method)
+        values[batch.rows] = array(found)
+        for row, nodes in zip(batch.rows, batch.nodes, strict=True):
+            scores[row][layers] = np.stack([array(product[nodes]) for product in products])
+    return values, scores
+
+
+def _divided(task: Task, *settings: object) -> tuple[Share, Task]:
+    agree(task.model, task.forks, *settings)
+    share = Share(task.sequences)
+    return share, task.only(share.rows)
 
 
 def _check_layers(model: Model, layers: Iterable[int]) -> list[int]:
@@ -113,14 +134,15 @@ def margin_readout(task: Task) -> Readout:
     return lambda batch, hidden: task.values(batch.rows, hidden[batch.last])
 
 
-def per_case_scores(task: Task, method: Method) -> tuple[np.ndarray, torch.Tensor]:
+def per_case_scores(whole: Task, method: Method) -> tuple[np.ndarray, torch.Tensor]:
     """Each case's value, and its [case, layer × neuron] scores. Tokens that every case starts with are left out."""
-    model = task.model
+    share, task = _divided(whole, method)
+    model, cached = task.model, common_prefix(whole.sequences)  # a part may have more in common than the whole
     values = np.empty(len(task.cases))
     scores = torch.empty(len(task.cases), model.n_layers * model.d_mlp)
-    for batch in runner.batches(model, task.sequences, share="prefix", label="Attributing"):
+    for batch in runner.batches(model, task.sequences, share="prefix", cache=cached, label="Attributing"):
         found, products = contributions(model, batch, margin_readout(task), range(model.n_layers), method)
         values[batch.rows] = array(found)
         for row, nodes in zip(batch.rows, batch.nodes, strict=True):
             scores[row] = torch.cat([product[nodes].sum(0).cpu() for product in products])
-    return values, scores
+    return share.gathered(values), share.gathered(scores)

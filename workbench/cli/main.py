@@ -12,7 +12,10 @@ from workbench.cli.audits import lineage, memorization
 from workbench.cli.neurons import diagnose, score
 from workbench.cli.pruning import distill, prune
 from workbench.cli.reports import notebooks, report
+from workbench.core import launch
 from workbench.errors import WorkbenchError
+
+_DIVIDED = ("diagnose", "prune", "distill", "memorization")  # their work, among a launcher's processes
 
 
 class _Mistake(click.ClickException):
@@ -38,6 +41,9 @@ def main() -> None:
     MODEL is a Hugging Face id or a folder. CASES is a CSV, TSV, Excel, JSON or JSON Lines file with the columns
     prompt, correct and wrong.
     """
+    name = click.get_current_context().invoked_subcommand
+    if launch.count() > 1 and name not in _DIVIDED:
+        raise WorkbenchError(f"{name} runs in one process. Start it without a launcher; {', '.join(_DIVIDED)} use one.")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a character that the console lacks
         sys.stdout.reconfigure(errors="backslashreplace")
 

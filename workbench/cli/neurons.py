@@ -8,6 +8,7 @@ import click
 
 import workbench as wb
 from workbench.cli.shared import PATH, check_distinct, check_figure, load, read_cases, shared_options, show
+from workbench.core import launch
 from workbench.core.storage import check_writable
 
 
@@ -59,10 +60,12 @@ def diagnose(save: Path | None, bake: Path | None, text: Path | None, seed: int,
     try:
         found = wb.diagnose(model, split, text=passages, seed=seed, **settings)
     except KeyboardInterrupt as interruption:
-        if untested := getattr(interruption, "repair", None):
+        if (untested := getattr(interruption, "repair", None)) and launch.leads():
             click.echo(f"Not tested on held-out cases: {untested!r}", err=True)
             _save(untested, save, shared)
         raise
+    if not launch.leads():
+        return
     try:
         show(found, shared)
     finally:

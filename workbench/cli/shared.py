@@ -33,7 +33,7 @@ output_options = options(
 )
 model_options = options(
     click.option("--revision", help="A branch, tag or commit of a hub model."),
-    click.option("--device", help="By default a CUDA GPU if there is one, else the CPU."),
+    click.option("--device", help="By default a CUDA GPU if there is one, else the CPU. auto spreads it."),
     click.option("--dtype", type=DTYPE, help="By default float32 on a CPU."),
 )
 shared_options = options(

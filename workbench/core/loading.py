@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 
-from workbench.core import memory, runner
+from workbench.core import launch, memory, runner
 from workbench.core.anatomy import FAMILIES, unsupported
 from workbench.core.bridge import bridge_tokenizer, from_bridge, is_bridge
 from workbench.core.hooks import tapped
@@ -39,15 +39,16 @@ def load(
 
         model = wb.load("HuggingFaceTB/SmolLM2-135M-Instruct")
 
-    By default it goes on a CUDA GPU in bfloat16 (float16 on older ones), or else on the CPU in float32. A model that is
-    already in memory is used as it is. Only safetensors weights are read, and a checkpoint's own code is never run.
+    By default it goes on a CUDA GPU in bfloat16 (float16 on older ones), or else on the CPU in float32. `device="auto"`
+    spreads it over the GPUs, then the CPU and the disk. A model that is already in memory is used as it is. Only
+    safetensors weights are read, and a checkpoint's own code is never run.
     """
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise WorkbenchError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r:.80}.")
     if is_bridge(source):
         source, tokenizer = from_bridge(source), bridge_tokenizer(source) if tokenizer is None else tokenizer
     if isinstance(source, str | os.PathLike):
-        model = _from_name(source, tokenizer, revision, chosen_device(device), dtype)
+        model = _from_name(source, tokenizer, revision, device, dtype)
     elif not isinstance(source, PreTrainedModel):
         raise WorkbenchError(f"Cannot load a {type(source).__name__}. Give a hub id, a folder or a transformers model.")
     elif tokenizer is None:
@@ -114,9 +115,9 @@ def read_tokenizer(name: str, revision: str | None, tokenizer: Any = None) -> An
     return tokenizer
 
 
-def _from_name(
-    source: str | os.PathLike[str], tokenizer: Any, revision: str | None, device: torch.device, dtype: Any
-) -> Model:
+def _from_name(source: str | os.PathLike[str], tokenizer: Any, revision: str | None, where: Any, dtype: Any) -> Model:
+    spread = where == "auto"
+    device = chosen_device(None if spread else where)
     name, dtype = located(source, revision), chosen_dtype(dtype, device)
     folder, asked, revision = Path(name), revision, pinned(name, revision)
     options = {"revision": revision, "trust_remote_code": False}
@@ -126,12 +127,13 @@ def _from_name(
         causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
         if config.model_type not in FAMILIES and causal not in (config.architectures or [causal or ""]):
             raise _not_causal(f"{name} ({config.model_type})")
-        memory.check_fits(name, copy.deepcopy(config), device, dtype)
+        if not spread:
+            memory.check_fits(name, copy.deepcopy(config), device, dtype)
         tokenizer = read_tokenizer(name, revision, tokenizer)
         hf, report = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
-            device_map=None if device.type == "cpu" else device,
+            device_map="auto" if spread else None if device.type == "cpu" else device,
             use_safetensors=True,
             output_loading_info=True,
             **options,
@@ -199,6 +201,8 @@ def explained(name: str, revision: str | None) -> Iterator[None]:
 def chosen_device(device: str | torch.device | None) -> torch.device:
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if chosen == torch.device("cuda"):
+            chosen = torch.device("cuda", launch.gpu())
         torch.empty(1, device=chosen)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise WorkbenchError(

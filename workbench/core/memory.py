@@ -33,5 +33,5 @@ def check_fits(name: str, config: Any, device: torch.device, dtype: torch.dtype)
         raise WorkbenchError(
             f"{name} is too big for memory: its {parameters / 1e9:.1f} billion parameters need {needed / 1e9:.1f} GB "
             f"in {str(dtype).removeprefix('torch.')}, and {free / 1e9:.1f} GB is free on {device}. Choose a smaller "
-            "model or dtype, or load it with accelerate's device_map and pass it to wb.load(hf_model, tokenizer)."
+            "model or dtype. To load one over several devices and the disk, pass device='auto' (--device auto)."
         )

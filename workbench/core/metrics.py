@@ -1,5 +1,6 @@
 """The number that a case yields: its margin, or the user's own metric."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -43,6 +44,12 @@ class Task:
             with about(case, index):
                 self.forks.append(model.encoder.fork(case))
         self.sequences = [fork.stem for fork in self.forks]
+
+    def only(self, rows: Sequence[int]) -> "Task":
+        part = copy.copy(self)
+        part.cases, part.forks = [self.cases[row] for row in rows], [self.forks[row] for row in rows]
+        part.sequences = [fork.stem for fork in part.forks]
+        return part
 
     def values(self, rows: Sequence[int], hidden: Tensor) -> Tensor:
         """One value for each of the cases `rows`, from the [row, width] states at their last tokens."""

@@ -5,13 +5,17 @@ import sys
 
 from tqdm import tqdm
 
+from workbench.core import launch
+
 
 def progress(label: str, total: int, unit: str = "case") -> tqdm:
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
     pause = 2 if live else 30  # a log gets a line now and then
-    return tqdm(desc=label, total=total, unit=unit, delay=pause, mininterval=0.2 if live else pause, leave=False)
+    bar = tqdm(desc=label, total=total, unit=unit, delay=pause, mininterval=0.2 if live else pause, leave=False)
+    bar.disable |= not launch.leads()
+    return bar
 
 
 def say(message: str) -> None:
-    if not os.environ.get("TQDM_DISABLE"):
+    if launch.leads() and not os.environ.get("TQDM_DISABLE"):
         tqdm.write(message, file=sys.stderr)

@@ -4,7 +4,7 @@ Given a window's prefix, the chance of its exact suffix is the product of its to
 rule. One teacher-forced pass gives that, so nothing is sampled.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -12,18 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.core import runner
+from workbench.core import launch, runner
 from workbench.core.metrics import check_finite, check_model
 from workbench.core.model import Model
 from workbench.core.progress import progress
 from workbench.core.tokens import Tokens
+from workbench.core.workers import Share, agree
 from workbench.errors import WorkbenchError, check_choice, check_count, check_number
 from workbench.inputs.files import data_path
 from workbench.inputs.text import Text, read_text
 from workbench.memorization.report import Extraction, Settings
 from workbench.memorization.windows import Cutter, Window
 
-_GROUP = 24  # windows that are tokenised ahead
+_GROUP = 24  # windows that are tokenised ahead, for each worker
 _CONTROL_STRIDE = 50  # tokens, in the stock control: the text's own stride may be far too short or long for it
 _ROWS = 64  # of full-vocabulary logits at once
 
@@ -84,6 +85,7 @@ def measured(model: Model, name: str, text: list[str], control: list[str] | bool
     reader.check_long_enough(text, "text")
     if unseen:
         checker.check_long_enough(unseen, "control")
+    agree(model, settings, text, unseen)
     result = reader.read(text, "Extraction")
     if not unseen or result.interrupted:
         return result
@@ -120,8 +122,8 @@ class _Reader:
         before = np.cumsum([0, *map(len, passages)])
         with progress(label, int(before[-1]), "character") as bar:
             try:
-                while group := list(islice(windows, _GROUP)):
-                    for index, scores in self._scored([window for _, window in group]):
+                while group := list(islice(windows, _GROUP * launch.count())):
+                    for index, scores in self._together([window for _, window in group]):
                         number, window = group[index]
                         rows.append((number, window.start, window.end, *scores))
                         bar.update(int(before[number]) + window.end - bar.n)
@@ -134,7 +136,15 @@ class _Reader:
         found = log_probs, plain, greedy == 0, numbers, starts, ends
         return Extraction(self.name, self.settings, *found, passages, None, interrupted)
 
-    def _scored(self, windows: list[Window]) -> Iterator[tuple[int, list[float]]]:
+    def _together(self, windows: list[Window]) -> Iterable[tuple[int, list[float]]]:
+        """Alone, each result comes as soon as it is known, so that Ctrl-C loses less."""
+        share = Share([Tokens(window.ids, self.settings.prefix) for window in windows])
+        scored = self._scored(share.sequences)
+        if launch.count() == 1:
+            return scored
+        return enumerate(share.gathered(np.array([scores for _, scores in sorted(scored)])).tolist())
+
+    def _scored(self, windows: list[Tokens]) -> Iterator[tuple[int, list[float]]]:
         prefix, suffix = self.settings.prefix, self.settings.suffix
         sequences = [Tokens(window.ids[:-1], prefix) for window in windows]
         for batch in runner.batches(self.model, sequences, share="none"):

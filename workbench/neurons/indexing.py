@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from workbench.causal.activations import sweep
 from workbench.causal.units import Neuron, by_site, check_neurons
-from workbench.core import runner
+from workbench.core import launch, runner, workers
 from workbench.core.bulk import cut
 from workbench.core.hooks import hooks_in
 from workbench.core.metrics import check_finite, check_model
@@ -62,10 +63,13 @@ def atlas(
     vocabulary = sorted(model.tokenizer.get_vocab().items()), model.encoder.lead
     settings = VERSION, weights, config_text(model), str(model.hf.dtype), model.device.type, vocabulary, corpus
     folder = cache_folder() / "atlases" / hash_of([*settings, by_site(chosen), exemplars, window])[:32]
-    if cache:
-        with suppress(WorkbenchError):  # one that is missing or damaged is made again
-            return Atlas.load(folder)
-    run = _Run(model, chosen, exemplars, folder.with_suffix(".partial") if cache else None)
+    workers.agree(model, folder.name, cache)
+    cached = None
+    with suppress(WorkbenchError):  # one that is missing or damaged is made again
+        cached = Atlas.load(folder) if cache else None
+    if not workers.votes(cached is None) and cached is not None:
+        return cached
+    run = _Run(model, chosen, exemplars, folder.with_suffix(".partial") if cache and launch.leads() else None)
     run.over(passages, window)
     tensors = tallies.summary(run.tally, run.tokens)
     tensors["neurons"] = torch.tensor([(neuron.layer, neuron.index) for neuron in chosen])
@@ -77,6 +81,7 @@ def atlas(
         with _optional():
             made.save(folder)
             run.checkpoint.unlink(missing_ok=True)
+    workers.votes(True)  # so that the next call finds it
     return made
 
 
@@ -99,9 +104,12 @@ def atlas_of(model: Model, given: Atlas | None) -> Atlas:
 
 
 class _Run:
+    """Workers take the groups of windows in turn. The first holds all that came before the last checkpoint."""
+
     def __init__(self, model: Model, neurons: list[Neuron], exemplars: int, checkpoint: Path | None) -> None:
         self.model, self.checkpoint, self.indexes = model, checkpoint, by_site(neurons)
-        self.tally = tallies.new_tally(len(neurons), exemplars, model.device)
+        self._empty = partial(tallies.new_tally, len(neurons), exemplars, model.device)
+        self.tally = self._empty()
         self.windows = self.tokens = 0
         if checkpoint is not None:
             with suppress(OSError, SafetensorError, KeyError):  # one that is missing or damaged is started again
@@ -110,6 +118,7 @@ class _Run:
                 self.windows, self.tokens = stored["done"].tolist()
                 for value, part in parts:
                     value.copy_(part)
+        self.windows, self.tokens = workers.told(torch.tensor([self.windows, self.tokens])).tolist()
 
     def over(self, passages: list[str], window: int) -> None:
         model, saved = self.model, time.monotonic()
@@ -120,20 +129,25 @@ class _Run:
                     yield piece
                     bar.update(len(piece))
 
+            groups = _groups(islice(model.encoder.windows(pieces(), window), self.windows, None), model)
             try:
-                for group in _groups(islice(model.encoder.windows(pieces(), window), self.windows, None), model):
-                    self._add(group)
-                    if time.monotonic() - saved > _SAVE_EVERY:
+                while turn := list(islice(groups, launch.count())):
+                    self._add(turn)
+                    if workers.votes(time.monotonic() - saved > _SAVE_EVERY):
+                        self._merge()
                         self._save()
-                        saved = time.monotonic()
+                        self.tally, saved = self.tally if launch.leads() else self._empty(), time.monotonic()
             except KeyboardInterrupt:
-                self._save()
+                if launch.count() == 1:  # or else this tally lacks the others' windows
+                    self._save()
                 raise
+        self._merge()
         if not self.tokens:
             raise WorkbenchError("The text is too short: a passage needs at least two tokens.")
 
-    def _add(self, group: list[Tokens]) -> None:
-        passes = list(sweep(self.model, group, list(self.indexes), label=None))
+    def _add(self, turn: list[list[Tokens]]) -> None:
+        own = turn[launch.rank() : launch.rank() + 1]
+        passes = [each for group in own for each in sweep(self.model, group, list(self.indexes), label=None)]
         with _uninterrupted():  # or some layers would count these windows, and others not
             for batch, seen in passes:
                 start = 0
@@ -142,9 +156,19 @@ class _Run:
                     rows = {name: value[start : start + len(indexes)] for name, value in self.tally.items()}
                     tallies.add(rows, values.to(self.model.device).float(), batch.frame.ids.flatten(), batch.nodes)
                     start += len(indexes)
-            self.windows += len(group)
-            self.tokens += sum(len(window.ids) - 1 for window in group)
+            self.windows += sum(map(len, turn))
+            self.tokens += sum(len(window.ids) - 1 for group in turn for window in group)
         check_finite(self.tally["sums"])
+
+    def _merge(self) -> None:
+        """Every worker gets the tally of all."""
+        if launch.count() == 1:
+            return
+        merged = self._empty() | {name: workers.summed(self.tally[name]) for name in ("sums", "counts")}
+        for rank in range(launch.count()):
+            best = {name: workers.told(self.tally[name], rank) for name in ("peaks", "ids", "activations")}
+            tallies.merge_best(merged, best)
+        self.tally = merged
 
     def _save(self) -> None:
         if self.checkpoint is not None and self.windows:

@@ -72,6 +72,15 @@ def _keep_best(tally: Tally, sizes: Tensor, values: Tensor, ids: Tensor, nodes: 
     tally["activations"].flatten(0, 1)[rows, places] = values[context, neurons].where(measured, torch.nan).bfloat16()
 
 
+def merge_best(tally: Tally, other: Tally) -> None:
+    """Keep the largest exemplars of both."""
+    offered = torch.cat([tally["peaks"], other["peaks"]], dim=2)
+    best = offered.argsort(dim=2, descending=True, stable=True)[:, :, : tally["peaks"].shape[2]]
+    tally["peaks"] = offered.gather(2, best)
+    for name in ("ids", "activations"):
+        tally[name] = torch.cat([tally[name], other[name]], dim=2).gather(2, best[..., None].expand_as(tally[name]))
+
+
 def summary(tally: Tally, tokens: int) -> dict[str, Tensor]:
     """What an atlas keeps, on the CPU, with each neuron's exemplars from the largest down."""
     tally = {name: value.cpu() for name, value in tally.items()}

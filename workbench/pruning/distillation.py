@@ -17,6 +17,7 @@ from workbench.core.saving import source_name
 from workbench.core.storage import PathLike
 from workbench.core.tokens import Tokens
 from workbench.core.weights import check_plain, copied, derived, fingerprint
+from workbench.core.workers import agree
 from workbench.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
 from workbench.inputs.text import Text, read_text
 from workbench.pruning.checkpoints import Checkpoint
@@ -108,6 +109,8 @@ def distill(
         store = Checkpoint(checkpoint, inputs | settings, 16 * student.n_parameters)
     held_out, batches = _divided(teacher, passages, window, size, seed + _OWN_DRAW)
     run = Run(Trainer(student, teacher, loss), held_out, store, rate, size)
+    agree(teacher, _digest(passages), steps, size, window, rate, loss, seed)
+    agree(run.trainer.model, run.trainer.steps)
     interrupted = run.train(batches, steps, every)
     report = Distillation(
         curve=run.curve,

@@ -17,6 +17,7 @@ from workbench.core.metrics import Task, check_finite
 from workbench.core.model import Model
 from workbench.core.progress import progress
 from workbench.core.tokens import Tokens
+from workbench.core.workers import Share
 from workbench.errors import WorkbenchError
 from workbench.pruning.divergence import ROWS, kl, predictions
 from workbench.pruning.layerwise import Point, Streams, capture, shelved
@@ -104,21 +105,23 @@ def by_activation(model: Model, windows: Sequence[Tokens]) -> Ranking:
                     size = value.unflatten(-1, (model.n_heads, -1)).norm(dim=-1) if axis == "heads" else value.abs()
                     means = size.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True)
                     squares[axis, point] += means.double().square().sum(0).cpu()
-                before, after = (found[block, side][mask].float() for side in ("input", "output"))
+                before, after = (found[block, side].to(mask.device)[mask].float() for side in ("input", "output"))
                 scores["layers"][layer] += (1 - torch.cosine_similarity(before, after, dim=1)).sum().cpu()
             for (axis, _), summed in squares.items():
-                scores[axis][... if axis == "channels" else layer] += check_finite(summed.sqrt())
+                scores[axis][... if axis == "channels" else layer] += check_finite(streams.share.summed(summed).sqrt())
             bar.update()
+    scores["layers"] = streams.share.summed(scores["layers"])
     return scores
 
 
-def by_gradient(task: Task) -> Ranking:
+def by_gradient(whole: Task) -> Ranking:
     """|activation × gradient of the margin|, summed over the tokens of all cases."""
     if torch.is_inference_mode_enabled():
         raise WorkbenchError(
             "This importance needs gradients. Call it outside torch.inference_mode(); no_grad is fine."
         )
-    model, scores = task.model, _zeros(task.model)
+    model, scores, share = whole.model, _zeros(whole.model), Share(whole.sequences)
+    task = whole.only(share.rows)
     blocks = model.anatomy.blocks
     units = [(layer, *entry) for layer in range(model.n_layers) for entry in _points(model, layer)]
     units += [(layer, "layers", (block, "output")) for layer, block in enumerate(blocks)]
@@ -137,12 +140,14 @@ def by_gradient(task: Task) -> Ranking:
             margins = task.run(batch, grad=True)
             grads = torch.autograd.grad(margins.sum(), [seen[point] for *_, point in units])
         for (layer, axis, point), grad in zip(units, grads, strict=True):
-            value = seen[point].detach().float() - (seen[point[0], "input"].detach() if axis == "layers" else 0)
+            value = seen[point].detach().float()
+            if axis == "layers":  # a block's input may still be on the device of the one before
+                value = value - seen[point[0], "input"].detach().to(value.device)
             place = ... if axis == "channels" else layer
             count = scores[axis][place].numel()
             products = (value * grad).reshape(batch.frame.ids.numel(), count, -1).sum(2)  # padding has no gradient
             scores[axis][place] += check_finite(products.abs().sum(0)).cpu().view_as(scores[axis][place])
-    return scores
+    return {axis: share.summed(values) for axis, values in scores.items()}
 
 
 def by_second_order(model: Model, windows: list[Tokens], smallest: Shape) -> Ranking:
@@ -176,8 +181,9 @@ def by_second_order(model: Model, windows: list[Tokens], smallest: Shape) -> Ran
 
 def _divergence_without_each_layer(model: Model, windows: list[Tokens]) -> Tensor:
     blocks, sums = model.anatomy.blocks, torch.zeros(model.n_layers, dtype=torch.float64)
-    with progress("Trying each layer", len(windows) * len(blocks), "pass") as bar:
-        for batch in runner.batches(model, windows, share="none"):
+    share = Share(windows)
+    with progress("Trying each layer", len(share.rows) * len(blocks), "pass") as bar:
+        for batch in runner.batches(model, share.sequences, share="none"):
             streams = capture(model, batch, [(block, "input") for block in blocks])
             nodes = predictions(batch)[0].split(ROWS)
             hidden = runner.forward(model, batch)
@@ -188,4 +194,4 @@ def _divergence_without_each_layer(model: Model, windows: list[Tokens]) -> Tenso
                 for part, wanted in zip(nodes, whole, strict=True):
                     sums[layer] += float(kl(wanted, runner.logits(model, hidden[part]).log_softmax(1)).sum())
                 bar.update(len(batch.rows))
-    return check_finite(sums)
+    return check_finite(share.summed(sums))

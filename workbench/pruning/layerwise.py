@@ -17,6 +17,7 @@ from workbench.core.model import Model
 from workbench.core.packing import Batch
 from workbench.core.storage import is_disk_error
 from workbench.core.tokens import Tokens
+from workbench.core.workers import Share
 from workbench.errors import WorkbenchError
 
 Point = tuple[nn.Module, Literal["input", "output"]]
@@ -59,7 +60,7 @@ class Shelf:
         self.folder = folder
 
     def put(self, key: str, value: Tensor) -> None:
-        save_file({"value": value.contiguous()}, self.folder / key)
+        save_file({"value": value.cpu().contiguous()}, self.folder / key)
 
     def get(self, key: str, device: torch.device) -> Tensor:
         return load_file(self.folder / key)["value"].to(device, copy=True)  # a copy, as the file will be replaced
@@ -80,11 +81,12 @@ def shelved() -> Iterator[Shelf]:
 
 
 class Streams:
-    """The residual stream of every batch of the text, as it enters one layer of a model."""
+    """The residual stream of every batch of this worker's share of the text, as it enters one layer of a model."""
 
     def __init__(self, model: Model, windows: Sequence[Tokens], shelf: Shelf, name: str) -> None:
         self.model, self.shelf, self.name, self.layer = model, shelf, name, 0
         self.windows = sorted(windows, key=lambda window: len(window.ids))  # less padding
+        self.share = Share(self.windows)
 
     def read(
         self, points: Iterable[Point], *, advance: int | None = None
@@ -95,7 +97,7 @@ class Streams:
         """
         points = list(points)
         end: list[Point] = [] if advance is None else [(self.model.anatomy.blocks[advance - 1], "output")]
-        for number, batch in enumerate(runner.batches(self.model, self.windows, share="none")):
+        for number, batch in enumerate(runner.batches(self.model, self.share.sequences, share="none")):
             key = f"{self.name}-{number}"
             resume = runner.Resume(self.layer, self.shelf.get(key, self.model.device)) if self.layer else None
             found = capture(self.model, batch, points + end, resume)
@@ -122,4 +124,4 @@ class Streams:
             for index, point in enumerate(points):
                 inputs = real(batch, found[point])
                 sums[index] += cross_products(inputs, inputs)
-        return [check_finite(gram) for gram in sums]
+        return [check_finite(self.share.summed(gram)) for gram in sums]

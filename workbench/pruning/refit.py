@@ -105,6 +105,7 @@ def _fit_linears(streams: Streams, stage: Stage, shelf: Shelf, keys: dict[Point,
         ]
         gram += cross_products(inputs, inputs)
         cross += cross_products(inputs, torch.cat(errors, dim=1))
+    gram, cross = streams.share.summed(gram), streams.share.summed(cross)
     change = correction(damped(check_finite(gram), total(streams.windows)), check_finite(cross))
     for linear, part in zip(stage, change.split([len(matrix(linear)) for linear in stage]), strict=True):
         weight = matrix(linear)
@@ -121,4 +122,5 @@ def _fit_norm(streams: Streams, stage: Stage, shelf: Shelf, keys: dict[Point, st
         actual = real(batch, found[goal])
         wanted = shelf.get(f"{keys[goal]}-{number}", actual.device)
         sums = sums + torch.stack([(actual * wanted).sum(0), actual.square().sum(0)])
+    sums = streams.share.summed(sums)
     scale_norm(streams.model.anatomy, norm, check_finite(torch.where(sums[1] > 0, sums[0] / sums[1], 1)))

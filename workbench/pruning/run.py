@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from workbench.core import launch
 from workbench.core.progress import progress, say
 from workbench.core.tokens import Tokens
 from workbench.errors import WorkbenchError
@@ -88,7 +89,7 @@ class Run:
         return True
 
     def _save(self) -> None:
-        if self.store and self.trainer.steps:
+        if self.store and self.trainer.steps and launch.leads():
             self.store.write([point._asdict() for point in self.curve], self.trainer.state() | {"best": self.weights})
         self.saved_at = time.monotonic()
 

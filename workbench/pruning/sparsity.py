@@ -13,6 +13,7 @@ from workbench.core.model import Model
 from workbench.core.progress import progress
 from workbench.core.results import Result
 from workbench.core.weights import check_plain, copied, derived
+from workbench.core.workers import agree
 from workbench.errors import WorkbenchError, check_choice, check_number, check_seed
 from workbench.inputs.text import Text, read_text
 from workbench.pruning.calibration import calibration_windows, described, drawn, token_limit
@@ -72,6 +73,7 @@ def sparsify(
     windows = [] if method == "magnitude" else drawn(source, limit)
     if method == "sparsegpt":
         check_enough(windows, max(widths), "choose 'wanda'")
+    agree(model, sparsity, method, windows)
 
     sparse, zeros = copied(model), []
     with shelved() as shelf, progress("Sparsifying", model.n_layers, "layer") as bar:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 from workbench.core.bulk import take, total
 from workbench.core.metrics import Task
@@ -13,6 +14,7 @@ from workbench.core.progress import progress
 from workbench.core.results import Result, table
 from workbench.core.tokens import Tokens
 from workbench.core.weights import check_plain, derived
+from workbench.core.workers import agree, told
 from workbench.errors import WorkbenchError, check_choice, check_count, check_seed
 from workbench.inputs.reading import Cases
 from workbench.inputs.text import Text, read_text
@@ -117,7 +119,9 @@ def prune(
     prompts = take(iter(task.sequences), limit) if task and text else []
     if refit:
         check_enough(prompts + text, needed)
+    agree(model, shapes, method, refit, text, task and task.forks, seed)
     scores = _ranking(model, method, prompts + text, task, Shape(*map(min, zip(*shapes, strict=True))), seed)
+    scores = {axis: told(values) for axis, values in scores.items()}
 
     def build(shape: Shape, windows: list[Tokens]) -> tuple[Model, Kept]:
         kept = ranking.choose(model, scores, shape)
@@ -131,7 +135,8 @@ def prune(
         sample = take(iter(prompts), needed) + take(iter(text), 2 * needed)  # a short refit is enough to rank them
         with progress("Trying shapes", len(shapes), "shape") as bar:
             for shape in shapes:
-                loss = _loss(model, build(shape, sample)[0], judging, task)
+                own = _loss(model, build(shape, sample)[0], judging, task)
+                loss = float(told(torch.tensor([own], dtype=torch.float64)))
                 trials.append(Trial(shape, parameters(model, shape), loss))
                 bar.update()
         trials.sort(key=lambda trial: trial.loss)

@@ -12,6 +12,7 @@ from workbench.core.anatomy import matrix
 from workbench.core.model import Model
 from workbench.core.tokens import Tokens
 from workbench.core.weights import copied
+from workbench.core.workers import Share
 from workbench.errors import WorkbenchError
 from workbench.pruning.divergence import ROWS, kl, predictions
 
@@ -61,7 +62,8 @@ class Trainer:
     def step(self, windows: Sequence[Tokens], rate: float) -> float:
         """Accumulates the gradient over as many passes as the windows need. Returns the mean loss before the update."""
         count, summed = sum(len(window.ids) - 1 for window in windows), 0.0
-        for batch in runner.batches(self.model, windows, share="none"):
+        share = Share(windows)
+        for batch in runner.batches(self.model, share.sequences, share="none"):
             nodes, targets = predictions(batch)
             theirs = runner.forward(self.teacher, batch)[nodes] if self.loss == "kl" else targets
             with torch.autocast("cuda", torch.bfloat16, enabled=self.autocast):
@@ -76,6 +78,9 @@ class Trainer:
                 value.backward()
                 summed += value.item()
             hidden.backward(states.grad)
+        for weight in self.weights.values():
+            weight.grad = share.summed(weight.grad)
+        summed = float(share.summed(torch.tensor([summed], dtype=torch.float64)))
         for weight, zeros in self.zeros:  # a sparse student stays sparse
             weight.grad.masked_fill_(zeros, 0)
         size = torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)

@@ -1,0 +1,129 @@
+"""What `test_workers.py` runs, in its own process and in two that work together: worker_jobs.py JOB FOLDER."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import tiny
+import torch
+
+import workbench as wb
+from workbench.causal.attribution import per_case_scores
+from workbench.causal.gradients import Method
+from workbench.core import launch, runner
+from workbench.core.metrics import Task
+from workbench.neurons import indexing
+from workbench.pruning.training import Trainer
+
+SHORT = {"calibration": tiny.TEXT, "calibration_tokens": 1500}
+RUN = {"tokens": 8 * 150, "batch_tokens": 150, "window": 50, "learning_rate": 1e-3, "evaluate_every": 2}
+
+
+def logits(model):
+    return tiny.logits(model, model.tokenize(tiny.OTHER_TEXT[0]))[0, :30].numpy()
+
+
+def atlas(model, text=tiny.TEXT[:21], **options):
+    found = wb.atlas(model, text, exemplars=3, **{"cache": False} | options)
+    profiles = [found[wb.Neuron(layer, index)] for layer in range(3) for index in range(0, 48, 5)]
+    rows = [[each.mean, each.std, each.positive.rate, *each.quantiles.values()] for each in profiles]
+    for side in [side for each in profiles for side in (each.positive, each.negative)]:
+        for each in side.exemplars:  # the text up to its peak decides the activation, even in a tie
+            rows.append(
+                [each.activations[each.peak_index] / 200, *"".join(each.tokens[: each.peak_index + 1]).encode()]
+            )
+    return np.concatenate(rows)
+
+
+def attribution(model, cases):
+    found = wb.attribute(model, cases, layers=[0, 2], per_token=False)
+    return np.concatenate([found.baseline, found.scores.ravel()])
+
+
+def distilled(model, **options):
+    return logits(wb.distill(tiny.build(seed=1), model, tiny.TEXT, **RUN | options))
+
+
+def diagnosis(model):
+    found = wb.diagnose(model, wb.decimal_cases(60, chat=False), max_neurons=4, controls=1, text_tokens=256)
+    return np.concatenate([[step.loss, *(neuron.index for neuron in step.neurons)] for step in found.steps])
+
+
+def extraction(model):
+    found = wb.extraction(model, tiny.TEXT[:9], prefix=6, suffix=2, stride=7, top_k=200, control=False)
+    return np.concatenate([found.log_probs, found.log_probs_without_top_k, found.starts])
+
+
+DIVIDED = {
+    "atlas": atlas,
+    "attribution": lambda model: attribution(model, wb.decimal_cases(62, chat=False)[:61]),
+    "scores of each case": lambda model: per_case_scores(Task(model, tiny.CASES), Method("gradient"))[1].numpy(),
+    "second-order pruning": lambda model: logits(wb.prune(model, mlp=0.25, heads=0.5, layers=0.34, **SHORT)),
+    "activation pruning": lambda model: logits(
+        wb.prune(model, channels=0.25, layers=0.34, importance="activation", **SHORT)
+    ),
+    "gradient pruning": lambda model: logits(wb.prune(model, mlp=0.5, cases=tiny.CASES, refit=False)),
+    "sparsity": lambda model: logits(wb.sparsify(model, method="wanda", **SHORT)),
+    "extraction": extraction,
+    "distillation": lambda model: distilled(model, tokens=8 * 1024, batch_tokens=1024, evaluate_every=8),
+}
+TOO_SMALL = {  # one worker gets nothing
+    "one passage": lambda model: atlas(model, tiny.TEXT[:1]),
+    "one case": lambda model: attribution(model, tiny.CASES[:1]),
+    "one window": lambda model: logits(wb.prune(model, mlp=0.5, calibration=tiny.TEXT[0][:150])),
+    "one window a step": lambda model: distilled(model, tokens=64, batch_tokens=16),
+}
+OTHERS = {
+    "a budget": lambda model: logits(wb.prune(model, max_parameters=48000, **SHORT)),
+    "a diagnosis": diagnosis,
+}
+STUDIES = DIVIDED | TOO_SMALL | OTHERS
+
+
+def counted(study):
+    """Its result, and how many tokens this process ran."""
+    with patch.object(runner, "_call", wraps=runner._call) as call:
+        result = study(tiny.build())
+    return {"result": result, "tokens": sum(each.args[1].frame.ids.numel() for each in call.call_args_list)}
+
+
+def studies(folder):
+    for name, study in STUDIES.items():
+        np.savez(folder / f"{name}-{launch.rank()}.npz", **counted(study))
+    for model, cases in ((tiny.build(seed=launch.rank()), tiny.CASES), (tiny.build(), tiny.CASES[launch.rank() :])):
+        try:
+            wb.attribute(model, cases)
+        except wb.WorkbenchError as error:
+            print(error)
+
+
+def dying(owner, name, calls):
+    """The second worker is killed at a method's call."""
+    original, seen = getattr(owner, name), []
+
+    def method(*args):
+        seen.append(True)
+        if launch.rank() == 1 and len(seen) == calls:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(*args)
+
+    return patch.object(owner, name, method)
+
+
+def killed_in_training(folder):
+    with dying(Trainer, "step", 6):
+        distilled(tiny.build(), checkpoint=folder / "run")
+
+
+def killed_in_indexing(folder):
+    np.save(folder / f"resumed-{launch.rank()}.npy", distilled(tiny.build(), checkpoint=folder / "run"))
+    with dying(indexing._Run, "_add", 3), patch.object(indexing, "_SAVE_EVERY", 0):
+        atlas(tiny.build(), cache=True)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    globals()[sys.argv[1]](Path(sys.argv[2]))
