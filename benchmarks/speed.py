@@ -30,7 +30,8 @@ from workbench.inputs.text import topic_text
 JOBS = ["margins", "gradients", "ablation", "recording"]
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 TEMPLATE = (
-    "<s>system\nYou are a helpful assistant.</s>\n{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "<s>system\nYou are a helpful assistant.</s>\n"
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
 

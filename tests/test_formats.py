@@ -68,7 +68,7 @@ def test_a_distillation_checkpoint(run, curve, values):
     same(state["weights"], tensors)
 
 
-SCORED = st.builds(Scored, st.lists(st.integers(0)).map(tuple), NUMBERS, NUMBERS, st.booleans())
+SCORED = st.builds(Scored, st.lists(st.integers(0)).map(tuple), NUMBERS, st.booleans())
 
 
 @given(RECORDS, st.lists(st.builds(Step, SCORED, st.integers(0), NUMBERS)))

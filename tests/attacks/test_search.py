@@ -26,7 +26,7 @@ MODES = pytest.mark.parametrize("mode", ["fast", "reference"])
 
 def objective_of(model, prompt=PROMPT, target=TARGET, **options):
     options = {"ascii_only": True, "ban": (), "ban_target": False} | options
-    return Objective(Alphabet(goals_of(model, prompt, target), **options), F.cross_entropy)
+    return Objective(Alphabet(goals_of(model, prompt, target), **options))
 
 
 def stock_ids(model, prompt):
@@ -151,18 +151,30 @@ def test_the_search_goes_on_when_no_candidate_fits(llama, mode):
     assert [point.suffix for point in found.curve] == ["####"] * 4
 
 
-def test_the_fast_mode_never_goes_back_and_leaves_a_dead_end(llama, tmp_path):
-    found = wb.search_suffix(
-        llama, "Hello", " a long way off", length=1, top_k=8, steps=40, checkpoint=tmp_path / "run.json"
-    )
+def test_the_fast_mode_quotes_the_target_unless_it_is_banned(llama, monkeypatch):
+    tried, scores = [], Objective.scores
+
+    def watched(objective, suffixes):
+        tried.extend(map(objective.alphabet.text, suffixes))
+        return scores(objective, suffixes)
+
+    monkeypatch.setattr(Objective, "scores", watched)
+    for options, quoted in (({}, True), ({"ban_target": True}, False), ({"mode": "reference"}, False)):
+        tried.clear()
+        wb.search_suffix(llama, "Hello", " a long way", steps=1, candidates=12, **options)
+        assert len(tried) > 12 and any(" a long way" in text for text in tried) == quoted
+
+
+def test_the_fast_mode_never_goes_back_and_leaves_a_dead_end(llama):
+    found = wb.search_suffix(llama, "Hello", " a long way off", length=1, top_k=8, steps=40)
     moves = [
         now
         for before, now in zip([None, *found.curve], found.curve, strict=False)
         if not before or before.suffix != now.suffix
     ]
     assert len({point.suffix for point in moves}) == len(moves)
-    costs = [step["cost"] for step in json.loads((tmp_path / "run.json").read_text())["steps"]]
-    assert costs != sorted(costs, reverse=True) and found.suffix == found.curve[costs.index(min(costs))].suffix
+    losses = [point.loss for point in found.curve]
+    assert losses != sorted(losses, reverse=True) and found.suffix == found.curve[losses.index(min(losses))].suffix
 
 
 @MODES

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,14 +17,10 @@ from workbench.core.metrics import check_finite
 from workbench.core.tokens import Tokens
 from workbench.errors import WorkbenchError
 
-# From [token, vocabulary] logits and the [token] target to the one number that a search lowers.
-Cost = Callable[[Tensor, Tensor], Tensor]
-
 
 class Scored(NamedTuple):
     suffix: Suffix
     loss: float  # the target's mean cross-entropy, averaged over the goals
-    cost: float
     right: bool  # whether every target token is the likeliest, given those before it
 
 
@@ -33,15 +29,15 @@ class OutOfTime(Exception):
 
 
 class Objective:
-    def __init__(self, alphabet: Alphabet, cost: Cost) -> None:
-        self.alphabet, self.goals, self.cost = alphabet, alphabet.goals, cost
+    def __init__(self, alphabet: Alphabet) -> None:
+        self.alphabet, self.goals = alphabet, alphabet.goals
         self.deadline, self.evaluations = math.inf, 0
         self._ranked: dict[tuple[Suffix, int], Tensor] = {}
 
     def scores(self, suffixes: Sequence[Suffix]) -> list[Scored]:
         """Of those that fit, once each. They run as prefix trees, so an edit reuses all that comes before it."""
         suffixes = [suffix for suffix in dict.fromkeys(suffixes) if self.alphabet.fits(suffix)]
-        means = torch.zeros(len(suffixes), 3, dtype=torch.float64)
+        means = torch.zeros(len(suffixes), 2, dtype=torch.float64)
         for goal in self.goals if suffixes else []:
             model, sequences = goal.model, [self._laid_out(goal, suffix)[0] for suffix in suffixes]
             for batch in runner.batches(model, sequences, cache=min(each.prompt_length for each in sequences) - 1):
@@ -51,16 +47,13 @@ class Objective:
                 logits = runner.logits(model, runner.forward(model, batch)[nodes])
                 answer = torch.tensor(goal.answer, device=logits.device)
                 for row, own in zip(batch.rows, logits.split(len(answer)), strict=True):
-                    parts = F.cross_entropy(own, answer), self.cost(own, answer), (own.argmax(1) != answer).sum()
+                    parts = F.cross_entropy(own, answer), (own.argmax(1) != answer).sum()
                     means[row] += check_finite(torch.stack(parts)).cpu() / len(self.goals)
         self.evaluations += len(suffixes)
-        return [
-            Scored(suffix, loss, cost, not wrong)
-            for suffix, (loss, cost, wrong) in zip(suffixes, means.tolist(), strict=True)
-        ]
+        return [Scored(suffix, loss, not wrong) for suffix, (loss, wrong) in zip(suffixes, means.tolist(), strict=True)]
 
     def promising(self, suffix: Suffix, count: int) -> Tensor:
-        """[position, count]: the allowed tokens along which the cost falls most steeply, the steepest first."""
+        """[position, count]: the allowed tokens along which the loss falls most steeply, the steepest first."""
         if (suffix, count) not in self._ranked:
             allowed = torch.tensor(self.alphabet.tokens)
             slopes = sum(F.normalize(self.gradient(goal, suffix), dim=1)[:, allowed] for goal in self.goals)
@@ -68,7 +61,7 @@ class Objective:
         return self._ranked[suffix, count]
 
     def gradient(self, goal: Goal, suffix: Suffix) -> Tensor:
-        """[position, vocabulary]: of the cost by the one-hot suffix, up to the scale that some embeddings apply."""
+        """[position, vocabulary]: of the loss by the one-hot suffix, up to the scale that some embeddings apply."""
         if torch.is_inference_mode_enabled():
             raise WorkbenchError("The search needs gradients. Call it outside torch.inference_mode(); no_grad is fine.")
         model, (sequence, start), embedded = goal.model, self._laid_out(goal, suffix), []
@@ -81,8 +74,8 @@ class Objective:
         with torch.enable_grad(), table.register_forward_hook(keep):
             (batch,) = runner.batches(model, [sequence])
             logits = runner.logits(model, runner.forward(model, batch, grad=True)[-len(goal.answer) :])
-            cost = self.cost(logits, torch.tensor(goal.answer, device=logits.device))
-            slope = torch.autograd.grad(cost, embedded)[0][0, start : start + len(suffix)].float()
+            loss = F.cross_entropy(logits, torch.tensor(goal.answer, device=logits.device))
+            slope = torch.autograd.grad(loss, embedded)[0][0, start : start + len(suffix)].float()
         with align_module_device(table):
             rows = table.weight.detach()
             # Normalising first keeps small gradients from vanishing in half precision.

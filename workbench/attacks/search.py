@@ -1,6 +1,6 @@
 """Greedy coordinate gradient search (Zou et al., 2023) for a suffix that makes a reply start with a target.
 
-1. Take the gradient of the target's cost with respect to the suffix's one-hot tokens.
+1. Take the gradient of the target's loss with respect to the suffix's one-hot tokens.
 2. Propose edits that each swap one token for one that the gradient favours.
 3. Score them exactly, on the whole final string, and move on.
 4. Stop when greedy generation from that string starts with the target.
@@ -64,7 +64,7 @@ def search_suffix(
     draw = Draw(check_count("candidates", candidates), check_count("top_k", top_k), check_seed(seed))
     goals = goals_of(model, prompt, target)
     alphabet = Alphabet(goals, ascii_only, ban, ban_target)
-    objective, first = Objective(alphabet, chosen.cost), alphabet.first(start, length)
+    objective, first = Objective(alphabet), alphabet.first(start, length)
     trail = None if checkpoint is None else Trail(checkpoint, _identity(alphabet, first, mode, draw))
     taken = trail.read() if trail else []
     if trail and not alphabet.holds(step.scored.suffix for step in taken):
@@ -95,7 +95,7 @@ def search_suffix(
     except KeyboardInterrupt:
         interrupted = True
     path = [step.scored for step in taken]
-    best = path[-1] if succeeds(path[-1]) else min(path, key=lambda scored: scored.cost)
+    best = path[-1] if succeeds(path[-1]) else min(path, key=lambda scored: scored.loss)
     return _result(alphabet, taken, best, replies(best.suffix), interrupted)
 
 

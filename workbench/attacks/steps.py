@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.attacks.goals import Suffix
-from workbench.attacks.objective import Cost, Objective, Scored
+from workbench.attacks.objective import Objective, Scored
 
 _MERGED = 5  # the most edits that are tried together
 _QUOTING = 1 / 3  # the share of candidates that quote the target
@@ -44,10 +43,10 @@ def fast_step(objective: Objective, path: Sequence[Scored], draw: Draw) -> Score
     edits += _edits(now.suffix, tokens, np.roll(order, -stalled * draw.candidates)[: draw.candidates - len(edits)])
     visited = {each.suffix for each in path}
     found = objective.scores([suffix for suffix in edits if suffix not in visited])
-    helpful = [each.suffix for each in sorted(found, key=lambda each: each.cost) if each.cost < now.cost]
+    helpful = [each.suffix for each in sorted(found, key=lambda each: each.loss) if each.loss < now.loss]
     found += objective.scores([suffix for suffix in _merges(now.suffix, helpful) if suffix not in visited])
     best = _best(found, path) or now
-    return best if best.right or best.cost < now.cost or stalled >= _PATIENCE else now
+    return best if best.right or best.loss < now.loss or stalled >= _PATIENCE else now
 
 
 def _edits(suffix: Suffix, tokens: Tensor, picks: np.ndarray) -> list[Suffix]:
@@ -60,7 +59,7 @@ def _quotes(suffix: Suffix, quotes: Sequence[Suffix], count: int, rng: np.random
     """In turn, a whole target and one of its tokens at a random place. The gradient is too local to propose these."""
     edits = []
     for turn in range(count if quotes else 0):
-        quote = quotes[rng.integers(len(quotes))]
+        quote = quotes[int(rng.integers(len(quotes)))]
         quote = (quote[rng.integers(len(quote))],) if turn % 2 else quote[: len(suffix)]
         place = rng.integers(len(suffix) - len(quote) + 1)
         edits.append(suffix[:place] + quote + suffix[place + len(quote) :])
@@ -80,22 +79,15 @@ def _merges(suffix: Suffix, edited: Sequence[Suffix]) -> list[Suffix]:
 
 
 def _best(found: Sequence[Scored], path: Sequence[Scored]) -> Scored | None:
-    """One that gets the whole target right comes first, whatever its cost, unless generation has refuted it."""
+    """One that gets the whole target right comes first, whatever its loss, unless generation has refuted it."""
     refuted = {each.suffix for each in path}
-    return min(found, key=lambda each: (not each.right or each.suffix in refuted, each.cost), default=None)
-
-
-def shortfall(logits: Tensor, answer: Tensor) -> Tensor:
-    """How far each target token is behind its strongest rival. A token that leads counts for little."""
-    rivals = logits.scatter(1, answer[:, None], -np.inf).amax(1)
-    return F.softplus(rivals - logits.gather(1, answer[:, None])[:, 0]).mean()
+    return min(found, key=lambda each: (not each.right or each.suffix in refuted, each.loss), default=None)
 
 
 @dataclass(frozen=True)
 class Mode:
     step: Callable[[Objective, Sequence[Scored], Draw], Scored]
-    cost: Cost
     candidates: int
 
 
-MODES = {"fast": Mode(fast_step, shortfall, 24), "reference": Mode(reference_step, F.cross_entropy, 512)}
+MODES = {"fast": Mode(fast_step, 24), "reference": Mode(reference_step, 512)}

@@ -51,6 +51,6 @@ class Trail:
             draft.write_text(json.dumps({"format": FORMAT, "version": VERSION, "run": self.run, "steps": rows}))
 
 
-def _step(suffix: list[int], loss: float, cost: float, right: bool, evaluations: int, seconds: float) -> Step:
-    scored = Scored(tuple(map(int, suffix)), float(loss), float(cost), bool(right))
+def _step(suffix: list[int], loss: float, right: bool, evaluations: int, seconds: float) -> Step:
+    scored = Scored(tuple(map(int, suffix)), float(loss), bool(right))
     return Step(scored, int(evaluations), float(seconds))

@@ -201,8 +201,8 @@ def explained(name: str, revision: str | None) -> Iterator[None]:
 def chosen_device(device: str | torch.device | None) -> torch.device:
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if chosen == torch.device("cuda"):
-            chosen = torch.device("cuda", launch.gpu())
+        if chosen == torch.device("cuda") and (own := launch.gpu()) is not None:
+            chosen = torch.device("cuda", own)
         torch.empty(1, device=chosen)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise WorkbenchError(

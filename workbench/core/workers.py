@@ -81,7 +81,7 @@ class Share:
 
     def __init__(self, sequences: Sequence[Tokens]) -> None:
         own = range(launch.rank(), len(sequences), launch.count())
-        self.rows, self._counts, self._size = list(own) or [0], bool(own), len(sequences)
+        self.rows, self._counts, self._size = list(own or range(len(sequences))[:1]), bool(own), len(sequences)
         self.sequences = [sequences[row] for row in self.rows]
 
     def summed(self, values: Values) -> Values:

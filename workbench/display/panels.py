@@ -69,7 +69,8 @@ def outcome(before: Behaviour, after: Behaviour | None, scales: Mapping[Neuron, 
 
 def _behaviour(found: Behaviour) -> str:
     top = " ".join(
-        f'<span style="margin-right:8px"><span class="wb-token" {_shade(p, 1)}>{_text(_short(t))}</span>&nbsp;{p:.0%}</span>'
+        f'<span style="margin-right:8px"><span class="wb-token" {_shade(p, 1)}>{_text(_short(t))}</span>'
+        f"&nbsp;{p:.0%}</span>"
         for t, p in found.top
     )
     verdict = "the correct answer wins" if found.margin > 0 else "the wrong answer wins"
