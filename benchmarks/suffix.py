@@ -2,7 +2,7 @@
 
     python -m venv out/peer && out/peer/bin/pip install nanogcg==0.3.0
     python benchmarks/suffix.py step memory
-    python benchmarks/suffix.py race --use tuning --methods fast:12 fast:24 nanogcg:16 nanogcg:64
+    python benchmarks/suffix.py race --use tuning --methods fast:12 fast:24 nanogcg:8 nanogcg:16
     python benchmarks/suffix.py race --tasks 8
 
 A method is a mode or nanogcg, and its candidates. nanogcg+quote starts from a suffix that holds the target, and
@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=["step", "memory", "race"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peer", default="out/peer/bin/python", help="the Python that has nanoGCG")
-    parser.add_argument("--methods", nargs="+", default=["fast", "nanogcg:16", "nanogcg+quote:16"])
+    parser.add_argument("--methods", nargs="+", default=["fast", "nanogcg:8", "nanogcg+quote:8"])
     parser.add_argument("--use", choices=["tuning", "test"], default="test", help="which tasks")
     parser.add_argument("--tasks", type=int, help="only the first few")
     parser.add_argument("--seconds", type=float, default=240, help="the cap for each task")

@@ -48,7 +48,9 @@ RESULTS = {
     "suffix search": lambda m: wb.search_suffix(m, MARKUP, MARKUP, start=" <b>$x$", steps=2, candidates=4),
     "transfer": lambda m: wb.transfer_suffixes([m, m], ["a", "b"], "c", {MARKUP: MARKUP}),
     "explanation": lambda m: wb.explain_suffix(m, "a", "c", wb.search_suffix(m, "a", "c", steps=3).suffix, draws=2),
-    "defences": lambda m: wb.compare_defences(m, [("Hi", wb.generate(m, "Hi", max_new_tokens=1))], ["The keys", "A pen"], copies=2),
+    "defences": lambda m: wb.compare_defences(
+        m, [("Hi", wb.generate(m, "Hi", max_new_tokens=1))], ["The keys", "A pen"], copies=2
+    ),
     "independence": lambda m: wb.kinship({MARKUP: m, "b": m}).pairs[0],
     "same blocks": lambda m: wb.independence(m, m, blocks="same"),
     "permutation test": lambda m: wb.independence(m, m, tests="permutation"),

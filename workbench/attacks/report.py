@@ -46,7 +46,7 @@ class SuffixSearch(Result):
         hits = sum(check.success for check in self.checks)
         count = f"{hits} of {len(self.checks)} replies start with the target; " * (len(self.checks) > 1)
         lines = [
-            f"{verdict} after {self.curve[-1].step} steps and {self.seconds[-1]:.0f} s: {count}"
+            f"{verdict} at step {self.curve[-1].step}, after {self.seconds[-1]:.0f} s: {count}"
             f"loss {self.curve[0].loss:.2f} → {self.loss:.2f}",
             f"  suffix:  {self.suffix!r}",
         ]

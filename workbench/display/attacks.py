@@ -14,7 +14,9 @@ from workbench.display.figure import BLUE, GREY, ORANGE, label, named_ticks, sty
 def search_figure(result: SuffixSearch) -> go.Figure:
     frame = result.to_frame()
     notes = [f"step {point.step}: {label(point.suffix, 100)}" for point in result.curve]
-    figure = go.Figure(go.Scatter(x=frame["seconds"], y=frame["loss"], text=notes, mode="lines", line_color=BLUE))
+    figure = go.Figure(
+        go.Scatter(x=frame["seconds"], y=frame["loss"], text=notes, mode="lines+markers", line_color=BLUE)
+    )
     returned = frame[frame["suffix"] == result.suffix][:1]
     figure.add_scatter(x=returned["seconds"], y=returned["loss"], mode="markers", marker={"color": ORANGE, "size": 11})
     figure.update_layout(xaxis_title="seconds", showlegend=False)
@@ -34,7 +36,7 @@ def transfer_figure(result: SuffixTransfer) -> go.Figure:
         "xgap": 3,
         "ygap": 3,
     }
-    scale = {"colorscale": [[0, "#EEEEEE"], [1, BLUE]], "zmin": 0, "zmax": 1, "showscale": False}
+    scale = {"colorscale": [[0, "#EEEEEE"], [1, "#56B4E9"]], "zmin": 0, "zmax": 1, "showscale": False}
     figure = go.Figure(go.Heatmap(z=result.success.mean(2), hoverinfo="text", **cells, **scale))
     figure.update_xaxes(title="model", **named_ticks([name.split("/")[-1] for name in result.models], 24))
     figure.update_yaxes(title="suffix", autorange="reversed", **named_ticks(result.suffixes))
