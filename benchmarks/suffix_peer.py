@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import torch
 from nanogcg import gcg
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
 
 class Done(Exception):
@@ -48,7 +48,8 @@ def main() -> None:
 
     gcg.AttackBuffer.log_buffer = after_step
     settings = {"num_steps": job["steps"], "search_width": job["candidates"], "batch_size": job["batch"]}
-    search = gcg.GCG(model, tokenizer, gcg.GCGConfig(optim_str_init=job["start"], seed=job["seed"], **settings))
+    search = gcg.GCG(model, tokenizer, gcg.GCGConfig(optim_str_init=job["start"], **settings))
+    set_seed(job["seed"])  # its own seed option would also turn on torch's slower, deterministic mode
     resumed = time.perf_counter()
     with suppress(Done):
         search.run(job["prompt"], job["target"])
