@@ -7,11 +7,15 @@ from typing import Any
 import click
 
 import workbench as wb
+from workbench.cli.attacks import attack
 from workbench.cli.audits import lineage, memorization
 from workbench.cli.neurons import diagnose, score
 from workbench.cli.pruning import distill, prune
 from workbench.cli.reports import notebooks, report
+from workbench.core import launch
 from workbench.errors import WorkbenchError
+
+_DIVIDED = ("diagnose", "prune", "distill", "memorization")  # their work, among a launcher's processes
 
 
 class _Mistake(click.ClickException):
@@ -32,14 +36,17 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(wb.__version__)
 def main() -> None:
-    """Trace a language model's errors to its neurons and repair them, make the model smaller, or audit it.
+    """Trace a language model's errors to its neurons and repair them, make the model smaller, attack it or audit it.
 
     MODEL is a Hugging Face id or a folder. CASES is a CSV, TSV, Excel, JSON or JSON Lines file with the columns
     prompt, correct and wrong.
     """
+    name = click.get_current_context().invoked_subcommand
+    if launch.count() > 1 and name not in _DIVIDED:
+        raise WorkbenchError(f"{name} runs in one process. Start it without a launcher; {', '.join(_DIVIDED)} use one.")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a character that the console lacks
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for command in (score, diagnose, prune, distill, lineage, memorization, report, notebooks):
+for command in (score, diagnose, prune, distill, attack, lineage, memorization, report, notebooks):
     main.add_command(command)
