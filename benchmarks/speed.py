@@ -28,6 +28,7 @@ import workbench as wb
 from workbench.inputs.text import topic_text
 
 JOBS = ["margins", "gradients", "ablation", "recording"]
+SIZES = {"cpu": (4, 16, 64), "cuda": (16, 64, 256)}  # of the peers' batches
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 TEMPLATE = (
     "<s>system\nYou are a helpful assistant.</s>\n"
@@ -55,10 +56,11 @@ def cases_of(model: wb.Model, count: int) -> list[wb.Case]:
 
 def inputs_of(model: wb.Model, job: str, turn: int | None) -> tuple[list, list[wb.Neuron]]:
     """The cases or texts, and the neurons. No turn is the sample. Ablation has a quarter of its 64 in each turn."""
+    sample = max(SIZES[model.device.type])
     if job == "recording":
-        return random.Random(0).sample(topic_text(), 32 if turn is None else 96), []
+        return random.Random(0).sample(topic_text(), sample if turn is None else max(sample, 96)), []
     if job != "ablation":
-        return cases_of(model, 32 if turn is None else 256), []
+        return cases_of(model, sample if turn is None else 256), []
     neurons = [wb.Neuron(place * model.n_layers // 64, place * 23 % model.d_mlp) for place in range(64)]
     return cases_of(model, 32), neurons[32:33] if turn is None else neurons[turn::4]
 
@@ -111,8 +113,11 @@ def compare(model: wb.Model, job: str, folder: Path) -> dict:
 
     def measure(name: str, size: int, turn: int | None) -> dict:
         inputs = inputs_of(model, job, turn)
-        if name == "workbench":
-            return metered(partial(ours, model, job, *inputs), model.device)[1]
+        if name.startswith("workbench"):
+            torch.backends.mkldnn.enabled = name == "workbench"
+            cost = metered(partial(ours, model, job, *inputs), model.device)[1]
+            torch.backends.mkldnn.enabled = True
+            return cost
         work, arranged = theirs(model, built(name), size, job, *inputs)
         if turn is not None:
             return metered(work, model.device)[1]
@@ -131,7 +136,7 @@ def compare(model: wb.Model, job: str, folder: Path) -> dict:
             ours(model, job, *inputs_of(model, job, 0))
         return {"seconds at full rate": counter.operations / product_rate(model.device, model.hf.dtype)}
 
-    sizes = (32, 256) if model.device.type == "cuda" else (4, 16, 32)
+    sizes = SIZES[model.device.type]
     able = [name for name, tool in tools.items() if getattr(tool, job)]
     best = {name: min(sizes, key=lambda size: kept(name, size, None)["seconds"]) for name in able}
     sample = {name: kept(name, size, None) | {"batch": size} for name, size in best.items()}
@@ -144,7 +149,8 @@ def compare(model: wb.Model, job: str, folder: Path) -> dict:
         | {"ratios": sorted(turn[name]["seconds"] / turn["workbench"]["seconds"] for turn in turns)}
         for name in racing
     }
-    return {"sample": sample, "whole": whole, "share of the product rate": least / turns[0]["workbench"]["seconds"]}
+    own, plain = turns[0]["workbench"]["seconds"], kept("workbench without oneDNN", 0, 0)["seconds"]
+    return {"sample": sample, "whole": whole, "share of the product rate": least / own, "oneDNN's gain": plain / own}
 
 
 def startup() -> dict:

@@ -1,7 +1,7 @@
 """The jobs of `speed.py` in other tools, for models with Llama's layout.
 
 Each gets its best case: tokens made beforehand, rows sorted by length and padded on the right so that no mask is
-needed, frozen weights, and logits only where they are read.
+needed, frozen weights, and logits only at the last positions.
 """
 
 import copy
@@ -87,7 +87,7 @@ class Hooks:
 
 
 class PrefixCache(Hooks):
-    """What an expert would write: the tokens that all rows of a batch start with run once."""
+    """What an expert would write: the tokens that all rows of a batch start with run once, and two rows of the head."""
 
     recording = None
 
@@ -96,7 +96,9 @@ class PrefixCache(Hooks):
         cache = DynamicCache()
         self.hf.model(rows.ids[:1, :shared], past_key_values=cache, use_cache=True)
         cache.batch_repeat_interleave(len(rows.ids))
-        return rows.margins(self.hf(rows.ids[:, shared:], past_key_values=cache, **rows.options).logits)
+        hidden = self.hf.model(rows.ids[:, shared:], past_key_values=cache)[0]
+        correct, wrong = self.hf.lm_head.weight[rows.answers].float().unbind(1)
+        return (hidden[torch.arange(len(hidden)), rows.lengths - shared - 1] * (correct - wrong)).sum(1)
 
     def gradients(self, rows: Rows) -> Tensor:
         return super().gradients(rows).unflatten(0, (2, -1)).sum(0)

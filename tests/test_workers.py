@@ -55,13 +55,13 @@ def test_two_workers_each_do_a_part_and_get_the_result_of_one(tmp_path, subtests
             assert name not in jobs.DIVIDED or max(first["tokens"], second["tokens"]) < 0.8 * alone["tokens"]
 
 
-def test_a_killed_worker_ends_the_job_and_leaves_the_checkpoint_whole(llama, tmp_path, monkeypatch):
+def test_an_interrupted_or_killed_worker_ends_the_job_and_leaves_the_checkpoint_whole(llama, tmp_path, monkeypatch):
     expected = jobs.counted(jobs.atlas)
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
-    for job in ("killed_in_training", "killed_in_indexing"):  # the second first resumes the training
+    for job, step in (("killed_in_training", 3), ("killed_in_indexing", 4)):  # after Ctrl-C, and after the kill
         (errors, status), (_, killed) = by_hand(job, tmp_path)
         assert (status, killed) == (1, -9) and "Worker 0 lost touch with another" in errors
-    assert "Resuming from step 4" in errors
+        assert f"Resuming from step {step}" in errors
     tiny.close(np.load(tmp_path / "resumed-1.npy"), jobs.distilled(llama), 2e-3)
     resumed = jobs.counted(lambda model: jobs.atlas(model, cache=True))  # by one process
     tiny.close(resumed["result"], expected["result"], 2e-3)

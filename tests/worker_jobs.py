@@ -7,13 +7,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import tiny
 import torch
+from accelerate import PartialState
 
 import workbench as wb
 from workbench.causal.attribution import per_case_scores
 from workbench.causal.gradients import Method
-from workbench.core import launch, runner
+from workbench.core import launch, runner, workers
 from workbench.core.metrics import Task
 from workbench.neurons import indexing
 from workbench.pruning.training import Trainer
@@ -100,27 +102,34 @@ def studies(folder):
             print(error)
 
 
-def dying(owner, name, calls):
-    """The second worker is killed at a method's call."""
+def dying(owner, name, calls, how=signal.SIGKILL):
+    """The second worker gets a signal at a method's call."""
     original, seen = getattr(owner, name), []
 
     def method(*args):
         seen.append(True)
         if launch.rank() == 1 and len(seen) == calls:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), how)
         return original(*args)
 
     return patch.object(owner, name, method)
 
 
 def killed_in_training(folder):
-    with dying(Trainer, "step", 6):
+    PartialState()  # as a script may, before any study
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with dying(Trainer, "step", 3, signal.SIGINT):
+        distilled(tiny.build(), checkpoint=folder / "run")
+    workers.votes(True)
+    with dying(indexing._Run, "_add", 1, signal.SIGINT), pytest.raises(KeyboardInterrupt):
+        atlas(tiny.build(), cache=True)
+    with dying(Trainer, "step", 3):
         distilled(tiny.build(), checkpoint=folder / "run")
 
 
 def killed_in_indexing(folder):
     np.save(folder / f"resumed-{launch.rank()}.npy", distilled(tiny.build(), checkpoint=folder / "run"))
-    with dying(indexing._Run, "_add", 3), patch.object(indexing, "_SAVE_EVERY", 0):
+    with dying(indexing._Run, "_add", 2), patch.object(indexing, "_SAVE_EVERY", 0):
         atlas(tiny.build(), cache=True)
 
 

@@ -20,6 +20,7 @@ from workbench.attacks.objective import Objective, OutOfTime, Scored
 from workbench.attacks.report import Check, Point, SuffixSearch
 from workbench.attacks.steps import MODES, Draw
 from workbench.attacks.trail import Step, Trail
+from workbench.core import launch
 from workbench.core.model import Model
 from workbench.core.progress import progress
 from workbench.core.storage import PathLike
@@ -86,7 +87,7 @@ def search_suffix(
             while not succeeds(taken[-1].scored) and len(taken) <= steps and time.monotonic() < objective.deadline:
                 scored = chosen.step(objective, [step.scored for step in taken], draw)
                 taken.append(Step(scored, objective.evaluations, time.monotonic() - began))
-                if trail:
+                if trail and launch.leads():
                     trail.write(taken)
                 bar.set_postfix_str(_live_curve([step.scored.loss for step in taken]), refresh=False)
                 bar.update()

@@ -117,6 +117,10 @@ def read_tokenizer(name: str, revision: str | None, tokenizer: Any = None) -> An
 
 def _from_name(source: str | os.PathLike[str], tokenizer: Any, revision: str | None, where: Any, dtype: Any) -> Model:
     spread = where == "auto"
+    if spread and launch.count() > 1 and torch.cuda.device_count() > 1:
+        raise WorkbenchError(
+            "With device='auto', every worker would fill the same GPUs. Leave it out, or start without a launcher."
+        )
     device = chosen_device(None if spread else where)
     name, dtype = located(source, revision), chosen_dtype(dtype, device)
     folder, asked, revision = Path(name), revision, pinned(name, revision)
@@ -128,7 +132,8 @@ def _from_name(source: str | os.PathLike[str], tokenizer: Any, revision: str | N
         if config.model_type not in FAMILIES and causal not in (config.architectures or [causal or ""]):
             raise _not_causal(f"{name} ({config.model_type})")
         if not spread:
-            memory.check_fits(name, copy.deepcopy(config), device, dtype)
+            fix = "Choose a smaller model or dtype, or spread it with device='auto' (--device auto)."
+            memory.check_fits(name, copy.deepcopy(config), device, dtype, fix)
         tokenizer = read_tokenizer(name, revision, tokenizer)
         hf, report = AutoModelForCausalLM.from_pretrained(
             name,
@@ -202,7 +207,7 @@ def chosen_device(device: str | torch.device | None) -> torch.device:
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if chosen == torch.device("cuda") and (own := launch.gpu()) is not None:
-            chosen = torch.device("cuda", own)
+            chosen = torch.device("cuda", own % max(torch.cuda.device_count(), 1))  # it may see only its own
         torch.empty(1, device=chosen)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise WorkbenchError(

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from workbench.errors import WorkbenchError
 
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_ONE_DEVICE = "It is built on one device. Leave room there, for instance with max_memory in the original's device_map."
 
 
 def free_bytes(device: torch.device) -> int:
@@ -23,15 +24,18 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def check_fits(name: str, config: Any, device: torch.device, dtype: torch.dtype) -> None:
+def check_fits(name: str, config: Any, device: torch.device, dtype: torch.dtype, fix: str = _ONE_DEVICE) -> None:
     if getattr(config, "quantization_config", None):  # its size does not follow from the dtype
         return
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+    check_room(name, parameters, device, dtype, fix)
+
+
+def check_room(name: str, parameters: int, device: torch.device, dtype: torch.dtype, fix: str = _ONE_DEVICE) -> None:
     needed, free = parameters * dtype.itemsize, free_bytes(device)
     if needed > free:
         raise WorkbenchError(
             f"{name} is too big for memory: its {parameters / 1e9:.1f} billion parameters need {needed / 1e9:.1f} GB "
-            f"in {str(dtype).removeprefix('torch.')}, and {free / 1e9:.1f} GB is free on {device}. Choose a smaller "
-            "model or dtype. To load one over several devices and the disk, pass device='auto' (--device auto)."
+            f"in {str(dtype).removeprefix('torch.')}, and {free / 1e9:.1f} GB is free on {device}. {fix}"
         )

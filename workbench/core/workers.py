@@ -1,7 +1,7 @@
 """Dividing work among a launcher's processes, and adding up what they find. With one process, nothing is sent.
 
 Every worker has the whole model, makes the same calls and ends with the whole result. Only tensors pass between them.
-No handler of Ctrl-C may exchange anything, as workers are interrupted at different places.
+Code that carries on after Ctrl-C runs under `interrupts.stopping_together`, or workers would fall out of step.
 """
 
 import atexit
@@ -31,6 +31,9 @@ def _joined() -> torch.device:
     if not dist.is_initialized():
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     device: torch.device = PartialState(cpu=not torch.cuda.is_available()).device
+    if not dist.is_initialized():  # accelerate was set up earlier, and saw only one process
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
     return device
 
 
@@ -52,9 +55,13 @@ def summed(values: Values) -> Values:
     return total.numpy() if isinstance(values, np.ndarray) else total
 
 
-def told(values: Tensor, by: int = 0) -> Tensor:
+def told(values: Values, by: int = 0) -> Values:
     """One worker's values. A choice that all must make alike rests on these, as rounding and clocks differ."""
-    return summed(values if launch.rank() == by else torch.zeros_like(values))
+    return summed(values if launch.rank() == by else _zeros(values))
+
+
+def _zeros(values: Values) -> Values:
+    return np.zeros_like(values) if isinstance(values, np.ndarray) else torch.zeros_like(values)
 
 
 def votes(flag: bool) -> int:
@@ -86,7 +93,7 @@ class Share:
 
     def summed(self, values: Values) -> Values:
         """Over all sequences, from the sum over this part."""
-        return summed(values if self._counts else values * 0)
+        return summed(values if self._counts else _zeros(values))
 
     def gathered(self, values: Values) -> Values:
         """[sequence, ...], from the rows of this part."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from workbench.core import launch, runner
+from workbench.core.interrupts import stopping_together
 from workbench.core.metrics import check_finite, check_model
 from workbench.core.model import Model
 from workbench.core.progress import progress
@@ -122,11 +123,13 @@ class _Reader:
         before = np.cumsum([0, *map(len, passages)])
         with progress(label, int(before[-1]), "character") as bar:
             try:
-                while group := list(islice(windows, _GROUP * launch.count())):
-                    for index, scores in self._together([window for _, window in group]):
-                        number, window = group[index]
-                        rows.append((number, window.start, window.end, *scores))
-                        bar.update(int(before[number]) + window.end - bar.n)
+                with stopping_together() as check:
+                    while group := list(islice(windows, _GROUP * launch.count())):
+                        for index, scores in self._together([window for _, window in group]):
+                            number, window = group[index]
+                            rows.append((number, window.start, window.end, *scores))
+                            bar.update(int(before[number]) + window.end - bar.n)
+                        check()
             except KeyboardInterrupt:
                 if not rows:
                     raise

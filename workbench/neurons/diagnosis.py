@@ -11,11 +11,13 @@ from workbench.causal.attribution import attribute
 from workbench.causal.effects import effects
 from workbench.causal.gradients import DEFAULT_METHOD, Method, MethodName
 from workbench.causal.units import Neuron
+from workbench.core import launch
 from workbench.core.metrics import Task, check_model
 from workbench.core.model import Model
 from workbench.core.perplexity import perplexity_of
 from workbench.core.progress import say
 from workbench.core.tokens import Tokens
+from workbench.core.workers import told
 from workbench.errors import WorkbenchError, check_count, check_number, check_seed
 from workbench.inputs.cases import Case
 from workbench.inputs.reading import Cases, read_cases
@@ -84,6 +86,8 @@ def diagnose(
     search = Search(searched, validation, guard, Method(method), max_neurons, max_perplexity_rise / 2, seed, tell)
     neurons, stopped = search.run()
     repair = Repair.of(model, neurons)
+    if stopped.startswith(INTERRUPTED) and launch.count() > 1:  # a launcher kills what goes on for long
+        raise Interrupted(repair)
     tell(f"Testing {len(neurons)} neurons on {len(held_out.cases)} held-out cases.")
     try:
         return _test(repair, split, search, stopped, held_out, other_text, controls, max_perplexity_rise)
@@ -102,7 +106,7 @@ def _test(
     allowed_rise: float,
 ) -> Diagnosis:
     model, neurons, rng = held_out.model, repair.neurons, random.Random(search.seed)
-    after = before = held_out.measure("Held-out cases")
+    after = before = told(held_out.measure("Held-out cases"))
     text_after = text_before = perplexity_of(model, text)
     own_effects, random_sets = [], []
     if neurons:

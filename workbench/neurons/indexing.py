@@ -3,8 +3,6 @@
 import hashlib
 import json
 import shutil
-import signal
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +19,7 @@ from workbench.causal.units import Neuron, by_site, check_neurons
 from workbench.core import launch, runner, workers
 from workbench.core.bulk import cut
 from workbench.core.hooks import hooks_in
+from workbench.core.interrupts import held_interrupts, stopping_together
 from workbench.core.metrics import check_finite, check_model
 from workbench.core.model import Model
 from workbench.core.progress import progress, say
@@ -131,15 +130,15 @@ class _Run:
 
             groups = _groups(islice(model.encoder.windows(pieces(), window), self.windows, None), model)
             try:
-                while turn := list(islice(groups, launch.count())):
-                    self._add(turn)
-                    if workers.votes(time.monotonic() - saved > _SAVE_EVERY):
-                        self._merge()
-                        self._save()
-                        self.tally, saved = self.tally if launch.leads() else self._empty(), time.monotonic()
+                with stopping_together() as check:
+                    while turn := list(islice(groups, launch.count())):
+                        self._add(turn)
+                        check()
+                        if workers.votes(time.monotonic() - saved > _SAVE_EVERY):
+                            self._save()
+                            saved = time.monotonic()
             except KeyboardInterrupt:
-                if launch.count() == 1:  # or else this tally lacks the others' windows
-                    self._save()
+                self._save()
                 raise
         self._merge()
         if not self.tokens:
@@ -148,7 +147,7 @@ class _Run:
     def _add(self, turn: list[list[Tokens]]) -> None:
         own = turn[launch.rank() : launch.rank() + 1]
         passes = [each for group in own for each in sweep(self.model, group, list(self.indexes), label=None)]
-        with _uninterrupted():  # or some layers would count these windows, and others not
+        with held_interrupts():  # or some layers would count these windows, and others not
             for batch, seen in passes:
                 start = 0
                 for site, indexes in self.indexes.items():
@@ -171,7 +170,10 @@ class _Run:
         self.tally = merged
 
     def _save(self) -> None:
-        if self.checkpoint is not None and self.windows:
+        self._merge()
+        if not launch.leads():
+            self.tally = self._empty()
+        elif self.checkpoint is not None and self.windows:
             with _optional(), writing(self.checkpoint, overwrite=True) as draft:
                 save_file(self.tally | {"done": torch.tensor([self.windows, self.tokens])}, draft)
 
@@ -201,19 +203,3 @@ def _optional() -> Iterator[None]:
         yield
     except WorkbenchError as error:
         say(f"The atlas is not cached. {error}")
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C takes effect at the end of the block."""
-    if threading.current_thread() is not threading.main_thread():  # only the main thread is ever interrupted
-        yield
-        return
-    pressed = []
-    previous = signal.signal(signal.SIGINT, lambda *details: pressed.append(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if pressed:
-        signal.raise_signal(signal.SIGINT)

@@ -24,10 +24,12 @@ from workbench.causal.ablation import ablate
 from workbench.causal.attribution import per_case_scores
 from workbench.causal.gradients import Method
 from workbench.causal.units import Neuron
+from workbench.core.interrupts import stopping_together
 from workbench.core.metrics import Task
 from workbench.core.packing import common_prefix
 from workbench.core.perplexity import perplexity_of
 from workbench.core.tokens import Tokens
+from workbench.core.workers import Share, told
 from workbench.inputs.splits import clusters
 from workbench.neurons.guard import predicted_harm
 
@@ -72,14 +74,15 @@ class Search:
 
     def run(self) -> tuple[list[Neuron], str]:
         """The neurons to zero, and why the search ended. Ctrl-C ends it with the steps accepted so far."""
-        self._start = self._margins = self.validation.measure("Validating")
+        self._start = self._margins = self._validated()
         if not self.steps:
             self._note(Step([], logistic_loss(self._start), float((self._start > 0).mean()), None, "start"))
         elif self.chosen:
             with ablate(self.cases.model, self.chosen):
-                self._margins = self.validation.measure("Validating")
+                self._margins = self._validated()
         try:
-            reason = self._loop()
+            with stopping_together() as check:
+                reason = self._loop(check)
         except KeyboardInterrupt:
             reason = INTERRUPTED
             self.tell("Interrupted: testing the neurons found so far. Press Ctrl-C again to stop.")
@@ -98,15 +101,20 @@ class Search:
     def _min_gain(self) -> float:
         return MIN_GAIN * logistic_loss(self._start)
 
-    def _loop(self) -> str:
+    def _validated(self) -> np.ndarray:
+        share = Share(self.validation.sequences)
+        return share.gathered(self.validation.only(share.rows).measure("Validating"))
+
+    def _loop(self, check: Callable[[], None]) -> str:
         if (self._margins > 0).all():
             return "no validation case is wrong"
         model, rng = self.cases.model, random.Random(self.seed)
         self._perplexity = float(perplexity_of(model, self.guard))
         # Each neuron's share of the allowed harm. One that is used or has failed costs infinitely much.
-        cost = predicted_harm(model, self.guard) / math.log1p(self.max_perplexity_rise)
+        cost = told(predicted_harm(model, self.guard)) / math.log1p(self.max_perplexity_rise)
         failures, scores = self._replay(cost, rng), None
         while len(self.chosen) < self.max_neurons:
+            check()
             if failures == PATIENCE:
                 return f"{PATIENCE} proposals in a row failed when measured"
             if scores is None or not failures:  # after a failure the model has not changed, so neither have the scores
@@ -151,9 +159,9 @@ class Search:
         needed = logistic_loss(self._margins) - self._min_gain * len(neurons)
         outcome, rise = "no help", None
         with ablate(model, self.chosen + neurons):
-            margins = self.validation.measure("Validating")
+            margins = self._validated()
             if logistic_loss(margins) < needed:
-                rise = float(perplexity_of(model, self.guard)) / self._perplexity - 1
+                rise = told(np.array([float(perplexity_of(model, self.guard)) / self._perplexity - 1])).item()
                 outcome = "accepted" if rise <= self.max_perplexity_rise else "harms text"
         if outcome == "accepted":
             self._margins = margins

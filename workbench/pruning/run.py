@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from workbench.core import launch
+from workbench.core.interrupts import stopping_together
 from workbench.core.progress import progress, say
 from workbench.core.tokens import Tokens
 from workbench.errors import WorkbenchError
@@ -52,7 +53,7 @@ class Run:
         """Leaves the trainer in the best state. Returns whether it was interrupted."""
         trainer, interrupted = self.trainer, False
         try:
-            with progress("Distilling", steps, "step") as bar:
+            with progress("Distilling", steps, "step") as bar, stopping_together() as check:
                 for step, windows in zip(range(1, steps + 1), batches, strict=False):
                     if step > trainer.steps:
                         _check_finite(trainer.step(windows, self.rate * schedule(step, steps)), step, self.rate)
@@ -61,6 +62,7 @@ class Run:
                         self._save()
                     bar.set_postfix_str(f"held-out KL {self.curve[-1].kl:.3f}", refresh=False)
                     bar.update()
+                    check()
         except KeyboardInterrupt:
             interrupted = True
             say("Interrupted. Keeping the best state so far.")

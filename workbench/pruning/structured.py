@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from workbench.core.bulk import take, total
+from workbench.core.memory import check_room
 from workbench.core.metrics import Task
 from workbench.core.model import Model
 from workbench.core.progress import progress
@@ -109,6 +110,7 @@ def prune(
             "A refit would fill this model's zeros. Prune first and sparsify last, or pass refit=False."
         )
     shapes = _shapes(model, dict(zip(AXES, (mlp, heads, channels, layers), strict=True)), max_parameters)
+    check_room("The new model", max(parameters(model, shape) for shape in shapes), model.device, model.hf.dtype)
     needed = max(tokens_needed(shape, model.anatomy.d_head) for shape in shapes)
     limit, seed = token_limit(calibration_tokens, needed), check_seed(seed)
     task = None if cases is None else Task(model, cases)
