@@ -1,6 +1,6 @@
 """What docs/atlas.md reports: the cost of an atlas, and whether labels, concepts and clusters hold on other text.
 
-    python benchmarks/atlas.py speed memory explorer concepts amplify labels clusters
+    python benchmarks/atlas.py speed explorer concepts amplify labels clusters
 
 Each part's result is kept under --out, so a second run carries on. Run the timed parts on an idle machine.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy.stats import binomtest
-from shared import peak_megabytes, remembered
+from shared import remembered
 
 import workbench as wb
 from workbench.core import runner
@@ -58,15 +58,6 @@ def speed(model: wb.Model) -> dict:
         f"atlas / {name}": np.median([each["atlas"] / each[name] for each in rounds]) for name in ("stock", "bare")
     }
     return {"tokens": sum(len(window.ids) for window in windows), "batch": size, "rounds": rounds, **ratios}
-
-
-def memory(model: wb.Model) -> dict:
-    """Peak megabytes of a fresh process, by the number of passages."""
-    script = (
-        "import sys, workbench as wb; from workbench.inputs.text import topic_text as t; "
-        "wb.atlas(wb.load(sys.argv[1]), (t() * 3)[: int(sys.argv[2])], cache=False)"
-    )
-    return {count: peak_megabytes(script, model.name, count) for count in (64, 640)}
 
 
 def explorer(model: wb.Model) -> dict:
@@ -152,7 +143,7 @@ def clusters(model: wb.Model) -> dict:
     return dict(zip(("purity", "shuffled"), np.mean(rounds, axis=0), strict=True))
 
 
-PARTS = {part.__name__: part for part in (speed, memory, explorer, concepts, amplify, labels, clusters)}
+PARTS = {part.__name__: part for part in (speed, explorer, concepts, amplify, labels, clusters)}
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tiny import CASES, close
 
 import workbench as wb
-from workbench.core import fastpath, packing, runner
+from workbench.core import attention, fastpath, packing, runner
 from workbench.core.positions import shadowed
 from workbench.core.tokens import Tokens
 
@@ -44,6 +44,7 @@ def test_every_layout_gives_stock_logits(_each, branches, trunk, share, cache, b
     """The families bring eager attention, sliding windows shorter than the prefix, and soft-capping."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "CPU_BUDGET", budget)
+        patch.setattr(attention, "QUERIES", 4)
         check_against_stock(_each, sequences_of(branches, trunk), share=share, cache=cache)
 
 
@@ -51,6 +52,14 @@ def test_every_layout_gives_stock_logits(_each, branches, trunk, share, cache, b
 def test_a_tree_holds_each_distinct_prefix_once(branches):
     (batch,) = packing.trees(sequences_of(branches), budget=1000)
     assert batch.frame.ids.numel() == len({tuple(b[: n + 1]) for b in branches for n in range(len(b))})
+
+
+def test_attention_in_runs_skips_keys_and_keeps_the_gradients(model, monkeypatch):
+    expected, widths, select = wb.attribute(model, CASES).scores, [], torch.Tensor.index_select
+    monkeypatch.setattr(attention, "QUERIES", 4)
+    monkeypatch.setattr(torch.Tensor, "index_select", lambda *args: widths.append(len(args[2])) or select(*args))
+    close(wb.attribute(model, CASES).scores, expected)
+    assert (len(set(widths)) > 1) == (model.hf.config._attn_implementation == "sdpa")
 
 
 def test_packing_and_the_cache_are_really_used(model):

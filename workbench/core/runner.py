@@ -17,6 +17,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from workbench.core.attention import tree_attention
 from workbench.core.fastpath import fast_products
 from workbench.core.hooks import hooks_in, layout_free
 from workbench.core.model import Model, evaluating
@@ -125,7 +126,7 @@ def _call(model: Model, batch: Batch, cache: Any, train: bool = False) -> Tensor
     else:
         mask = tree_mask(batch, windows, model.hf.dtype).to(device)
     anatomy.reset_rope(device)
-    with evaluating(model), framed(frame), fast_products(device, train):
+    with evaluating(model), framed(frame), fast_products(device, train), tree_attention(mask):
         output = anatomy.base(
             input_ids=frame.ids.to(device),
             attention_mask=mask,
