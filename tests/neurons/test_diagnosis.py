@@ -100,7 +100,7 @@ def test_ctrl_c_keeps_what_was_found(faulty, monkeypatch):
         raise KeyboardInterrupt
 
     loop = search.Search._loop
-    monkeypatch.setattr(search.Search, "_loop", lambda self: interrupt(loop(self)))
+    monkeypatch.setattr(search.Search, "_loop", lambda self, check: interrupt(loop(self, check)))
     found = wb.diagnose(faulty, planted.cases(), **QUICK)
     assert (found.verdict, found.stopped) == ("repaired", "it was interrupted")
     monkeypatch.setattr("workbench.neurons.diagnosis._controls", interrupt)
