@@ -19,7 +19,7 @@ from workbench.attacks.goals import Goal
 from workbench.causal.units import Neuron
 from workbench.core import runner
 from workbench.core.hooks import tapped
-from workbench.core.metrics import array, check_finite, check_model
+from workbench.core.metrics import array, check_finite, check_gradients, check_model
 from workbench.core.model import Model
 from workbench.core.perplexity import log_probabilities
 from workbench.core.positions import Frame
@@ -150,8 +150,7 @@ class _Probe:
 
     def attribute(self, baseline: Sequence[Tensor]) -> tuple[float, np.ndarray]:
         """The loss, and by [layer, neuron] the first-order rise in it from moving to the baseline."""
-        if torch.is_inference_mode_enabled():
-            raise WorkbenchError("This needs gradients. Call it outside torch.inference_mode(); no_grad is fine.")
+        check_gradients("This")
         seen: list[Tensor] = []
 
         def keep(value: Tensor, frame: Frame) -> Tensor:

@@ -13,9 +13,8 @@ from torch import Tensor
 from workbench.attacks.alphabet import Alphabet
 from workbench.attacks.goals import Goal, Suffix
 from workbench.core import runner
-from workbench.core.metrics import check_finite
+from workbench.core.metrics import check_finite, check_gradients
 from workbench.core.tokens import Tokens
-from workbench.errors import WorkbenchError
 
 
 class Scored(NamedTuple):
@@ -62,8 +61,7 @@ class Objective:
 
     def gradient(self, goal: Goal, suffix: Suffix) -> Tensor:
         """[position, vocabulary]: of the loss by the one-hot suffix, up to the scale that some embeddings apply."""
-        if torch.is_inference_mode_enabled():
-            raise WorkbenchError("The search needs gradients. Call it outside torch.inference_mode(); no_grad is fine.")
+        check_gradients("The search")
         model, (sequence, start), embedded = goal.model, self._laid_out(goal, suffix), []
 
         def keep(module: torch.nn.Module, args: Any, output: Tensor) -> Tensor:

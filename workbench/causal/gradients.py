@@ -12,6 +12,7 @@ from torch import Tensor
 from workbench.causal.relp import relp_rules
 from workbench.core import runner
 from workbench.core.hooks import tapped
+from workbench.core.metrics import check_gradients
 from workbench.core.model import Model
 from workbench.core.packing import Batch
 from workbench.core.positions import Frame
@@ -43,8 +44,7 @@ def contributions(
     model: Model, batch: Batch, readout: Readout, layers: Sequence[int], method: Method
 ) -> tuple[Tensor, list[Tensor]]:
     """The batch's values, and for each layer the float32 [node, neuron] contributions to their sum."""
-    if torch.is_inference_mode_enabled():
-        raise WorkbenchError("Attribution needs gradients. Call it outside torch.inference_mode(); no_grad is fine.")
+    check_gradients("Attribution")
     if method.name != "integrated":
         return _one_pass(model, batch, readout, layers, method)
     # Each layer's neurons grow together from zero to their real values, with the layers before it left alone.

@@ -114,6 +114,11 @@ def check_model(model: object) -> None:
         )
 
 
+def check_gradients(what: str) -> None:
+    if torch.is_inference_mode_enabled():
+        raise WorkbenchError(f"{what} needs gradients. Call it outside torch.inference_mode(); no_grad is fine.")
+
+
 def check_finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
         raise WorkbenchError(

@@ -109,7 +109,7 @@ def distill(
         store = Checkpoint(checkpoint, inputs | settings, 16 * student.n_parameters)
     held_out, batches = _divided(teacher, passages, window, size, seed + _OWN_DRAW)
     run = Run(Trainer(student, teacher, loss), held_out, store, rate, size)
-    agree(teacher, _digest(passages), held_out, steps, every, size, window, rate, loss, seed)
+    agree(teacher, passages, held_out, steps, every, size, window, rate, loss, seed)
     agree(run.trainer.model, run.trainer.steps)
     interrupted = run.train(batches, steps, every)
     report = Distillation(

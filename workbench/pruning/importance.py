@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from workbench.core import runner
 from workbench.core.anatomy import matrix
 from workbench.core.bulk import take, total
-from workbench.core.metrics import Task, check_finite
+from workbench.core.metrics import Task, check_finite, check_gradients
 from workbench.core.model import Model
 from workbench.core.progress import progress
 from workbench.core.tokens import Tokens
 from workbench.core.workers import Share
-from workbench.errors import WorkbenchError
 from workbench.pruning.divergence import ROWS, kl, predictions
 from workbench.pruning.layerwise import Point, Streams, capture, shelved
 from workbench.pruning.second_order import damped, elimination_costs, inverse
@@ -116,10 +115,7 @@ def by_activation(model: Model, windows: Sequence[Tokens]) -> Ranking:
 
 def by_gradient(whole: Task) -> Ranking:
     """|activation × gradient of the margin|, summed over the tokens of all cases."""
-    if torch.is_inference_mode_enabled():
-        raise WorkbenchError(
-            "This importance needs gradients. Call it outside torch.inference_mode(); no_grad is fine."
-        )
+    check_gradients("This importance")
     model, scores, share = whole.model, _zeros(whole.model), Share(whole.sequences)
     task = whole.only(share.rows)
     blocks = model.anatomy.blocks
