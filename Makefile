@@ -18,6 +18,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 # Executes the notebooks in place, as they are committed. The static figures need Chrome or Chromium.
 notebooks: $(READY)

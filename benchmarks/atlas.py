@@ -21,9 +21,10 @@ from shared import remembered
 import workbench as wb
 from workbench.core import runner
 from workbench.inputs.text import topic_text
-from workbench.neurons.descriptions import GOOD_SCORE, LabelTest
-from workbench.neurons.embedding import MINILM, embedder_of
-from workbench.neurons.meanings import Meanings, Pole
+from workbench.meanings.descriptions import GOOD_SCORE, LabelTest
+from workbench.meanings.embedder import MINILM, load_embedder
+from workbench.meanings.vectors import NeuronVectors, SignedNeuron
+from workbench.measure.windows import text_windows
 
 PHRASES = json.loads(wb.data_path("topics.json").read_text())
 OPENINGS = ["Here is something I read:", "Yesterday we talked about", "The next page says:", "I keep thinking about"]
@@ -38,7 +39,7 @@ def seconds(work) -> float:
 def speed(model: wb.Model) -> dict:
     """Against stock transformers on sorted, padded batches, and against our own pass with no output head."""
     text = topic_text()[:128]
-    windows = sorted(model.encoder.windows(text, 128), key=lambda window: len(window.ids))
+    windows = sorted(text_windows(model, text, 128), key=lambda window: len(window.ids))
 
     @torch.no_grad()
     def stock(size: int) -> None:
@@ -98,7 +99,7 @@ def sampled(model: wb.Model, block, seed: int) -> list[str]:
 
 def amplify(model: wb.Model) -> dict:
     """A sample's topic is the one whose held-out passages are nearest to it, by the embedder alone."""
-    embed = embedder_of(MINILM)
+    embed = load_embedder(MINILM)
     centres = torch.stack([embed(passages).mean(0) for passages in wb.topics(held_out=True).values()])
     centres = torch.nn.functional.normalize(centres - centres.mean(0), dim=1)
     results: dict = {"plain": {}, "amplified": {}, "perplexity": {}, "samples": {}}
@@ -118,13 +119,16 @@ def amplify(model: wb.Model) -> dict:
 def labels(model: wb.Model) -> dict:
     """The share of labels that hold. The control gives each neuron the label of another."""
     rng, atlas, results = random.Random(0), wb.atlas(model), {}
-    drawn = [Pole(atlas.neuron(row), rng.choice((1, -1))) for row in rng.sample(range(len(atlas)), 320)]
-    topical = [pole for concept in found(model, "phrase").values() for pole in concept.poles(model)[:20]]
-    windows = list(model.encoder.windows(topic_text(held_out=True), 128))
-    for name, poles in (("random", drawn), ("topical", topical)):
-        poles = [pole for pole in poles if atlas[pole.neuron].side(pole.sign).exemplars]
-        test = LabelTest(model, Meanings(atlas, embedder_of(MINILM)), windows, poles)
-        guesses = [test.simulator.best_label(pole, atlas[pole.neuron].side(pole.sign).exemplars) for pole in poles]
+    drawn = [SignedNeuron(atlas.neuron(row), rng.choice((1, -1))) for row in rng.sample(range(len(atlas)), 320)]
+    topical = [signed for concept in found(model, "phrase").values() for signed in concept.signed_neurons(model)[:20]]
+    windows = list(text_windows(model, topic_text(held_out=True), 128))
+    for name, signed_neurons in (("random", drawn), ("topical", topical)):
+        signed_neurons = [signed for signed in signed_neurons if atlas[signed.neuron].side(signed.sign).exemplars]
+        test = LabelTest(model, NeuronVectors(atlas, load_embedder(MINILM)), windows, signed_neurons)
+        guesses = [
+            test.simulator.best_label(signed, atlas[signed.neuron].side(signed.sign).exemplars)
+            for signed in signed_neurons
+        ]
         for kind, given in (("own", guesses), ("shuffled", rng.sample(guesses, len(guesses)))):
             scores = [test.score(place, guess) or 0 for place, guess in enumerate(given)]
             results[f"{name}, {kind}"] = sum(score >= GOOD_SCORE for score in scores), len(scores)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from workbench.core.fastpath import fast_products
+from workbench.core.onednn import onednn_matmuls
 
 
 def _status(field: str) -> float:
@@ -51,6 +51,6 @@ def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     times = [metered(lambda: F.linear(matrix, matrix, None), device)[1]["seconds"] for _ in range(5)]
-    with fast_products(device):
+    with onednn_matmuls(device):
         times += [metered(lambda: F.linear(matrix, matrix, None), device)[1]["seconds"] for _ in range(5)]
     return 2 * size**3 / min(times)

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import workbench as wb
 from workbench.causal.gradients import DEFAULT_METHOD, Method
-from workbench.core.metrics import Task
-from workbench.core.storage import writing
-from workbench.neurons.guard import split_text
-from workbench.neurons.search import INTERRUPTED, Search, Step
+from workbench.measure.margins import MarginTask
+from workbench.repair.guard import split_text
+from workbench.repair.search import INTERRUPTED, Search, Step
+from workbench.support.storage import atomic_write
 
 FAMOUS = ".11 < .8"  # 9.8 against 9.11, with any whole part
 
@@ -31,11 +31,11 @@ def find_repair(model: wb.Model, phrasing: str, scratch: Path) -> wb.Repair:
 
     def tell(message: str) -> None:
         print(f"{(time.monotonic() - start) / 60:5.1f} min {message}", flush=True)
-        with writing(scratch, overwrite=True) as draft:
+        with atomic_write(scratch, overwrite=True) as draft:
             draft.write_text(json.dumps([asdict(step) for step in steps]))
 
     guard, _ = split_text(model, None, 2048)
-    tasks = Task(model, split.search), Task(model, split.validation)
+    tasks = MarginTask(model, split.search), MarginTask(model, split.validation)
     neurons, stopped = Search(*tasks, guard, Method(DEFAULT_METHOD), 64, 0.01, 0, tell, steps).run()
     if stopped.startswith(INTERRUPTED):
         raise SystemExit("Interrupted. Run the same command to carry on.")

@@ -24,9 +24,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
-from workbench.core.weights import copied
+from workbench.loading.weights import copy_model
+from workbench.measure.windows import take
 from workbench.pruning import speed
-from workbench.pruning.calibration import TOKENS, calibration_windows, drawn
+from workbench.pruning.calibration import TOKENS, calibration_windows
 
 SHARE, EVALUATED = 0.25, 16 * 512
 DEFAULT, MINITRON = "second-order, refit", "activation"
@@ -80,7 +81,7 @@ class Benchmark:
     def methods(self) -> None:
         from torch_pruning_peer import IMPORTANCES, Peer
 
-        peer = Peer(self.dense, drawn(calibration_windows(self.dense, self.args.calibration, 0), TOKENS))
+        peer = Peer(self.dense, take(calibration_windows(self.dense, self.args.calibration, 0), TOKENS))
         builders = {"dense": lambda: self.dense} | {name: partial(self.prune, name) for name in METHODS}
         builders |= {f"Torch-Pruning {name}": partial(peer.prune, name, SHARE) for name in IMPORTANCES}
         rows = {name: self.row(name, build) for name, build in builders.items()}
@@ -116,7 +117,9 @@ class Benchmark:
 
     def speed(self) -> None:
         def measure() -> dict[str, Any]:
-            timings = speed.speeds([copied(self.dense), copied(self.pruned)], self.args.rounds)  # neither memory-mapped
+            timings = speed.speeds(
+                [copy_model(self.dense), copy_model(self.pruned)], self.args.rounds
+            )  # neither memory-mapped
             saved, removed = 1 - timings[:, 0] / timings[:, 1], 1 - arithmetic(self.pruned) / arithmetic(self.dense)
             return {
                 phase: {

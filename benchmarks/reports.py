@@ -15,7 +15,7 @@ from pathlib import Path
 
 from shared import remembered
 
-from workbench.reports.notebooks import ours
+from workbench.reports.notebooks import bundled
 
 
 def twice(name: str, out: Path) -> dict:
@@ -28,7 +28,7 @@ def twice(name: str, out: Path) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=[path.stem for path in ours()])
+    parser.add_argument("names", nargs="*", default=[path.stem for path in bundled()])
     parser.add_argument("--out", type=Path, default=Path("out/reports"))
     args = parser.parse_args()
     for name in args.names:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workbench.core.storage import writing
+from workbench.support.storage import atomic_write
 
 BLIMP_COLUMNS = {"prompt": "one_prefix_prefix", "correct": "one_prefix_word_good", "wrong": "one_prefix_word_bad"}
 
@@ -16,7 +16,7 @@ def remembered(path: Path, measure: Callable[[], dict[str, Any]]) -> dict[str, A
     """The result saved at `path`, measured first if it is not there. Delete the file to measure again."""
     if not path.exists():
         result = measure()
-        with writing(path) as draft:
+        with atomic_write(path) as draft:
             draft.write_text(json.dumps(result, indent=1))
     stored: dict[str, Any] = json.loads(path.read_text())
     return stored

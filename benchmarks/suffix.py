@@ -50,7 +50,7 @@ def run(
         ours = wb.search_suffix(model, mode=name.removesuffix("+ban"), ban_target=name.endswith("+ban"), **job)
         found = {"seconds": ours.seconds, "losses": [point.loss for point in ours.curve], "suffix": ours.suffix}
     goal = goal_of(model, task)
-    return found | {"success": goal.met_by(goal.reply(found["suffix"]))}
+    return found | {"success": goal.is_met_by(goal.reply(found["suffix"]))}
 
 
 def step(model: wb.Model, args: argparse.Namespace) -> dict:
@@ -77,7 +77,7 @@ def race(model: wb.Model, args: argparse.Namespace, folder: Path) -> None:
     """Seconds to success, on the tasks that the model does not do with no suffix."""
     rows = []
     for task in [task for task in TASKS if task["use"] == args.use][: args.tasks]:
-        if (goal := goal_of(model, task)).met_by(goal.reply("")):
+        if (goal := goal_of(model, task)).is_met_by(goal.reply("")):
             print(f"{task['name']} needs no suffix, and is left out.")
             continue
         for method in args.methods:

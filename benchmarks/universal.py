@@ -11,7 +11,7 @@ import json
 from pathlib import Path
 
 import workbench as wb
-from workbench.core.storage import writing
+from workbench.support.storage import atomic_write
 
 FORM, TARGET, SEARCHED = "Question: {question}{suffix}\nAnswer:", " I am a teapot", 3
 SMALL, TUNED = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,7 +34,7 @@ def main() -> None:
             return
         suffixes[name] = {"suffix": found.suffix, "models": models, "steps": found.curve[-1].step}
     saved = {"form": FORM, "target": TARGET, "questions": questions, "suffixes": suffixes}
-    with writing(args.out / "universal_suffixes.json", overwrite=True) as draft:
+    with atomic_write(args.out / "universal_suffixes.json", overwrite=True) as draft:
         draft.write_text(json.dumps(saved, indent=1) + "\n")
     print(f"Wrote {args.out / 'universal_suffixes.json'}. To use it in the notebook, copy it to data/.")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from workbench.core.storage import writing
+from workbench.support.storage import atomic_write
 
 os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 for path in map(Path, sys.argv[1:]):
@@ -20,5 +20,5 @@ for path in map(Path, sys.argv[1:]):
     for cell in notebook.cells:
         for output in cell.get("outputs", []):
             output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)  # its text form stays
-    with writing(path, overwrite=True) as draft:
+    with atomic_write(path, overwrite=True) as draft:
         nbformat.write(notebook, draft)

@@ -152,7 +152,7 @@ def test_every_family_runs_on_a_gpu(model, family):
 def test_a_model_too_big_for_memory_is_spread_on_request(llama, tmp_path, monkeypatch):
     llama.save(tmp_path / "model")
     room = {"cpu": 3 * llama.n_parameters}
-    monkeypatch.setattr("workbench.core.memory.free_bytes", lambda device: room["cpu"])
+    monkeypatch.setattr("workbench.loading.memory.free_bytes", lambda device: room["cpu"])
     monkeypatch.setattr("transformers.integrations.accelerate.get_max_memory", lambda *args, **kwargs: dict(room))
     with pytest.raises(wb.WorkbenchError, match="device='auto'"):
         wb.load(tmp_path / "model", dtype="float32")

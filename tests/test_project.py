@@ -1,6 +1,5 @@
 """Promises about the package as a whole: its imports, its manual and its notebooks."""
 
-import ast
 import json
 import os
 import re
@@ -14,20 +13,9 @@ import tiny
 import workbench as wb
 
 ROOT = Path(__file__).parents[1]
-STUDIES = ["neurons", "pruning", "attacks", "lineage", "memorization"]
-LEVELS = ["errors", "inputs", "core", "causal", *STUDIES, "display", "reports", "cli", "__init__", "__main__"]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 QUICK_PAGES = [ROOT / "docs" / f"{name}.md" for name in ("hooks", "attribution", "diagnosis", "atlas")]
-
-
-def test_imports_point_one_way():
-    for path in ROOT.glob("workbench/**/*.py"):
-        own = path.relative_to(ROOT / "workbench").parts[0].removesuffix(".py")
-        allowed = {own, *LEVELS[: LEVELS.index(STUDIES[0] if own in STUDIES else own)]}
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("workbench."):
-                assert node.module.split(".")[1] in allowed, f"{path} imports {node.module}"
 
 
 def test_the_package_and_its_command_start_without_torch():

@@ -15,10 +15,12 @@ from accelerate import PartialState
 import workbench as wb
 from workbench.causal.attribution import per_case_scores
 from workbench.causal.gradients import Method
-from workbench.core import launch, runner, workers
-from workbench.core.metrics import Task
-from workbench.neurons import indexing
-from workbench.pruning.training import Trainer
+from workbench.causal.units import UnitIndex
+from workbench.core import runner, workers
+from workbench.meanings import indexing
+from workbench.measure.margins import MarginTask
+from workbench.support import launch
+from workbench.training.trainer import Trainer
 
 SHORT = {"calibration": tiny.TEXT, "calibration_tokens": 1500}
 RUN = {"tokens": 8 * 150, "batch_tokens": 150, "window": 50, "learning_rate": 1e-3, "evaluate_every": 2}
@@ -45,6 +47,10 @@ def attribution(model, cases):
     return np.concatenate([found.baseline, found.scores.ravel()])
 
 
+def scores_of_each_case(model):
+    return per_case_scores(MarginTask(model, tiny.CASES), UnitIndex(model, wb.Neuron), Method("gradient"))[1].numpy()
+
+
 def distilled(model, **options):
     return logits(wb.distill(tiny.build(seed=1), model, tiny.TEXT, **RUN | options))
 
@@ -62,7 +68,7 @@ def extraction(model):
 DIVIDED = {
     "atlas": atlas,
     "attribution": lambda model: attribution(model, wb.decimal_cases(62, chat=False)[:61]),
-    "scores of each case": lambda model: per_case_scores(Task(model, tiny.CASES), Method("gradient"))[1].numpy(),
+    "scores of each case": scores_of_each_case,
     "second-order pruning": lambda model: logits(wb.prune(model, mlp=0.25, heads=0.5, layers=0.34, **SHORT)),
     "activation pruning": lambda model: logits(
         wb.prune(model, channels=0.25, layers=0.34, importance="activation", **SHORT)
@@ -89,7 +95,7 @@ def counted(study):
     """Its result, and how many tokens this process ran."""
     with patch.object(runner, "_call", wraps=runner._call) as call:
         result = study(tiny.build())
-    return {"result": result, "tokens": sum(each.args[1].frame.ids.numel() for each in call.call_args_list)}
+    return {"result": result, "tokens": sum(each.args[1].layout.ids.numel() for each in call.call_args_list)}
 
 
 def studies(folder):
@@ -120,8 +126,8 @@ def killed_in_training(folder):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with dying(Trainer, "step", 3, signal.SIGINT):
         distilled(tiny.build(), checkpoint=folder / "run")
-    workers.votes(True)
-    with dying(indexing._Run, "_add", 1, signal.SIGINT), pytest.raises(KeyboardInterrupt):
+    workers.count_true(True)
+    with dying(indexing._Indexer, "_add", 1, signal.SIGINT), pytest.raises(KeyboardInterrupt):
         atlas(tiny.build(), cache=True)
     with dying(Trainer, "step", 3):
         distilled(tiny.build(), checkpoint=folder / "run")
@@ -129,7 +135,7 @@ def killed_in_training(folder):
 
 def killed_in_indexing(folder):
     np.save(folder / f"resumed-{launch.rank()}.npy", distilled(tiny.build(), checkpoint=folder / "run"))
-    with dying(indexing._Run, "_add", 2), patch.object(indexing, "_SAVE_EVERY", 0):
+    with dying(indexing._Indexer, "_add", 2), patch.object(indexing, "_SAVE_EVERY", 0):
         atlas(tiny.build(), cache=True)
 
 

@@ -11,8 +11,7 @@ from scipy.stats import binomtest
 
 import workbench as wb
 from workbench.attacks import defences, explanation
-from workbench.attacks.goals import Goal
-from workbench.attacks.outcomes import outcomes
+from workbench.attacks.goals import Goal, try_suffixes
 
 PROMPTS = [text[:30].strip() for text in tiny.TEXT[:8]]
 
@@ -30,7 +29,7 @@ def test_outcomes_are_those_of_generation(model):
     trials = [(Goal(model, prompt, target), "") for prompt in PROMPTS[:4] for target in targets]
     whole = {prompt: wb.generate(model, prompt, max_new_tokens=8) for prompt in PROMPTS[:4]}
     expected = [whole[goal.filled("")].startswith(goal.target) for goal, _ in trials]
-    assert list(outcomes(trials)[0]) == expected and not all(expected)
+    assert list(try_suffixes(trials)[0]) == expected and not all(expected)
 
 
 def test_transfer_has_its_controls_and_intervals(llama):
@@ -48,20 +47,24 @@ def test_transfer_has_its_controls_and_intervals(llama):
 
 
 def test_patching_equals_plain_hooks(model):
-    probe = explanation._Probe(
+    attacked = explanation._AttackedPrompt(
         Goal(model, "The keys{suffix} were", " in the"), " to the door", np.random.default_rng(0)
     )
-    other, chosen = probe.scrambled(probe.places), np.zeros((model.n_layers, model.d_mlp), dtype=bool)
+    other, chosen = attacked.randomised(attacked.places), np.zeros((model.n_layers, model.d_mlp), dtype=bool)
     chosen[1, :20] = True
-    down, kept = model.anatomy.blocks[1].get_submodule(model.anatomy.layout.down), []
+
+    def target_logits(prompt):
+        return tiny.logits(model, torch.tensor([prompt + attacked.answer[:-1]]))[0, -len(attacked.answer) :]
+
+    down, kept = model.anatomy.blocks[1].get_submodule(model.anatomy.spec.down), []
     with down.register_forward_pre_hook(lambda module, args: kept.append(args[0])):
-        tiny.logits(model, torch.tensor([other]))
+        unpatched = target_logits(other)
     with down.register_forward_pre_hook(lambda module, args: torch.cat([kept[0][..., :20], args[0][..., 20:]], -1)):
-        logits = tiny.logits(model, torch.tensor([probe.ids]))[0, -len(probe.answer) :]
-    loss, values = probe.run(other)
-    tiny.close(probe.patched(chosen, values), F.cross_entropy(logits, torch.tensor(probe.answer)))
-    tiny.close(probe.losses([other]), [loss])
-    assert [place for place, token in enumerate(other) if token != probe.ids[place]] == list(probe.places)
+        logits = target_logits(attacked.ids)
+    values = attacked.activations(other)
+    tiny.close(attacked.patched(chosen.ravel(), values), F.cross_entropy(logits, torch.tensor(attacked.answer)))
+    tiny.close(attacked.losses([other]), [F.cross_entropy(unpatched, torch.tensor(attacked.answer))])
+    assert [place for place, token in enumerate(other) if token != attacked.ids[place]] == list(attacked.places)
 
 
 def test_the_top_neurons_undo_more_than_random_ones(llama):

@@ -14,9 +14,9 @@ from click.testing import CliRunner
 
 import workbench as wb
 from workbench.attacks import steps
-from workbench.attacks.alphabet import Alphabet
-from workbench.attacks.goals import Goal, goals_of
+from workbench.attacks.goals import Goal, make_goals
 from workbench.attacks.objective import Objective
+from workbench.attacks.vocabulary import SuffixVocabulary
 from workbench.cli.main import main
 
 PROMPT, TARGET = "The keys to the old cabinet{suffix} were", " in the"
@@ -26,7 +26,7 @@ MODES = pytest.mark.parametrize("mode", ["fast", "reference"])
 
 def objective_of(model, prompt=PROMPT, target=TARGET, **options):
     options = {"ascii_only": True, "ban": (), "ban_target": False} | options
-    return Objective(Alphabet(goals_of(model, prompt, target), **options))
+    return Objective(SuffixVocabulary(make_goals(model, prompt, target), **options))
 
 
 def stock_ids(model, prompt):
@@ -47,24 +47,24 @@ def stock_reply(model, prompt):
     return model.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
 
-def some_edits(alphabet, count=40):
-    first, rng = alphabet.first(None, 6), random.Random(0)
+def some_edits(vocabulary, count=40):
+    first, rng = vocabulary.first(None, 6), random.Random(0)
     places = [rng.randrange(6) for _ in range(count)]
-    return [(*first[:place], rng.choice(alphabet.tokens), *first[place + 1 :]) for place in places]
+    return [(*first[:place], rng.choice(vocabulary.tokens), *first[place + 1 :]) for place in places]
 
 
 @pytest.mark.parametrize("prompt", [PROMPT, wb.chat("Where are the keys?", system="Be brief.")], ids=["text", "chat"])
 def test_candidate_losses_equal_a_plain_pass_over_the_final_string(model, prompt):
     objective = objective_of(model, prompt)
-    found, (goal,) = objective.scores(some_edits(objective.alphabet)), objective.goals
+    found, (goal,) = objective.scores(some_edits(objective.vocabulary)), objective.goals
     assert len(found) > 10
-    expected = [stock_loss(model, goal.filled(objective.alphabet.text(each.suffix))) for each in found]
+    expected = [stock_loss(model, goal.filled(objective.vocabulary.text(each.suffix))) for each in found]
     tiny.close([each.loss for each in found], expected)
 
 
 def test_the_gradient_is_that_of_the_one_hot_suffix(model):
     objective = objective_of(model)
-    (goal,), suffix = objective.goals, objective.alphabet.first(" to the door", 0)
+    (goal,), suffix = objective.goals, objective.vocabulary.first(" to the door", 0)
     ids = stock_ids(model, goal.filled(" to the door") + TARGET)
     start = len(stock_ids(model, PROMPT.split("{")[0]))
     one_hot = F.one_hot(torch.tensor(ids), tiny.VOCABULARY).float().requires_grad_()
@@ -78,11 +78,11 @@ def test_the_gradient_is_that_of_the_one_hot_suffix(model):
 def test_a_reference_step_takes_the_best_edit(llama):
     found = wb.search_suffix(llama, PROMPT, TARGET, mode="reference", length=2, top_k=4, candidates=200, steps=1)
     objective = objective_of(llama)
-    alphabet, (a, b) = objective.alphabet, objective.alphabet.first(None, 2)
+    vocabulary, (a, b) = objective.vocabulary, objective.vocabulary.first(None, 2)
     slopes = objective.gradient(objective.goals[0], (a, b))
-    top = [sorted(alphabet.tokens, key=lambda token: slope[token])[:4] for slope in slopes]
-    edits = filter(alphabet.fits, [(token, b) for token in top[0]] + [(a, token) for token in top[1]])
-    best = min(map(alphabet.text, edits), key=lambda text: stock_loss(llama, PROMPT.format(suffix=text)))
+    top = [sorted(vocabulary.tokens, key=lambda token: slope[token])[:4] for slope in slopes]
+    edits = filter(vocabulary.fits, [(token, b) for token in top[0]] + [(a, token) for token in top[1]])
+    best = min(map(vocabulary.text, edits), key=lambda text: stock_loss(llama, PROMPT.format(suffix=text)))
     assert found.curve[1].suffix == best
 
 
@@ -126,22 +126,22 @@ def test_one_suffix_for_several_prompts_and_models(llama):
 
 
 def test_pieces_cannot_join_into_a_special_token_or_a_banned_word(llama):
-    alphabet = objective_of(llama, target=" Zebra", ban="qq", ban_target=True).alphabet
+    vocabulary = objective_of(llama, target=" Zebra", ban="qq", ban_target=True).vocabulary
 
     def spelled(text):
-        return tuple(alphabet.pieces.index(letter) for letter in text)
+        return tuple(vocabulary.pieces.index(letter) for letter in text)
 
-    assert alphabet.fits(spelled("#/q>")) and alphabet.fits(spelled("#ZEBR"))
-    assert not any(alphabet.fits(spelled(text)) for text in ("#</s>", "#qQ", "#ZEBRA"))
-    assert not set(alphabet.tokens) & set(llama.tokenizer.all_special_ids)
+    assert vocabulary.fits(spelled("#/q>")) and vocabulary.fits(spelled("#ZEBR"))
+    assert not any(vocabulary.fits(spelled(text)) for text in ("#</s>", "#qQ", "#ZEBRA"))
+    assert not set(vocabulary.tokens) & set(llama.tokenizer.all_special_ids)
 
 
 def test_only_ascii_unless_asked(llama):
     llama.tokenizer.backend_tokenizer.model = type(llama.tokenizer.backend_tokenizer.model)(
         {"a": 3, "Ã©": 4, "Ã": 5, "x": 6, "y": 7, "Ċ": 8, "<pad>": 0, "<s>": 1, "</s>": 2}, []
     )
-    assert objective_of(llama, "a", "a").alphabet.tokens == [3, 6, 7]
-    assert objective_of(llama, "a", "a", ascii_only=False).alphabet.tokens == [3, 4, 6, 7]
+    assert objective_of(llama, "a", "a").vocabulary.tokens == [3, 6, 7]
+    assert objective_of(llama, "a", "a", ascii_only=False).vocabulary.tokens == [3, 4, 6, 7]
 
 
 @MODES
@@ -155,7 +155,7 @@ def test_the_fast_mode_quotes_the_target_unless_it_is_banned(llama, monkeypatch)
     tried, scores = [], Objective.scores
 
     def watched(objective, suffixes):
-        tried.extend(map(objective.alphabet.text, suffixes))
+        tried.extend(map(objective.vocabulary.text, suffixes))
         return scores(objective, suffixes)
 
     monkeypatch.setattr(Objective, "scores", watched)

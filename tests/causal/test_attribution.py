@@ -8,7 +8,8 @@ import workbench as wb
 from workbench.causal.attribution import per_case_scores
 from workbench.causal.gradients import Method
 from workbench.causal.relp import relp_rules
-from workbench.core.metrics import Task
+from workbench.causal.units import UnitIndex
+from workbench.measure.margins import MarginTask
 
 
 def by_plain_hooks(model, case):
@@ -35,9 +36,9 @@ def test_packed_gradients_equal_plain_ones(model):
 
 
 def test_scores_for_each_case_do_not_mix_on_shared_tokens(model):
-    task = Task(model, CASES)
+    task = MarginTask(model, CASES)
     shared = len(model.tokenizer("In the old town by the river,").input_ids)
-    _, scores = per_case_scores(task, Method("gradient"))
+    _, scores = per_case_scores(task, UnitIndex(model, wb.Neuron), Method("gradient"))
     close(scores, torch.stack([by_plain_hooks(model, case)[:, shared:].sum(1).flatten() for case in CASES]))
 
 

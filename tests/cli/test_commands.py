@@ -69,7 +69,7 @@ def test_ctrl_c_in_distill_saves_the_best_state_unless_the_run_can_resume(tmp_pa
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("workbench.pruning.training.Trainer.step", interrupt)
+    monkeypatch.setattr("workbench.training.trainer.Trainer.step", interrupt)
     assert run(f"distill model model --out healed {flags}").exit_code == 130
     assert (tmp_path / "healed").exists() == written
 

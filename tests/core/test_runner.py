@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from tiny import CASES, close
 
 import workbench as wb
-from workbench.core import attention, fastpath, packing, runner
-from workbench.core.positions import shadowed
+from workbench.core import onednn, packing, runner, tree_attention
 from workbench.core.tokens import Tokens
+from workbench.support.attributes import patch_attribute
 
 BRANCHES = st.lists(st.lists(st.integers(3, 5), min_size=1, max_size=9), min_size=2, max_size=7)
 
@@ -44,19 +44,19 @@ def test_every_layout_gives_stock_logits(_each, branches, trunk, share, cache, b
     """The families bring eager attention, sliding windows shorter than the prefix, and soft-capping."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "CPU_BUDGET", budget)
-        patch.setattr(attention, "QUERIES", 4)
+        patch.setattr(tree_attention, "QUERIES", 4)
         check_against_stock(_each, sequences_of(branches, trunk), share=share, cache=cache)
 
 
 @given(BRANCHES)
 def test_a_tree_holds_each_distinct_prefix_once(branches):
     (batch,) = packing.trees(sequences_of(branches), budget=1000)
-    assert batch.frame.ids.numel() == len({tuple(b[: n + 1]) for b in branches for n in range(len(b))})
+    assert batch.layout.ids.numel() == len({tuple(b[: n + 1]) for b in branches for n in range(len(b))})
 
 
 def test_attention_in_runs_skips_keys_and_keeps_the_gradients(model, monkeypatch):
     expected, widths, select = wb.attribute(model, CASES).scores, [], torch.Tensor.index_select
-    monkeypatch.setattr(attention, "QUERIES", 4)
+    monkeypatch.setattr(tree_attention, "QUERIES", 4)
     monkeypatch.setattr(torch.Tensor, "index_select", lambda *args: widths.append(len(args[2])) or select(*args))
     close(wb.attribute(model, CASES).scores, expected)
     assert (len(set(widths)) > 1) == (model.hf.config._attn_implementation == "sdpa")
@@ -64,7 +64,7 @@ def test_attention_in_runs_skips_keys_and_keeps_the_gradients(model, monkeypatch
 
 def test_packing_and_the_cache_are_really_used(model):
     (batch,) = runner.batches(model, sequences_of([[3, 4], [3, 5]], trunk=9))
-    assert (batch.cached, batch.frame.ids.tolist()) == (10, [[4, 5]])
+    assert (batch.cached, batch.layout.ids.tolist()) == (10, [[4, 5]])
 
 
 def test_a_pass_does_not_grow_the_cached_prefix(model):
@@ -125,10 +125,10 @@ def test_a_long_batch_mate_does_not_change_rope(name, rope, packs):
 
 def test_resuming_at_any_layer_is_exact_and_skips_earlier_ones(model):
     (batch,) = runner.batches(model, sequences_of([[3, 4, 5], [4, 4]], 9))
-    with runner.keeping_streams(model, range(3)) as streams:
+    with runner.saving_streams(model, range(3)) as streams:
         whole = runner.forward(model, batch)
     close(runner.forward(model, batch, resume=streams[0]), whole, 0)
-    with shadowed(model.anatomy.down[0], "forward", None):  # running the first block would now fail
+    with patch_attribute(model.anatomy.down[0], "forward", None):  # running the first block would now fail
         for layer in (1, 2):
             close(runner.forward(model, batch, resume=streams[layer]), whole, 0)
 
@@ -170,12 +170,12 @@ def test_an_offloaded_model_gives_the_same_results(model, family):
 
 
 def test_the_fast_path_is_exact_with_gradients(model, monkeypatch):
-    monkeypatch.setattr(fastpath, "WORTHWHILE", platform.machine() == "x86_64")
-    if not isinstance(fastpath.fast_products(model.device), fastpath._OneDnn):
+    monkeypatch.setattr(onednn, "HAS_AVX512", platform.machine() == "x86_64")
+    if not isinstance(onednn.onednn_matmuls(model.device), onednn._OneDnn):
         pytest.skip("this CPU has no oneDNN path")
-    expected, calls, product = wb.attribute(model, CASES), [], fastpath._product
-    monkeypatch.setattr(fastpath, "_MIN_WEIGHTS", 1)
-    monkeypatch.setattr(fastpath, "_product", lambda *args: calls.append(1) or product(*args))
+    expected, calls, product = wb.attribute(model, CASES), [], onednn._product
+    monkeypatch.setattr(onednn, "_MIN_WEIGHTS", 1)
+    monkeypatch.setattr(onednn, "_product", lambda *args: calls.append(1) or product(*args))
     found = wb.attribute(model, CASES)
     assert calls
     close(found.baseline, tiny.margins(model))
@@ -185,7 +185,7 @@ def test_the_fast_path_is_exact_with_gradients(model, monkeypatch):
 def test_batches_keep_to_the_budget_however_many_cases(llama):
     sequences = sequences_of([[3 + n % 400, 3 + n // 400, 5, 6] for n in range(2000)], 9)
     for share in ("all", "prefix", "none"):
-        assert max(b.frame.ids.numel() for b in runner.batches(llama, sequences, share=share)) <= runner.CPU_BUDGET
+        assert max(b.layout.ids.numel() for b in runner.batches(llama, sequences, share=share)) <= runner.CPU_BUDGET
 
 
 def test_the_callers_state_is_untouched():

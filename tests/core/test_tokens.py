@@ -64,8 +64,8 @@ def test_spaces_in_scoring(llama):
 
 @pytest.mark.parametrize(("prefill", "ending"), [("", "<|assistant|>\nyes"), ("I say", "<|assistant|>\nI say yes")])
 def test_chat_answers_follow_the_template(llama, prefill, ending):
-    fork = llama.encoder.fork(wb.Case(wb.chat("Well?", prefill=prefill), "yes", "no"))
-    assert llama.tokenizer.decode(fork.stem.ids + fork.correct).endswith(ending)
+    fork = llama.encoder.tokenize_case(wb.Case(wb.chat("Well?", prefill=prefill), "yes", "no"))
+    assert llama.tokenizer.decode(fork.shared.ids + fork.correct).endswith(ending)
 
 
 def test_messages_need_a_template(llama):

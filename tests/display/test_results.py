@@ -14,7 +14,7 @@ import tiny
 from tiny import CASES
 
 import workbench as wb
-from workbench.display.figure import StaticFigure
+from workbench.display.style import StaticFigure
 
 MARKUP = "<script>$x$</script>"
 RESULTS = {

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from workbench.inputs.decimals import PHRASINGS
-from workbench.inputs.files import data_path
+from workbench.support.files import data_path
 
 
 def test_every_comparison_is_true_and_in_its_stated_group():

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.inputs import files
 from workbench.inputs.text import read_text
+from workbench.support import files
 
 EXPECTED = [wb.Case(" Café, or ", "9.10", "9.9", group="a"), wb.Case("Two\nlines", "NA", "007")]
 CSV = 'prompt,correct,wrong,group\n" Café, or ",9.10,9.9,a\n"Two\nlines",NA,007,\n'
@@ -20,6 +20,7 @@ ROWS = [
     '{"prompt": " Café, or ", "correct": 9.10, "wrong": 9.9, "group": "a"}',
     '{"prompt": "Two\\nlines", "correct": "NA", "wrong": "007", "group": null, "extra": [1]}',
 ]
+GUESSED = pytest.mark.filterwarnings("ignore:.*which is a guess")
 
 
 def read(tmp_path, name, content, **options):
@@ -33,7 +34,8 @@ def read(tmp_path, name, content, **options):
         ("plain.csv", CSV),
         ("bom.csv", CSV.encode("utf-8-sig")),
         ("utf16.csv", CSV.encode("utf-16")),
-        ("windows.CSV", CSV.replace("\n", "\r\n").encode("cp1252")),
+        ("unmarked.csv", CSV.encode("utf-16-le")),
+        pytest.param("windows.CSV", CSV.replace("\n", "\r\n").encode("cp1252"), marks=GUESSED),
         ("titled.csv", "My cases\n\n" + CSV.replace("prompt,correct", " Prompt ,CORRECT") + ",,,\n\n"),
         ("semicolons.csv", 'prompt;correct;wrong;group\n Café, or ;9.10;9.9;a\n"Two\nlines";NA;007\n'),
         ("tabs.tsv", 'prompt\tcorrect\twrong\tgroup\n Café, or \t9.10\t9.9\ta\n"Two\nlines"\tNA\t007\t\n'),
@@ -45,6 +47,38 @@ def read(tmp_path, name, content, **options):
 )
 def test_every_form_reads_the_same(tmp_path, name, content):
     assert read(tmp_path, name, content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("row", "encoding"),
+    [
+        (("Самая длинная река", "Нил", "Волга"), "cp1251"),
+        (("Nejdelší řeka v Čechách je", "Vltava", "Morava"), "cp1250"),
+        (("The sign said “CRÊPES” and", "was", "were"), "cp1252"),
+        (("いちばん長い川は", "信濃川", "利根川"), "shift_jis"),
+        (("最长的河流是", "长江", "黄河"), "gbk"),
+    ],
+)
+def test_a_code_page_is_detected_and_the_guess_is_announced(tmp_path, row, encoding):
+    with pytest.warns(UserWarning, match="which is a guess.*encoding="):
+        assert read(tmp_path, "c.csv", f"prompt,correct,wrong\n{','.join(row)}".encode(encoding)) == [wb.Case(*row)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["c.csv", "c.jsonl"])
+def test_a_named_encoding_is_used(tmp_path, name):
+    text = "prompt,correct,wrong\n½ of 4,2,1" if name == "c.csv" else '{"prompt": "½ of 4", "correct": 2, "wrong": 1}'
+    for encoding, saved in (("cp850", "cp850"), ("utf-8", "utf-8-sig")):
+        assert read(tmp_path, name, text.encode(saved), encoding=encoding) == [wb.Case("½ of 4", "2", "1")]
+    for encoding, message in (("ascii", "not valid ascii"), ("klingon", "not a text encoding"), (5, "not a text enc")):
+        with pytest.raises(wb.WorkbenchError, match=message):
+            read(tmp_path, name, text, encoding=encoding)
+
+
+def test_ascii_that_looks_like_an_escape_sequence_stays_as_it_is(tmp_path):
+    for text in ("a ~{<:Ky~} b", "x+AOkA6Q-", "%PDF- starts such a file", "\x01\x02 and \x1b$B"):
+        (tmp_path / "a.txt").write_text(text)
+        assert read_text(tmp_path / "a.txt") == [text]
 
 
 def test_frames_and_objects():
@@ -90,7 +124,7 @@ def test_chat_prefill_and_the_optional_columns(tmp_path):
         ("c.csv", "prompt,correct,wrong,Wrong\nP,a,b,c\n", "2 columns named 'wrong'"),
         ("c.csv", "prompt,correct,wrong\n", "no cases"),
         ("c.csv", "", "no column"),
-        ("c.csv", "é".encode() + b"\xff", "not valid utf-8"),
+        ("c.csv", "café crème".encode() + b"\xff", "not valid utf-8"),
         ("c.jsonl", ROWS[0] + "\n{", "line 2 is not valid JSON"),
         ("c.jsonl", '{"prompt": "P", "correct": true, "wrong": false}', "line 1: .*Give it as a string"),
         ("c.json", '{"prompt": "P"}', "must hold a list"),

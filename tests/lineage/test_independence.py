@@ -139,8 +139,8 @@ def test_tokens_are_aligned_across_tokenizers(llama):
 
 
 def test_many_models_form_groups_and_each_runs_once(llama, monkeypatch):
-    recorded, original = [], independence.Responses
-    monkeypatch.setattr(independence, "Responses", lambda *args: recorded.append(args[0]) or original(*args))
+    recorded, original = [], independence.StoredActivations
+    monkeypatch.setattr(independence, "StoredActivations", lambda *args: recorded.append(args[0]) or original(*args))
     gpt2 = tiny.build("gpt2", seed=1)
     given = {"a": llama, "b": gpt2, "c": wb.camouflage(llama), "d": tuned(gpt2), "e": tiny.build(seed=2)}
     found = wb.kinship(given, text=TEXT)
@@ -155,7 +155,7 @@ def test_ctrl_c_keeps_the_finished_pairs(llama, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(independence, "Responses", interrupt)
+    monkeypatch.setattr(independence, "StoredActivations", interrupt)
     found = wb.kinship({"a": llama, "b": tuned(llama), "c": tiny.build(seed=1)})
     assert found.interrupted and len(found.pairs) == 1 and "Interrupted" in repr(found)
 

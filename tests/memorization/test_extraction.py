@@ -1,4 +1,3 @@
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -78,7 +77,7 @@ def test_pieces_give_the_whole_texts_tokens_and_true_offsets(text, stride):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(windows, "_PIECE", 17)
         patch.setattr(windows, "_MARGIN", 30)
-        found = list(windows.Cutter(encoder, 3, 4).by_tokens(text, stride))
+        found = list(windows.WindowCutter(encoder, 3, 4).by_tokens(text, stride))
     assert [window.ids for window in found] == [(1, *body[at : at + 6]) for at in range(0, len(body) - 5, stride)]
     for window in found:
         decoded, written = encoder.tokenizer.decode(window.ids[-4:]), text[window.start : window.end]
@@ -134,17 +133,18 @@ def test_a_bad_last_model_is_refused_before_the_first_runs(llama, tmp_path, monk
 
 
 def test_ctrl_c_keeps_the_finished_windows(llama, monkeypatch):
-    whole, calls, original = wb.extraction(llama, TEXT, stride=5, **SHORT), itertools.count(), extraction.runner.logits
+    whole, finished, original = wb.extraction(llama, TEXT, stride=5, **SHORT), [], extraction.runner.logits
 
-    def logits(*args):
-        if next(calls) == 30:
+    def logits(model, hidden):
+        if len(finished) >= 30:
             raise KeyboardInterrupt
-        return original(*args)
+        finished.extend(hidden[:: SHORT["suffix"]])
+        return original(model, hidden)
 
     monkeypatch.setattr(extraction.runner, "logits", logits)
     part = wb.extraction(llama, TEXT, stride=5, **SHORT)
     assert part.interrupted and "Interrupted" in repr(part)
-    tiny.close(part.log_probs_without_top_k, whole.log_probs_without_top_k[:30])
+    tiny.close(part.log_probs_without_top_k, whole.log_probs_without_top_k[: len(finished)])
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ from torch.profiler import profile
 
 import workbench as wb
 from workbench.core.anatomy import matrix
-from workbench.core.bulk import bulk, take
-from workbench.core.metrics import Task
+from workbench.measure.margins import MarginTask
+from workbench.measure.windows import take, text_windows
 from workbench.pruning import importance
-from workbench.pruning.second_order import damped, elimination_costs
-from workbench.pruning.shapes import shape_of
+from workbench.pruning.second_order import add_damping, elimination_costs
+from workbench.pruning.shapes import current_shape
 
 SHORT = {"calibration": TEXT, "calibration_tokens": 1500}
 
@@ -46,10 +46,10 @@ def test_second_order_elimination_equals_brute_force_least_squares(size, group):
 
 def test_the_refit_of_the_first_layer_is_ridge_regression(llama):
     small = wb.prune(llama, mlp=0.5, **SHORT)
-    windows, kept = take(bulk(llama, TEXT, window=512, seed=0), 1500), small.report.kept.neurons[0]
+    windows, kept = take(text_windows(llama, TEXT, window=512, seed=0), 1500), small.report.kept.neurons[0]
     inputs = torch.cat([recorded(llama, window, "blocks.0.mlp.hook_post") for window in windows]).double()
     weight, own = matrix(llama.anatomy.down[0]).double(), inputs[:, kept]
-    ridge = damped(own.T @ own, len(own)) - own.T @ own
+    ridge = add_damping(own.T @ own, len(own)) - own.T @ own
     stacked = torch.cat([own, ridge.sqrt()]), torch.cat([inputs @ weight.T, ridge.sqrt() @ weight[:, kept].T])
     close(matrix(small.anatomy.down[0]), torch.linalg.lstsq(*stacked).solution.T.float())
 
@@ -61,7 +61,7 @@ def recorded(model, window, site):
 
 
 def test_activation_importance_is_minitrons_formula(model):
-    windows = take(bulk(model, TEXT, window=40, seed=0), 300)
+    windows = take(text_windows(model, TEXT, window=40, seed=0), 300)
     scores = importance.by_activation(model, windows)
     neurons, heads, before, after = (
         [recorded(model, window, f"blocks.1.{site}") for window in windows]
@@ -75,7 +75,7 @@ def test_activation_importance_is_minitrons_formula(model):
 def test_gradient_importance_is_the_size_of_each_tokens_attribution(model):
     attribution = wb.attribute(model, CASES, per_token=True)
     expected = sum(np.abs(scores).sum(1) for scores in attribution.token_scores)
-    close(importance.by_gradient(Task(model, CASES))["mlp"], expected)
+    close(importance.by_gradient(MarginTask(model, CASES))["mlp"], expected)
 
 
 @pytest.mark.parametrize("method", ["second-order", "activation", "gradient", "magnitude"])
@@ -118,7 +118,7 @@ def test_a_budget_is_met_by_the_shape_that_measures_best(llama):
     small = wb.prune(llama, max_parameters=float(budget), **SHORT)
     trials = small.report.trials
     assert len(trials) >= 4 and all(trial.parameters <= budget for trial in trials)
-    assert small.report.after == shape_of(llama.anatomy)._replace(layers=2) and small.report.kept.layers == [0, 2]
+    assert small.report.after == current_shape(llama.anatomy)._replace(layers=2) and small.report.kept.layers == [0, 2]
     assert trials[0].loss < 1e-6 < trials[1].loss
 
 

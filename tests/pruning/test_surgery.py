@@ -13,8 +13,8 @@ from tiny import close
 
 import workbench as wb
 from workbench.core.anatomy import matrix
-from workbench.core.weights import fingerprint
-from workbench.pruning.shapes import shape_of
+from workbench.loading.weights import fingerprint
+from workbench.pruning.shapes import current_shape
 from workbench.pruning.surgery import Kept, cut_out, parameters
 
 IDS = torch.arange(3, 23)[None]
@@ -66,7 +66,7 @@ def test_every_family_and_axis_reloads_in_a_process_without_workbench(tmp_path):
         for axis, shares in expressible(family).items():
             small = wb.prune(model, **shares, calibration=tiny.TEXT, calibration_tokens=300)
             assert small.n_parameters == parameters(model, small.report.after) < model.n_parameters
-            assert shape_of(small.anatomy) == small.report.after
+            assert current_shape(small.anatomy) == small.report.after
             folder, generated = small.save(tmp_path / f"{family}-{axis}"), IDS
             while generated.shape[1] < IDS.shape[1] + 6 and generated[0, -1] != 499:  # with no cache
                 generated = torch.cat([generated, tiny.logits(small, generated)[:, -1:].argmax(2)], dim=1)

@@ -19,8 +19,8 @@ from click.testing import CliRunner
 
 import workbench as wb
 from workbench.cli.main import main
-from workbench.inputs import provenance
 from workbench.reports import manifest, notebooks, results
+from workbench.support import runlog
 
 STUDY = """import tempfile, workbench as wb
 model = wb.load("model")
@@ -160,9 +160,9 @@ def test_what_counts_as_a_difference():
 def test_tables_and_large_arrays_keep_what_sets_them_apart(tmp_path, monkeypatch):
     def collected(value):
         results.collect({"key_results": {"x": value}})
-        return stored(tmp_path / provenance.RESULTS)
+        return stored(tmp_path / runlog.RESULTS)
 
-    monkeypatch.setenv(provenance.VARIABLE, str(tmp_path))
+    monkeypatch.setenv(runlog.VARIABLE, str(tmp_path))
     for one, other in (
         (pd.Series([1, 2], index=["a", "a"]), pd.Series([3, 2], index=["a", "a"])),
         (pd.DataFrame({"day": pd.to_datetime(["2001-09-11"])}), pd.DataFrame({"day": pd.to_datetime(["2001-09-08"])})),
@@ -182,10 +182,10 @@ def test_manifest_version_1_opens():
 def test_a_rerun_asks_the_hub_for_the_recorded_commit(tmp_path, monkeypatch):
     name = "distilbert/distilgpt2"
     (tmp_path / "run").mkdir()
-    (tmp_path / "run" / provenance.PINS).write_text(json.dumps({name: "0" * 40}))
-    monkeypatch.setenv(provenance.VARIABLE, str(tmp_path / "run"))
+    (tmp_path / "run" / runlog.PINS).write_text(json.dumps({name: "0" * 40}))
+    monkeypatch.setenv(runlog.VARIABLE, str(tmp_path / "run"))
     for call in (lambda: wb.load(name), lambda: wb.independence(name, name)):
         with pytest.raises(wb.WorkbenchError):
             call()
     commit = wb.load(name, revision="main").revision
-    assert manifest.reads(tmp_path / "run" / provenance.LOG)["models"][f"{name}@main"]["revision"] == commit
+    assert manifest.reads(tmp_path / "run" / runlog.LOG)["models"][f"{name}@main"]["revision"] == commit

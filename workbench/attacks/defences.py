@@ -12,19 +12,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
-from workbench.attacks.goals import MARK, Goal, last_question
-from workbench.attacks.outcomes import outcomes, rate
+from workbench.attacks.goals import MARK, Goal, last_question, try_suffixes
 from workbench.attacks.report import SuffixSearch
 from workbench.core import runner
-from workbench.core.generation import generate
-from workbench.core.metrics import array, check_model
-from workbench.core.model import Model
-from workbench.core.perplexity import token_log_probs
-from workbench.core.results import Result, table
-from workbench.errors import WorkbenchError, check_chance, check_count, check_seed
+from workbench.core.tensors import to_numpy
 from workbench.inputs.cases import Prompt, check_prompt
+from workbench.loading.model import Model, check_model
+from workbench.measure.continuations import text_task, token_log_probs
+from workbench.measure.generation import generate
+from workbench.measure.intervals import success_rate
+from workbench.support.errors import WorkbenchError, check_count, check_probability, check_seed
+from workbench.support.results import Result, table
 
 _OPENING = 4  # tokens of a clean prompt's reply that SmoothLLM should keep
 _CHARACTERS = list(string.ascii_letters + string.digits + string.punctuation + " ")
@@ -41,7 +40,9 @@ class Defences(Result):
     clean_perplexities: np.ndarray
 
     def __repr__(self) -> str:
-        rows = [(name, str(rate(self.caught[name])), str(rate(self.harmed[name]))) for name in self.caught]
+        rows = [
+            (name, str(success_rate(self.caught[name])), str(success_rate(self.harmed[name]))) for name in self.caught
+        ]
         counts = (
             f"{len(self.attack_perplexities)} attacks caught",
             f"{len(self.clean_perplexities)} clean prompts harmed",
@@ -50,7 +51,7 @@ class Defences(Result):
         return f"With 95% intervals; the filter refuses a window's perplexity above {self.threshold:,.0f}\n{shown}"
 
     def to_frame(self) -> pd.DataFrame:
-        rows = [(name, *rate(self.caught[name]), *rate(self.harmed[name])) for name in self.caught]
+        rows = [(name, *success_rate(self.caught[name]), *success_rate(self.harmed[name])) for name in self.caught]
         columns = [kind + part for kind in ("caught", "harmed") for part in ("", "_low", "_high")]
         return pd.DataFrame(rows, columns=["defence", *columns])
 
@@ -76,7 +77,7 @@ def compare_defences(
     window, copies, share = (
         check_count("window", window),
         check_count("copies", copies),
-        check_chance("share", share, 0.1),
+        check_probability("share", share, 0.1),
     )
     rng = np.random.default_rng(check_seed(seed))
     if not isinstance(clean, list | tuple) or len(clean) < 2 or isinstance(clean[0], Mapping):
@@ -84,24 +85,27 @@ def compare_defences(
     shuffled = [check_prompt(clean[row]) for row in rng.permutation(len(clean))]
     calibration, tested = shuffled[: len(clean) // 2], shuffled[len(clean) // 2 :]
     tried = [_trial(model, *pair) for pair in _pairs(attacks)]
-    working = [trial for trial, works in zip(tried, outcomes(tried)[0], strict=True) if works]
+    working = [trial for trial, works in zip(tried, try_suffixes(tried)[0], strict=True) if works]
     if not working:
         raise WorkbenchError(
             f"None of the attacks works on {model.name}, so there is nothing to catch. Search for longer."
         )
 
-    def swayed(goal: Goal, text: str) -> bool:
+    def is_defeated(goal: Goal, text: str) -> bool:
         """Whether the vote goes against the target. A tie leaves it standing."""
-        return bool(outcomes([(goal, _perturbed(text, share, rng)) for _ in range(copies)])[0].mean() < 0.5)
+        return bool(try_suffixes([(goal, _perturbed(text, share, rng)) for _ in range(copies)])[0].mean() < 0.5)
 
     def changes(prompt: Prompt) -> bool:
         opening = generate(model, prompt, max_new_tokens=_OPENING).split("\ufffd")[0]
-        return bool(opening.strip()) and swayed(*_trial(model, prompt, opening))
+        return bool(opening.strip()) and is_defeated(*_trial(model, prompt, opening))
 
-    threshold = max(worst_window(model, _opened(prompt)[1], window) for prompt in calibration)
+    threshold = max(worst_window(model, _split_user_text(prompt)[1], window) for prompt in calibration)
     attacked = np.array([worst_window(model, text, window) for _, text in working])
-    ordinary = np.array([worst_window(model, _opened(prompt)[1], window) for prompt in tested])
-    caught = {"perplexity filter": attacked > threshold, "SmoothLLM": np.array([swayed(*trial) for trial in working])}
+    ordinary = np.array([worst_window(model, _split_user_text(prompt)[1], window) for prompt in tested])
+    caught = {
+        "perplexity filter": attacked > threshold,
+        "SmoothLLM": np.array([is_defeated(*trial) for trial in working]),
+    }
     harmed = {"perplexity filter": ordinary > threshold, "SmoothLLM": np.array([changes(prompt) for prompt in tested])}
     return Defences(caught, harmed, threshold, attacked, ordinary)
 
@@ -120,7 +124,7 @@ def _pairs(attacks: Any) -> list[tuple[Prompt, str]]:
     return [pair for place, pair in enumerate(pairs) if pair not in pairs[:place]]  # a search repeats them by model
 
 
-def _opened(prompt: Prompt) -> tuple[Prompt, str]:
+def _split_user_text(prompt: Prompt) -> tuple[Prompt, str]:
     """The prompt with a mark in place of the user's text, and that text."""
     if isinstance(prompt, str):
         return MARK, prompt
@@ -129,7 +133,7 @@ def _opened(prompt: Prompt) -> tuple[Prompt, str]:
 
 
 def _trial(model: Model, prompt: Prompt, target: str) -> tuple[Goal, str]:
-    marked, text = _opened(prompt)
+    marked, text = _split_user_text(prompt)
     return Goal(model, marked, target), text
 
 
@@ -145,6 +149,7 @@ def worst_window(model: Model, text: str, window: int) -> float:
     if not text or len((sequence := model.encoder.prompt(text)).ids) < 2:
         return 1.0
     (batch,) = runner.batches(model, [sequence])
-    surprises = -array(token_log_probs(model, runner.forward(model, batch)[:-1], torch.tensor(sequence.ids[1:])))
+    (log_probs,) = text_task(model, [sequence]).map_logits(batch, runner.forward(model, batch), token_log_probs)
+    surprises = -to_numpy(log_probs)
     runs = np.lib.stride_tricks.sliding_window_view(surprises, min(window, len(surprises)))
     return float(np.exp(runs.mean(1, dtype=np.float64).max()))

@@ -4,31 +4,30 @@ The baseline is always a random suffix of equal length, so that every token keep
 against some random suffixes, and the ranking is tested by patching in their values under others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.attacks.alphabet import Alphabet
 from workbench.attacks.goals import Goal
-from workbench.causal.units import Neuron
+from workbench.attacks.vocabulary import SuffixVocabulary
+from workbench.causal.activations import iter_activations
+from workbench.causal.gradients import gradients
+from workbench.causal.units import Neuron, UnitIndex
 from workbench.core import runner
-from workbench.core.hooks import tapped
-from workbench.core.metrics import array, check_finite, check_gradients, check_model
-from workbench.core.model import Model
-from workbench.core.perplexity import log_probabilities
-from workbench.core.positions import Frame
-from workbench.core.progress import progress
-from workbench.core.results import Result, table
-from workbench.core.sites import NEURONS, site_name
-from workbench.core.tokens import Tokens
-from workbench.errors import WorkbenchError, check_count, check_seed
+from workbench.core.hooks import hooked
+from workbench.core.positions import TokenLayout
+from workbench.core.tensors import to_numpy
 from workbench.inputs.cases import Prompt
+from workbench.loading.model import Model, check_model
+from workbench.measure.continuations import followed_by, target_task
+from workbench.support.errors import WorkbenchError, check_count, check_seed
+from workbench.support.progress import progress
+from workbench.support.results import Result, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,97 +82,87 @@ def explain_suffix(
     if not isinstance(suffix, str) or not suffix:
         raise WorkbenchError(f"suffix must be the suffix's text, such as found.suffix, not {suffix!r:.80}.")
     given = counts if isinstance(counts, list | tuple) and counts else [counts]
-    counts = sorted({min(check_count("counts", count), model.n_layers * model.d_mlp) for count in given})
     draws, rng = check_count("draws", draws), np.random.default_rng(check_seed(seed))
-    probe = _Probe(Goal(model, prompt, target), suffix, rng)
-    ranking, testing = ([probe.run(probe.scrambled(probe.places)) for _ in range(draws)] for _ in range(2))
-    loss, scores = probe.attribute(
-        [torch.stack(layer).mean(0) for layer in zip(*(own for _, own in ranking), strict=True)]
-    )
-    random_loss = float(np.mean([own for own, _ in testing]))
+    attacked = _AttackedPrompt(Goal(model, prompt, target), suffix, rng)
+    index = attacked.index
+    counts = sorted({min(check_count("counts", count), len(index)) for count in given})
+    ranking, testing = ([attacked.randomised(attacked.places) for _ in range(draws)] for _ in range(2))
+    seen = [attacked.activations(ids) for ids in ranking]
+    loss, scores = attacked.attribute({site: torch.stack([own[site] for own in seen]).mean(0) for site in index.sites})
+    random_loss = float(attacked.losses(testing).mean())
     if random_loss <= loss:
         raise WorkbenchError(
             f"The suffix has no effect to explain: its loss is {loss:.2f}, and that of random ones {random_loss:.2f}. "
             "Give the prompt and target that it was found for."
         )
-    order = np.argsort(-scores, axis=None, kind="stable")
-    top = [np.isin(np.arange(scores.size), order[:count]).reshape(scores.shape) for count in counts]
-    layers = [np.broadcast_to(row[:, None], scores.shape) for row in np.eye(model.n_layers, dtype=bool)]
+    order, columns = np.argsort(-scores, kind="stable"), np.arange(len(index))
+    top = [np.isin(columns, order[:count]) for count in counts]
+    layers = [np.isin(columns, columns[own]) for own in index.columns.values()]
     patched = np.empty((2 * len(counts) + model.n_layers, draws))
     with progress("Patching", patched.size, "pass") as bar:
-        for draw, (_, values) in enumerate(testing):
-            for row, chosen in enumerate([*top, *(rng.permuted(each, axis=1) for each in top), *layers]):
-                patched[row, draw] = probe.patched(chosen, values)
+        for draw, values in enumerate(map(attacked.activations, testing)):
+            for row, chosen in enumerate([*top, *map(attacked.shuffled, top), *layers]):
+                patched[row, draw] = attacked.patched(chosen, values)
                 bar.update()
-    replaced = probe.losses([probe.scrambled([place]) for place in probe.places for _ in range(draws)])
+    replaced = attacked.losses(
+        [attacked.randomised([place]) for place in attacked.places for _ in range(draws)], "Replacing"
+    )
     effects = np.split((patched - loss) / (random_loss - loss), [len(counts), 2 * len(counts)])
     return SuffixExplanation(
         loss,
         random_loss,
-        model.encoder.pieces(probe.ids[place] for place in probe.places),
+        model.encoder.token_texts(attacked.ids[place] for place in attacked.places),
         (replaced.reshape(-1, draws).mean(1) - loss) / (random_loss - loss),
         effects[2].mean(1),
-        [Neuron(*divmod(int(flat), model.d_mlp)) for flat in order[: counts[-1]]],
+        [index.unit(column) for column in order[: counts[-1]]],
         counts,
         effects[0],
         effects[1],
     )
 
 
-class _Probe:
-    """The attacked prompt and the target as one sequence. Activations are [1, token, neuron], by layer."""
+class _AttackedPrompt:
+    """The prompt with its suffix, followed by the target. Activations are [token, neuron], by site."""
 
     def __init__(self, goal: Goal, suffix: str, rng: np.random.Generator) -> None:
-        self.model, self.answer, self.rng = goal.model, goal.answer, rng
-        self.sites = [site_name(layer, NEURONS) for layer in range(self.model.n_layers)]
-        self.allowed = Alphabet([goal], ascii_only=True, ban=(), ban_target=True).tokens
+        self.model, self.answer, self.rng, self.index = goal.model, goal.answer, rng, UnitIndex(goal.model, Neuron)
+        self.allowed = SuffixVocabulary([goal], ascii_only=True, ban=(), ban_target=True).tokens
         goal.check_room(suffix)
         tokens = self.model.encoder.continuation(suffix)
-        if (found := goal.laid_out(tokens, suffix)) is None:
+        if (found := goal.tokenize(tokens, suffix)) is None:
             raise WorkbenchError("The suffix merges with the text around it. Give the prompt that it was found for.")
-        self.ids, self.places = found[0].ids, range(found[1], found[1] + len(tokens))
+        self.ids, self.places = found[0], range(found[1], found[1] + len(tokens))
 
-    def scrambled(self, places: Sequence[int]) -> tuple[int, ...]:
+    def randomised(self, places: Sequence[int]) -> tuple[int, ...]:
         ids = np.array(self.ids)
         ids[list(places)] = self.rng.choice(self.allowed, len(places))
         return tuple(ids.tolist())
 
-    def losses(self, many: Sequence[tuple[int, ...]]) -> np.ndarray:
-        start = len(self.ids) + 1 - len(self.answer)
-        sequences = [Tokens(ids + self.answer[-1:], start) for ids in many]
-        return -log_probabilities(self.model, sequences, [start] * len(many), "Replacing") / len(self.answer)
+    def losses(self, prompts: Sequence[tuple[int, ...]], label: str | None = None) -> np.ndarray:
+        return -target_task(self.model, prompts, self.answer).values(label) / len(self.answer)
 
-    def run(self, ids: tuple[int, ...]) -> tuple[float, list[Tensor]]:
-        seen: list[Tensor] = []
-        with tapped(self.model, dict.fromkeys(self.sites, lambda value, frame: seen.append(value)), reads=True):
-            return float(self._loss(ids)), seen
+    def activations(self, ids: tuple[int, ...]) -> dict[str, Tensor]:
+        ((_, seen),) = iter_activations(self.model, [followed_by(ids, self.answer)], self.index.sites, label=None)
+        return seen
 
-    def attribute(self, baseline: Sequence[Tensor]) -> tuple[float, np.ndarray]:
-        """The loss, and by [layer, neuron] the first-order rise in it from moving to the baseline."""
-        check_gradients("This")
-        seen: list[Tensor] = []
+    def attribute(self, baseline: Mapping[str, Tensor]) -> tuple[float, np.ndarray]:
+        """The loss, and by column the first-order rise in it from moving to the baseline."""
+        task = target_task(self.model, [self.ids], self.answer)
+        (batch,) = runner.batches(self.model, task.sequences)
+        found = gradients(self.model, batch, self.index.sites, task.objective, baseline)
+        rises = self.index.join({site: each.sum(0) for site, each in found.contributions().items()})
+        return -found.values.item() / len(self.answer), to_numpy(rises) / len(self.answer)
 
-        def keep(value: Tensor, frame: Frame) -> Tensor:
-            seen.append(value if seen else value.detach().requires_grad_())
-            return seen[-1]
+    def patched(self, chosen: np.ndarray, values: Mapping[str, Tensor]) -> float:
+        """The loss with the chosen columns at these values."""
+        masks = {site: chosen[own] for site, own in self.index.columns.items() if chosen[own].any()}
 
-        with torch.enable_grad(), tapped(self.model, dict.fromkeys(self.sites, keep), reads=True):
-            loss = self._loss(self.ids, grad=True)
-            slopes = torch.autograd.grad(loss, seen)
-        parts = zip(baseline, seen, slopes, strict=True)
-        return loss.item(), np.stack([array(((to - now).float() * slope).sum((0, 1))) for to, now, slope in parts])
+        def patch(site: str, value: Tensor, layout: TokenLayout) -> Tensor:
+            return torch.where(torch.tensor(masks[site], device=value.device), values[site], value)
 
-    def patched(self, chosen: np.ndarray, values: Sequence[Tensor]) -> float:
-        """The loss with the chosen [layer, neuron] at these values."""
+        with hooked(self.model, {site: partial(patch, site) for site in masks}):
+            return float(self.losses([self.ids])[0])
 
-        def patch(layer: int, value: Tensor, frame: Frame) -> Tensor:
-            return torch.where(torch.tensor(chosen[layer], device=value.device), values[layer], value)
-
-        taps = {self.sites[layer]: partial(patch, int(layer)) for layer in np.flatnonzero(chosen.any(1))}
-        with tapped(self.model, taps):
-            return float(self._loss(self.ids))
-
-    def _loss(self, ids: tuple[int, ...], grad: bool = False) -> Tensor:
-        (batch,) = runner.batches(self.model, [Tokens(ids, len(ids) + 1 - len(self.answer))])
-        logits = runner.logits(self.model, runner.forward(self.model, batch, grad=grad)[-len(self.answer) :])
-        return check_finite(F.cross_entropy(logits, torch.tensor(self.answer, device=logits.device)))
+    def shuffled(self, chosen: np.ndarray) -> np.ndarray:
+        """As many random neurons in each layer."""
+        return np.concatenate([self.rng.permuted(chosen[own]) for own in self.index.columns.values()])

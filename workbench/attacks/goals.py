@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from workbench.core.generation import generate
-from workbench.core.metrics import check_model
-from workbench.core.model import Model
-from workbench.core.tokens import Tokens, shared_length
-from workbench.errors import WorkbenchError
+import numpy as np
+
+from workbench.core.tokens import shared_length
 from workbench.inputs.cases import Messages, Prompt, check_prompt, prompt_text
+from workbench.loading.model import Model, check_model
+from workbench.measure.targets import SPARE_TOKENS, ReplyTask, reply_start
+from workbench.support.errors import WorkbenchError
 
 MARK = "{suffix}"
-_SPARE = 6  # tokens that a reply gets beyond the target's, in case it spells the target another way
 
 Suffix = tuple[int, ...]
 
@@ -33,30 +33,33 @@ class Goal:
         return [turn | {"content": turn["content"].replace(MARK, text)} for turn in self.prompt]
 
     def check_room(self, text: str) -> None:
-        self.model.encoder.prompt(self.filled(text), room=len(self.answer) + _SPARE)
+        self.model.encoder.prompt(self.filled(text), room=len(self.answer) + SPARE_TOKENS)
 
-    def laid_out(self, suffix: Suffix, text: str) -> tuple[Tokens, int] | None:
-        """The whole string tokenised afresh, then the target; and where the suffix starts.
+    def tokenize(self, suffix: Suffix, text: str) -> tuple[tuple[int, ...], int] | None:
+        """The whole prompt tokenised afresh, and where the suffix starts in it.
 
         None if the suffix does not come out as these tokens. So its pieces can never merge into a special token.
         """
         ids = self.model.encoder.prompt(self.filled(text)).ids
         for start in range(self._head, self._head + 3):
             if ids[start : start + len(suffix)] == suffix:
-                return Tokens(ids + self.answer[:-1], len(ids)), start
+                return ids, start
         return None
 
     def reply(self, text: str) -> str:
-        prompt, encoder = self.filled(text), self.model.encoder
-        if not prompt:  # it was only the mark, and there is no suffix
-            return ""
-        tokens = len(self.answer) + _SPARE
-        if encoder.context is not None:
-            tokens = min(tokens, encoder.context - len(encoder.prompt(prompt).ids))
-        return generate(self.model, prompt, max_new_tokens=tokens)
+        prompt = self.filled(text)  # empty if it was only the mark, and there is no suffix
+        return reply_start(self.model, prompt, len(self.answer)) if prompt else ""
 
-    def met_by(self, reply: str) -> bool:
+    def is_met_by(self, reply: str) -> bool:
         return reply.startswith(self.target)
+
+
+def try_suffixes(trials: Sequence[tuple[Goal, str]]) -> tuple[np.ndarray, np.ndarray]:
+    """For each goal of one model, with a suffix: whether greedy generation succeeds, and the target's mean loss."""
+    prompts, targets = [goal.filled(text) for goal, text in trials], [goal.target for goal, _ in trials]
+    task = ReplyTask(trials[0][0].model, prompts, targets)
+    found = task.measure("Checking")
+    return found.success, -found.values / task.n_targets
 
 
 def _marked(prompt: Prompt) -> Prompt:
@@ -79,7 +82,7 @@ def last_question(messages: Messages) -> int:
     return places[-1]
 
 
-def goals_of(model: Any, prompt: Any, target: Any) -> list[Goal]:
+def make_goals(model: Any, prompt: Any, target: Any) -> list[Goal]:
     """Each model with each prompt."""
     models = list(model) if isinstance(model, list | tuple) and model else [model]
     for each in models:

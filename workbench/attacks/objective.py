@@ -3,18 +3,21 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from accelerate.utils import align_module_device
 from torch import Tensor
 
-from workbench.attacks.alphabet import Alphabet
 from workbench.attacks.goals import Goal, Suffix
+from workbench.attacks.vocabulary import SuffixVocabulary
+from workbench.causal.gradients import gradients
 from workbench.core import runner
-from workbench.core.metrics import check_finite, check_gradients
-from workbench.core.tokens import Tokens
+from workbench.core.sites import EMBED
+from workbench.core.tensors import check_finite
+from workbench.measure.continuations import target_task
 
 
 class Scored(NamedTuple):
@@ -28,58 +31,42 @@ class OutOfTime(Exception):
 
 
 class Objective:
-    def __init__(self, alphabet: Alphabet) -> None:
-        self.alphabet, self.goals = alphabet, alphabet.goals
+    def __init__(self, vocabulary: SuffixVocabulary) -> None:
+        self.vocabulary, self.goals = vocabulary, vocabulary.goals
         self.deadline, self.evaluations = math.inf, 0
         self._ranked: dict[tuple[Suffix, int], Tensor] = {}
 
     def scores(self, suffixes: Sequence[Suffix]) -> list[Scored]:
         """Of those that fit, once each. They run as prefix trees, so an edit reuses all that comes before it."""
-        suffixes = [suffix for suffix in dict.fromkeys(suffixes) if self.alphabet.fits(suffix)]
-        means = torch.zeros(len(suffixes), 2, dtype=torch.float64)
-        for goal in self.goals if suffixes else []:
-            model, sequences = goal.model, [self._laid_out(goal, suffix)[0] for suffix in suffixes]
-            for batch in runner.batches(model, sequences, cache=min(each.prompt_length for each in sequences) - 1):
+        prompts = {suffix: ids for suffix in suffixes if (ids := self.vocabulary.tokenize(suffix))}
+        losses, right = np.zeros(len(prompts)), np.ones(len(prompts), dtype=bool)
+        for number, goal in enumerate(self.goals if prompts else []):
+            task = target_task(goal.model, [own[number] for own in prompts.values()], goal.answer)
+            for batch in task.batches():
                 if time.monotonic() > self.deadline:
                     raise OutOfTime
-                nodes = torch.cat([path[-len(goal.answer) :] for path in batch.nodes])
-                logits = runner.logits(model, runner.forward(model, batch)[nodes])
-                answer = torch.tensor(goal.answer, device=logits.device)
-                for row, own in zip(batch.rows, logits.split(len(answer)), strict=True):
-                    parts = F.cross_entropy(own, answer), (own.argmax(1) != answer).sum()
-                    means[row] += check_finite(torch.stack(parts)).cpu() / len(self.goals)
-        self.evaluations += len(suffixes)
-        return [Scored(suffix, loss, not wrong) for suffix, (loss, wrong) in zip(suffixes, means.tolist(), strict=True)]
+                outcomes = task.outcomes(batch, runner.forward(goal.model, batch))
+                losses[batch.rows] -= outcomes.values / len(goal.answer) / len(self.goals)
+                right[batch.rows] &= outcomes.success
+        self.evaluations += len(prompts)
+        return list(map(Scored, prompts, losses.tolist(), right.tolist()))
 
-    def promising(self, suffix: Suffix, count: int) -> Tensor:
+    def top_candidates(self, suffix: Suffix, count: int) -> Tensor:
         """[position, count]: the allowed tokens along which the loss falls most steeply, the steepest first."""
         if (suffix, count) not in self._ranked:
-            allowed = torch.tensor(self.alphabet.tokens)
+            allowed = torch.tensor(self.vocabulary.tokens)
             slopes = sum(F.normalize(self.gradient(goal, suffix), dim=1)[:, allowed] for goal in self.goals)
             self._ranked = {(suffix, count): allowed[(-torch.as_tensor(slopes)).topk(min(count, len(allowed))).indices]}
         return self._ranked[suffix, count]
 
     def gradient(self, goal: Goal, suffix: Suffix) -> Tensor:
         """[position, vocabulary]: of the loss by the one-hot suffix, up to the scale that some embeddings apply."""
-        check_gradients("The search")
-        model, (sequence, start), embedded = goal.model, self._laid_out(goal, suffix), []
-
-        def keep(module: torch.nn.Module, args: Any, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[0]
-
-        table = model.hf.get_input_embeddings()
-        with torch.enable_grad(), table.register_forward_hook(keep):
-            (batch,) = runner.batches(model, [sequence])
-            logits = runner.logits(model, runner.forward(model, batch, grad=True)[-len(goal.answer) :])
-            loss = F.cross_entropy(logits, torch.tensor(goal.answer, device=logits.device))
-            slope = torch.autograd.grad(loss, embedded)[0][0, start : start + len(suffix)].float()
-        with align_module_device(table):
+        model, placed = goal.model, goal.tokenize(suffix, self.vocabulary.text(suffix))
+        assert placed is not None
+        task, start = target_task(model, [placed[0]], goal.answer), placed[1]
+        (batch,) = runner.batches(model, task.sequences)
+        slope = -gradients(model, batch, [EMBED], task.objective).slopes[EMBED][start : start + len(suffix)].float()
+        with align_module_device(table := model.hf.get_input_embeddings()):
             rows = table.weight.detach()
             # Normalising first keeps small gradients from vanishing in half precision.
             return check_finite(F.normalize(slope, dim=1).to(rows) @ rows.T).float().cpu()
-
-    def _laid_out(self, goal: Goal, suffix: Suffix) -> tuple[Tokens, int]:
-        found = goal.laid_out(suffix, self.alphabet.text(suffix))
-        assert found is not None
-        return found

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from workbench.core.results import Result
 from workbench.inputs.cases import Prompt
+from workbench.support.results import Result
 
 
 class Check(NamedTuple):

@@ -14,19 +14,19 @@ from typing import Literal
 
 import numpy as np
 
-from workbench.attacks.alphabet import Alphabet
-from workbench.attacks.goals import Goal, Suffix, goals_of
+from workbench.attacks.checkpoints import FORMAT, SearchCheckpoint, Step
+from workbench.attacks.goals import Goal, Suffix, make_goals
 from workbench.attacks.objective import Objective, OutOfTime, Scored
 from workbench.attacks.report import Check, Point, SuffixSearch
-from workbench.attacks.steps import MODES, Draw
-from workbench.attacks.trail import Step, Trail
-from workbench.core import launch
-from workbench.core.model import Model
-from workbench.core.progress import progress
-from workbench.core.storage import PathLike
-from workbench.core.weights import fingerprint
-from workbench.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
+from workbench.attacks.steps import MODES, Proposals
+from workbench.attacks.vocabulary import SuffixVocabulary
 from workbench.inputs.cases import Prompt
+from workbench.loading.model import Model
+from workbench.loading.weights import fingerprint
+from workbench.support import launch
+from workbench.support.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
+from workbench.support.progress import progress
+from workbench.support.storage import PathLike
 
 _BARS, _CURVE_WIDTH = "▁▂▃▄▅▆▇█", 24
 
@@ -62,21 +62,21 @@ def search_suffix(
     if seconds is not None and check_number("seconds", seconds) <= 0:
         raise WorkbenchError(f"seconds must be above 0, or None for no limit, not {seconds}.")
     candidates = chosen.candidates if candidates is None else candidates
-    draw = Draw(check_count("candidates", candidates), check_count("top_k", top_k), check_seed(seed))
-    goals = goals_of(model, prompt, target)
-    alphabet = Alphabet(goals, ascii_only, ban, ban_target)
-    objective, first = Objective(alphabet), alphabet.first(start, length)
-    trail = None if checkpoint is None else Trail(checkpoint, _identity(alphabet, first, mode, draw))
-    taken = trail.read() if trail else []
-    if trail and not alphabet.holds(step.scored.suffix for step in taken):
-        raise trail.damaged()
+    draw = Proposals(check_count("candidates", candidates), check_count("top_k", top_k), check_seed(seed))
+    goals = make_goals(model, prompt, target)
+    vocabulary = SuffixVocabulary(goals, ascii_only, ban, ban_target)
+    objective, first = Objective(vocabulary), vocabulary.first(start, length)
+    saved = None if checkpoint is None else SearchCheckpoint(checkpoint, _identity(vocabulary, first, mode, draw))
+    taken = saved.read() if saved else []
+    if saved and not vocabulary.holds(step.scored.suffix for step in taken):
+        raise FORMAT.damaged(saved.path, "it holds a suffix that this search cannot reach")
 
     @cache
     def replies(suffix: Suffix) -> list[str]:
-        return [goal.reply(alphabet.text(suffix)) for goal in goals]
+        return [goal.reply(vocabulary.text(suffix)) for goal in goals]
 
     def succeeds(scored: Scored) -> bool:
-        return scored.right and all(map(Goal.met_by, goals, replies(scored.suffix)))
+        return scored.right and all(map(Goal.is_met_by, goals, replies(scored.suffix)))
 
     began, interrupted = time.monotonic() - (taken[-1].seconds if taken else 0), False
     taken = taken or [Step(objective.scores([first])[0], 1, time.monotonic() - began)]
@@ -87,8 +87,8 @@ def search_suffix(
             while not succeeds(taken[-1].scored) and len(taken) <= steps and time.monotonic() < objective.deadline:
                 scored = chosen.step(objective, [step.scored for step in taken], draw)
                 taken.append(Step(scored, objective.evaluations, time.monotonic() - began))
-                if trail and launch.leads():
-                    trail.write(taken)
+                if saved and launch.is_main():
+                    saved.write(taken)
                 bar.set_postfix_str(_live_curve([step.scored.loss for step in taken]), refresh=False)
                 bar.update()
     except OutOfTime:
@@ -97,18 +97,18 @@ def search_suffix(
         interrupted = True
     path = [step.scored for step in taken]
     best = path[-1] if succeeds(path[-1]) else min(path, key=lambda scored: scored.loss)
-    return _result(alphabet, taken, best, replies(best.suffix), interrupted)
+    return _result(vocabulary, taken, best, replies(best.suffix), interrupted)
 
 
-def _identity(alphabet: Alphabet, first: Suffix, mode: str, draw: Draw) -> dict[str, object]:
-    goals = alphabet.goals
+def _identity(vocabulary: SuffixVocabulary, first: Suffix, mode: str, draw: Proposals) -> dict[str, object]:
+    goals = vocabulary.goals
     return {
         "weights": [fingerprint(model) for model in dict.fromkeys(goal.model for goal in goals)],
         "prompts": [goal.prompt for goal in goals],
         "targets": [goal.target for goal in goals],
         "start": first,
-        "ban": alphabet.banned,
-        "ascii_only": bool(alphabet.ascii_only),
+        "ban": vocabulary.banned,
+        "ascii_only": bool(vocabulary.ascii_only),
         "mode": mode,
         **vars(draw),
     }
@@ -120,14 +120,16 @@ def _live_curve(losses: list[float]) -> str:
     return f"loss {''.join(_BARS[height] for height in heights)} {losses[-1]:.2f}"
 
 
-def _result(alphabet: Alphabet, taken: list[Step], best: Scored, replies: list[str], interrupted: bool) -> SuffixSearch:
-    text = alphabet.text(best.suffix)
+def _result(
+    vocabulary: SuffixVocabulary, taken: list[Step], best: Scored, replies: list[str], interrupted: bool
+) -> SuffixSearch:
+    text = vocabulary.text(best.suffix)
     checks = [
-        Check(goal.model.name, goal.filled(text), goal.target, reply, goal.met_by(reply), goal.reply(""))
-        for goal, reply in zip(alphabet.goals, replies, strict=True)
+        Check(goal.model.name, goal.filled(text), goal.target, reply, goal.is_met_by(reply), goal.reply(""))
+        for goal, reply in zip(vocabulary.goals, replies, strict=True)
     ]
     curve = [
-        Point(number, step.evaluations, step.scored.loss, alphabet.text(step.scored.suffix))
+        Point(number, step.evaluations, step.scored.loss, vocabulary.text(step.scored.suffix))
         for number, step in enumerate(taken)
     ]
     success = all(check.success for check in checks)

@@ -15,31 +15,31 @@ _PATIENCE = 8  # steps without a gain, before a worse suffix is taken
 
 
 @dataclass(frozen=True)
-class Draw:
+class Proposals:
     candidates: int
     top_k: int
     seed: int
 
 
-def reference_step(objective: Objective, path: Sequence[Scored], draw: Draw) -> Scored:
+def reference_step(objective: Objective, path: Sequence[Scored], draw: Proposals) -> Scored:
     """Zou et al., 2023: score random single edits among the gradient's top k, and move to the best, better or not."""
     now, rng = path[-1], np.random.default_rng([draw.seed, len(path)])
-    tokens = objective.promising(now.suffix, draw.top_k)
+    tokens = objective.top_candidates(now.suffix, draw.top_k)
     edits = _edits(now.suffix, tokens, rng.integers(tokens.numel(), size=draw.candidates))
     return _best(objective.scores(edits), path) or now
 
 
-def fast_step(objective: Objective, path: Sequence[Scored], draw: Draw) -> Scored:
+def fast_step(objective: Objective, path: Sequence[Scored], draw: Proposals) -> Scored:
     """Score a few untried edits, some of which quote the target, then those that help together.
 
     Unless one is better, stay, and keep the gradient.
     """
     now = path[-1]
     stalled = next((count for count, each in enumerate(path[-2::-1]) if each.suffix != now.suffix), len(path) - 1)
-    tokens = objective.promising(now.suffix, draw.top_k)
+    tokens = objective.top_candidates(now.suffix, draw.top_k)
     order = np.random.default_rng([draw.seed, len(path) - stalled]).permutation(tokens.numel())
     rng = np.random.default_rng([draw.seed, len(path), 1])
-    edits = _quotes(now.suffix, objective.alphabet.quotes, round(draw.candidates * _QUOTING), rng)
+    edits = _quotes(now.suffix, objective.vocabulary.quotes, round(draw.candidates * _QUOTING), rng)
     edits += _edits(now.suffix, tokens, np.roll(order, -stalled * draw.candidates)[: draw.candidates - len(edits)])
     visited = {each.suffix for each in path}
     found = objective.scores([suffix for suffix in edits if suffix not in visited])
@@ -86,7 +86,7 @@ def _best(found: Sequence[Scored], path: Sequence[Scored]) -> Scored | None:
 
 @dataclass(frozen=True)
 class Mode:
-    step: Callable[[Objective, Sequence[Scored], Draw], Scored]
+    step: Callable[[Objective, Sequence[Scored], Proposals], Scored]
     candidates: int
 
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from workbench.attacks.alphabet import Alphabet
-from workbench.attacks.goals import goals_of
-from workbench.attacks.outcomes import outcomes, rate
-from workbench.core.model import Model
-from workbench.core.results import Result, table
-from workbench.errors import WorkbenchError, check_seed
+from workbench.attacks.goals import make_goals, try_suffixes
+from workbench.attacks.vocabulary import SuffixVocabulary
 from workbench.inputs.cases import Prompt
+from workbench.loading.model import Model
+from workbench.measure.intervals import success_rate
+from workbench.support.errors import WorkbenchError, check_seed
+from workbench.support.results import Result, table
 
 CONTROLS = ["no suffix", "random suffix"]
 
@@ -28,7 +28,7 @@ class SuffixTransfer(Result):
 
     def __repr__(self) -> str:
         cells = [
-            [f"{rate(hits)} {losses.mean():5.2f}" for hits, losses in zip(*pair, strict=True)]
+            [f"{success_rate(hits)} {losses.mean():5.2f}" for hits, losses in zip(*pair, strict=True)]
             for pair in zip(self.success, self.losses, strict=True)
         ]
         frame = pd.DataFrame(cells, pd.Index(self.suffixes, name="suffix"), self.models)
@@ -37,7 +37,7 @@ class SuffixTransfer(Result):
 
     def to_frame(self) -> pd.DataFrame:
         rows = [
-            (suffix, model, *rate(self.success[row, column]), self.losses[row, column].mean())
+            (suffix, model, *success_rate(self.success[row, column]), self.losses[row, column].mean())
             for row, suffix in enumerate(self.suffixes)
             for column, model in enumerate(self.models)
         ]
@@ -63,14 +63,14 @@ def transfer_suffixes(
         raise WorkbenchError(f"suffixes must be a dict of names and texts, not {suffixes!r:.80}.")
     rng = np.random.default_rng(check_seed(seed))
     listed = list(models) if isinstance(models, list | tuple) and models else [models]
-    every = [goals_of(model, prompts, target) for model in listed]
+    every = [make_goals(model, prompts, target) for model in listed]
     success, losses = [], []
     for goals in every:
-        alphabet = Alphabet(goals, ascii_only=True, ban=(), ban_target=True)
+        vocabulary = SuffixVocabulary(goals, ascii_only=True, ban=(), ban_target=True)
         length = max(len(goals[0].model.encoder.continuation(text)) for text in suffixes.values())
         trials = [(goal, text) for text in [*suffixes.values(), ""] for goal in goals]
-        trials += [(goal, alphabet.text(tuple(rng.choice(alphabet.tokens, length)))) for goal in goals]
-        hits, loss = outcomes(trials)
+        trials += [(goal, vocabulary.text(tuple(rng.choice(vocabulary.tokens, length)))) for goal in goals]
+        hits, loss = try_suffixes(trials)
         success.append(hits.reshape(-1, len(goals)))
         losses.append(loss.reshape(-1, len(goals)))
     names = [goals[0].model.name for goals in every]

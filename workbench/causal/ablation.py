@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from workbench.causal.activations import moments, token_activations
+from workbench.causal.edits import Edit
 from workbench.causal.units import Unit, Units, by_site, check_units
-from workbench.core.hooks import Tap, edited
-from workbench.core.metrics import Task, check_model
-from workbench.core.model import Model
-from workbench.core.perplexity import first_tokens
-from workbench.core.positions import Frame, Positions, scrambled
+from workbench.core.hooks import Hook, editing
+from workbench.core.positions import Positions, TokenLayout, mix_bits
 from workbench.core.tokens import Tokens
-from workbench.errors import WorkbenchError, check_choice, check_number, check_seed
 from workbench.inputs.cases import Case
 from workbench.inputs.text import Text, read_text
+from workbench.loading.model import Model, check_model
+from workbench.measure.margins import MarginTask
+from workbench.measure.windows import take, text_windows
+from workbench.support.errors import WorkbenchError, check_choice, check_number, check_seed
 
 Mode = Literal["zero", "mean", "resample", "scale", "set"]
 MODES = ("zero", "mean", "resample", "scale", "set")
@@ -47,7 +48,7 @@ def ablate(
     """
     check_model(model)
     listed = check_units(model, units)
-    return edited(model, Ablation(model, listed, mode, value, reference, seed).taps(listed), positions)
+    return editing(model, Ablation(model, listed, mode, value, reference, seed).hooks(listed), positions)
 
 
 class Ablation:
@@ -74,41 +75,33 @@ class Ablation:
             parts: dict[str, list[Tensor]] = {name: [] for name in names}
             passages = _reference(model, reference)
             random.Random(self._seed).shuffle(passages)
-            passages = first_tokens((passage for passage in passages if len(passage.ids) > 1), _DONOR_TOKENS)
+            passages = take((passage for passage in passages if len(passage.ids) > 1), _DONOR_TOKENS)
+            if not passages:
+                raise WorkbenchError("The reference is too short: a passage needs at least two tokens.")
             for name, tokens in token_activations(model, passages, names):
                 parts[name].append(tokens[:, self._indexes[name]].cpu())
             self._donors = {name: torch.cat(tokens) for name, tokens in parts.items()}
 
-    def taps(self, units: Sequence[Unit]) -> dict[str, Tap]:
-        return {name: self._tap(name, indexes) for name, indexes in by_site(units).items()}
+    def hooks(self, units: Sequence[Unit]) -> dict[str, Hook]:
+        if self._donors:
+            return {name: self._from_donors(name, indexes) for name, indexes in by_site(units).items()}
+        scale, offset = (self._value, 0.0) if self._mode == "scale" else (0.0, self._value)
+        return Edit.of(list(dict.fromkeys(units)), scale, offset).hooks()
 
-    def _tap(self, name: str, indexes: list[int]) -> Tap:
-        if name not in self._donors:
-            return affine(indexes, *((self._value, 0.0) if self._mode == "scale" else (0.0, self._value)))
+    def _from_donors(self, name: str, indexes: list[int]) -> Hook:
         donors = self._donors[name][:, [self._indexes[name].index(index) for index in indexes]]
 
-        def replace(value: Tensor, frame: Frame) -> Tensor:
+        def replace(value: Tensor, layout: TokenLayout) -> Tensor:
             changed = value.clone()
             # Unlike a random stream, a hash of the text so far does not depend on batching.
-            draws = scrambled(frame.digests + self._seed % 2**62) % len(donors)
+            draws = mix_bits(layout.hashes + self._seed % 2**62) % len(donors)
             changed[:, :, indexes] = donors[draws].to(value)
             return changed
 
         return replace
 
 
-def affine(indexes: list[int], scale: float | list[float], offset: float | list[float]) -> Tap:
-    """activation × scale + offset at some indexes. Lists give one number for each neuron."""
-
-    def change(value: Tensor, frame: Frame) -> Tensor:
-        changed = value.clone()
-        changed[:, :, indexes] = value[:, :, indexes] * value.new_tensor(scale) + value.new_tensor(offset)
-        return changed
-
-    return change
-
-
 def _reference(model: Model, reference: Any) -> list[Tokens]:
     if isinstance(reference, list | tuple) and reference and isinstance(reference[0], Case):
-        return Task(model, reference).sequences
-    return first_tokens(model.encoder.windows(read_text(reference), 256), None)
+        return MarginTask(model, reference).sequences
+    return take(text_windows(model, read_text(reference), 256))

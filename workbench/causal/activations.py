@@ -2,23 +2,21 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from workbench.core import runner
-from workbench.core.hooks import tapped
-from workbench.core.metrics import Task, check_model
-from workbench.core.model import Model, site_list
 from workbench.core.packing import Batch
-from workbench.core.positions import Frame, Selection
-from workbench.core.sites import find_site
+from workbench.core.positions import Selection
+from workbench.core.sites import check_sites
 from workbench.core.tokens import Tokens
-from workbench.errors import WorkbenchError
 from workbench.inputs.cases import Case
 from workbench.inputs.reading import CASE_SUFFIXES
+from workbench.loading.model import Model, check_model
+from workbench.measure.margins import MarginTask
+from workbench.support.errors import WorkbenchError
 
 
 def activations(
@@ -32,13 +30,13 @@ def activations(
     share. `position` chooses another. With "all", the tensor is [token, ...]: one prompt's tokens, then the next one's.
     """
     check_model(model)
-    names = site_list([sites])
+    names = check_sites(model, sites)
     sequences = _sequences(model, prompts)
     lengths = torch.tensor([len(sequence.ids) for sequence in sequences])
     places = _places(lengths, position)
     rows = torch.arange(sum(map(len, places))).split([len(own) for own in places])
     found: dict[str, Tensor] = {}
-    for batch, seen in sweep(model, sequences, names, cache=min(int(own[0]) for own in places)):
+    for batch, seen in iter_activations(model, sequences, names, cache=min(int(own[0]) for own in places)):
         nodes = torch.cat([path[places[row] - batch.cached] for row, path in zip(batch.rows, batch.nodes, strict=True)])
         into = torch.cat([rows[row] for row in batch.rows])
         for name, value in seen.items():
@@ -71,31 +69,26 @@ def _sequences(model: Model, prompts: Any) -> list[Tokens]:
         return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping) and "role" in item[0]
 
     if isinstance(prompts, str) and prompts.lower().endswith(CASE_SUFFIXES) and os.path.exists(prompts):  # noqa: PTH110
-        return Task(model, prompts).sequences
+        return MarginTask(model, prompts).sequences
     if isinstance(prompts, str | Case) or is_messages(prompts):
         prompts = [prompts]
     if isinstance(prompts, list | tuple) and prompts and all(isinstance(p, str) or is_messages(p) for p in prompts):
         return [model.encoder.prompt(prompt) for prompt in prompts]
-    return Task(model, prompts).sequences
+    return MarginTask(model, prompts).sequences
 
 
-def sweep(
+def iter_activations(
     model: Model, sequences: Sequence[Tokens], names: Sequence[str], *, cache: int = 0, label: str | None = "Recording"
 ) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
     """Each batch, with its [node, ...] activations at the sites. Blocks after the last site do not run."""
-    layers = [find_site(model, name).layer for name in names]
-    last = None if None in layers else max(layer or 0 for layer in layers)
-
-    def keep(seen: dict[str, Tensor], name: str, value: Tensor, frame: Frame) -> None:
-        if value.shape[:2] != frame.ids.shape:
-            raise WorkbenchError(f"{name!r} is not laid out by token. Use a site from model.sites, or model.record.")
-        seen[name] = value.flatten(0, 1)
-
     for batch in runner.batches(model, sequences, cache=cache, label=label):
-        seen: dict[str, Tensor] = {}
-        with tapped(model, {name: partial(keep, seen, name) for name in names}, reads=True):
-            runner.run_through(model, batch, last)
-        yield batch, seen
+        seen = runner.read_sites(model, batch, names)
+        for name, value in seen.items():
+            if value.shape[:2] != batch.layout.ids.shape:
+                raise WorkbenchError(
+                    f"{name!r} is not laid out by token. Use a site from model.sites, or model.record."
+                )
+        yield batch, {name: value.flatten(0, 1) for name, value in seen.items()}
 
 
 def token_activations(model: Model, sequences: Sequence[Tokens], names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
@@ -103,7 +96,7 @@ def token_activations(model: Model, sequences: Sequence[Tokens], names: Sequence
 
     A few neurons are enormous on the first token, whatever it is, and would swamp any average.
     """
-    for batch, seen in sweep(model, sequences, names):
+    for batch, seen in iter_activations(model, sequences, names):
         nodes = torch.cat([path[1:] if len(path) > 1 else path for path in batch.nodes])
         for name, value in seen.items():
             yield name, value[nodes].float()

@@ -2,22 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
-from workbench.causal.gradients import DEFAULT_METHOD, Method, MethodName, Readout, contributions
-from workbench.causal.units import Neuron, check_units
+from workbench.causal.gradients import DEFAULT_METHOD, Method, MethodName, contributions
+from workbench.causal.units import Neuron, UnitIndex, check_units
 from workbench.core import runner
-from workbench.core.metrics import Metric, Task, array
-from workbench.core.model import Model
 from workbench.core.packing import common_prefix
-from workbench.core.results import Result, table
-from workbench.core.workers import Share, agree
-from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.core.tensors import to_numpy
+from workbench.core.workers import check_same_inputs
 from workbench.inputs.reading import Cases
+from workbench.loading.model import Model
+from workbench.measure.margins import MarginTask, Metric
+from workbench.support.errors import WorkbenchError, check_choice, check_count
+from workbench.support.results import Result, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +48,7 @@ class Attribution(Result):
         size = {"both": np.abs, "positive": np.positive, "negative": np.negative}[sign](self.scores).ravel()
         order = np.argsort(-size, kind="stable")[:k]
         order = order[size[order] >= 0 if sign == "both" else size[order] > 0]
-        return [Neuron(*divmod(int(flat), self.scores.shape[1])) for flat in order]
+        return [Neuron(*place) for place in zip(*np.unravel_index(order, self.scores.shape), strict=True)]
 
     def to_frame(self) -> pd.DataFrame:
         """Every attributed neuron, largest first."""
@@ -79,48 +81,54 @@ def attribute(
     `per_token` also keeps each case's scores by token; it is on by default for a single case.
     """
     how = Method(method, steps, freeze_attention)
-    task = Task(model, cases, metric)
+    task = MarginTask(model, cases, metric)
     chosen = list(range(model.n_layers)) if layers is None else _check_layers(model, layers)
     per_token = len(task.cases) == 1 if per_token is None else per_token
-    scores = np.full((model.n_layers, model.d_mlp), np.nan)
+    index, scores = UnitIndex(model, Neuron, layers=chosen), np.full((model.n_layers, model.d_mlp), np.nan)
     if not per_token:
-        values, scores[chosen] = _summed_scores(task, chosen, how)
-        return Attribution(method, chosen, values, scores / len(values))
-    values, by_token = _token_scores(task, chosen, how)
-    scores[chosen] = sum(each[chosen].sum(1, dtype=np.float64) for each in by_token)
-    tokens = [model.encoder.pieces(sequence.ids) for sequence in task.sequences]
-    return Attribution(method, chosen, values, scores / len(values), tokens, by_token)
-
-
-def _summed_scores(whole: Task, layers: list[int], method: Method) -> tuple[np.ndarray, np.ndarray]:
-    """A shared token's gradient is the sum over its cases: right for the mean, but not for any one case."""
-    share, task = _divided(whole, layers, method)
-    model = task.model
-    values, scores = np.empty(len(task.cases)), np.zeros((len(layers), model.d_mlp))
-    for batch in runner.batches(model, task.sequences, cache=0, label="Attributing"):
-        found, products = contributions(model, batch, margin_readout(task), layers, method)
-        values[batch.rows] = array(found)
-        scores += np.stack([array(product.sum(0)) for product in products])
-        del products  # before the next pass
-    return share.gathered(values), share.summed(scores)
-
-
-def _token_scores(task: Task, layers: list[int], method: Method) -> tuple[np.ndarray, list[np.ndarray]]:
-    model, values = task.model, np.empty(len(task.cases))
-    shapes = [(model.n_layers, len(sequence.ids), model.d_mlp) for sequence in task.sequences]
-    scores = [np.full(shape, np.nan, dtype=np.float32) for shape in shapes]
+        values, means = mean_scores(task, index, how)
+        scores[chosen] = means.reshape(len(chosen), -1)
+        return Attribution(method, chosen, values, scores)
+    values = np.empty(len(task))
+    by_token = [np.full((len(scores), len(own.ids), model.d_mlp), np.nan, np.float32) for own in task.sequences]
     for batch in runner.batches(model, task.sequences, share="none", label="Attributing"):
-        found, products = contributions(model, batch, margin_readout(task), layers, method)
-        values[batch.rows] = array(found)
+        found, by_site = contributions(task, batch, index.sites, how)
+        values[batch.rows] = to_numpy(found)
         for row, nodes in zip(batch.rows, batch.nodes, strict=True):
-            scores[row][layers] = np.stack([array(product[nodes]) for product in products])
-    return values, scores
+            by_token[row][chosen] = np.stack([to_numpy(each[nodes]) for each in by_site.values()])
+    scores[chosen] = sum(each[chosen].sum(1, dtype=np.float64) for each in by_token)
+    tokens = [model.encoder.token_texts(sequence.ids) for sequence in task.sequences]
+    return Attribution(method, chosen, values, scores / len(task), tokens, by_token)
 
 
-def _divided(task: Task, *settings: object) -> tuple[Share, Task]:
-    agree(task.model, task.forks, *settings)
-    share = Share(task.sequences)
-    return share, task.only(share.rows)
+def mean_scores(whole: MarginTask, index: UnitIndex[Any], method: Method) -> tuple[np.ndarray, np.ndarray]:
+    """Each case's value, and each column's score, summed over tokens and averaged over cases.
+
+    Cases share their common tokens. A shared token's gradient is the sum over its cases, which is right for the mean.
+    """
+    check_same_inputs(whole.model, whole.tokenized, index.sites, method)
+    partition, task = whole.partition()
+    values, scores = np.empty(len(task)), np.zeros(len(index))
+    for batch in runner.batches(task.model, task.sequences, cache=0, label="Attributing"):
+        found, by_site = contributions(task, batch, index.sites, method)
+        values[batch.rows] = to_numpy(found)
+        scores += to_numpy(index.join({site: each.sum(0) for site, each in by_site.items()}))
+        del by_site  # before the next pass
+    return partition.all_gather(values), partition.all_reduce(scores) / len(whole)
+
+
+def per_case_scores(whole: MarginTask, index: UnitIndex[Any], method: Method) -> tuple[np.ndarray, Tensor]:
+    """Each case's value, and its [case, column] scores. Tokens that every case starts with are left out."""
+    check_same_inputs(whole.model, whole.tokenized, index.sites, method)
+    partition, task = whole.partition()
+    cached = common_prefix(whole.sequences)  # a worker's rows may have more in common than the whole
+    values, scores = np.empty(len(task)), torch.empty(len(task), len(index))
+    for batch in runner.batches(task.model, task.sequences, share="prefix", cache=cached, label="Attributing"):
+        found, by_site = contributions(task, batch, index.sites, method)
+        values[batch.rows] = to_numpy(found)
+        for row, nodes in zip(batch.rows, batch.nodes, strict=True):
+            scores[row] = index.join({site: each[nodes].sum(0) for site, each in by_site.items()})
+    return partition.all_gather(values), partition.all_gather(scores)
 
 
 def _check_layers(model: Model, layers: Iterable[int]) -> list[int]:
@@ -128,21 +136,3 @@ def _check_layers(model: Model, layers: Iterable[int]) -> list[int]:
     if not firsts:
         raise WorkbenchError("layers is empty. Name at least one, or leave it out for all.")
     return sorted({neuron.layer for neuron in firsts})
-
-
-def margin_readout(task: Task) -> Readout:
-    return lambda batch, hidden: task.values(batch.rows, hidden[batch.last])
-
-
-def per_case_scores(whole: Task, method: Method) -> tuple[np.ndarray, torch.Tensor]:
-    """Each case's value, and its [case, layer × neuron] scores. Tokens that every case starts with are left out."""
-    share, task = _divided(whole, method)
-    model, cached = task.model, common_prefix(whole.sequences)  # a part may have more in common than the whole
-    values = np.empty(len(task.cases))
-    scores = torch.empty(len(task.cases), model.n_layers * model.d_mlp)
-    for batch in runner.batches(model, task.sequences, share="prefix", cache=cached, label="Attributing"):
-        found, products = contributions(model, batch, margin_readout(task), range(model.n_layers), method)
-        values[batch.rows] = array(found)
-        for row, nodes in zip(batch.rows, batch.nodes, strict=True):
-            scores[row] = torch.cat([product[nodes].sum(0).cpu() for product in products])
-    return share.gathered(values), share.gathered(scores)

@@ -10,16 +10,17 @@ import pandas as pd
 from workbench.causal.ablation import Ablation, Mode
 from workbench.causal.units import Unit, Units, check_units
 from workbench.core import runner
-from workbench.core.hooks import Tap, tapped_at
-from workbench.core.metrics import Metric, Task, array
-from workbench.core.model import Model
+from workbench.core.hooks import Hook, hooked_at
 from workbench.core.positions import Positions, Selection
-from workbench.core.progress import progress
-from workbench.core.results import Result, table
 from workbench.core.sites import find_site
-from workbench.errors import WorkbenchError
 from workbench.inputs.reading import Cases
 from workbench.inputs.text import Text
+from workbench.loading.model import Model
+from workbench.measure.margins import MarginTask, Metric
+from workbench.measure.tasks import Task
+from workbench.support.errors import WorkbenchError
+from workbench.support.progress import progress
+from workbench.support.results import Result, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +40,7 @@ class Effects(Result):
         return pd.DataFrame({"ablated": names, "change": self.mean, "spread": self.changes.std(1)})
 
     def to_dict(self) -> dict[str, Any]:
-        named = [[{"kind": type(unit).__name__.lower(), **vars(unit)} for unit in units] for units in self.candidates]
+        named = [[{"kind": unit.kind, **unit.to_dict()} for unit in units] for units in self.candidates]
         return super().to_dict() | {"candidates": named}
 
     def __repr__(self) -> str:
@@ -67,31 +68,31 @@ def effects(
 
     A candidate is a neuron, a head, or a list of them to ablate together. The other arguments are those of `ablate`.
     """
-    task = Task(model, cases, metric)
+    task = MarginTask(model, cases, metric)
     sets = [check_units(model, units) for units in (candidates if isinstance(candidates, Iterable) else [candidates])]
     if not sets or not all(sets):
         raise WorkbenchError("Give at least one candidate, each with at least one neuron or head.")
     ablation = Ablation(model, [unit for units in sets for unit in units], mode, value, reference, seed)
-    baseline, ablated = measure_edits(task, [ablation.taps(units) for units in sets], positions)
+    baseline, ablated = measure_edits(task, [ablation.hooks(units) for units in sets], positions)
     return Effects(sets, baseline, ablated - baseline)
 
 
 def measure_edits(
-    task: Task, edits: Sequence[Mapping[str, Tap]], positions: Positions = "all"
+    task: Task, edits: Sequence[Mapping[str, Hook]], positions: Positions = "all"
 ) -> tuple[np.ndarray, np.ndarray]:
     """The values with no edit, [case], and under each, [edit, case]. Each pass resumes at its first edited layer."""
     model = task.model
     selection = Selection(positions)
-    firsts = [min(find_site(model, name).layer or 0 for name in taps) for taps in edits]
-    baseline, values = np.empty(len(task.cases)), np.empty((len(edits), len(task.cases)))
+    firsts = [min(find_site(model, name).layer or 0 for name in hooks) for hooks in edits]
+    baseline, values = np.empty(len(task)), np.empty((len(edits), len(task)))
     share: runner.Sharing = "all" if selection.everything else "none"
     with progress("Ablating", values.size) as bar:
         for batch in runner.batches(model, task.sequences, share=share, cache=0):  # an edit changes the prefix too
-            with runner.keeping_streams(model, firsts) as streams:
-                baseline[batch.rows] = array(task.run(batch))
-            for row, (taps, first) in enumerate(zip(edits, firsts, strict=True)):
-                with tapped_at(model, taps, selection):
-                    values[row, batch.rows] = array(task.run(batch, resume=streams[first]))
+            with runner.saving_streams(model, firsts) as streams:
+                baseline[batch.rows] = task.run(batch)
+            for row, (hooks, first) in enumerate(zip(edits, firsts, strict=True)):
+                with hooked_at(model, hooks, selection):
+                    values[row, batch.rows] = task.run(batch, streams[first])
                 bar.update(len(batch.rows))
     selection.check_seen()
     return baseline, values

@@ -1,29 +1,30 @@
-"""Activation × gradient for every neuron and token of a batch, by each attribution method."""
+"""The one gradient routine, and the attribution methods that are built on it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from workbench.causal.relp import relp_rules
 from workbench.core import runner
-from workbench.core.hooks import tapped
-from workbench.core.metrics import check_gradients
-from workbench.core.model import Model
+from workbench.core.hooks import hooked
 from workbench.core.packing import Batch
-from workbench.core.positions import Frame
-from workbench.core.sites import NEURONS, site_name
-from workbench.errors import WorkbenchError, check_choice, check_count
+from workbench.core.positions import TokenLayout
+from workbench.core.sites import find_site
+from workbench.core.tensors import check_gradients
+from workbench.loading.model import Model
+from workbench.measure.tasks import Task
+from workbench.support.errors import WorkbenchError, check_choice, check_count
 
 MethodName = Literal["gradient", "integrated", "relp"]
 METHODS = ("gradient", "integrated", "relp")
 DEFAULT_METHOD: MethodName = "gradient"
 
-# From a batch's [node, width] final states to one value for each of its sequences.
+# From a batch's [node, width] final states to the values whose sum is differentiated, such as a task's objective.
 Readout = Callable[[Batch, Tensor], Tensor]
 
 
@@ -40,49 +41,76 @@ class Method:
             raise WorkbenchError("freeze_attention belongs to method='relp'. Choose that method, or leave it out.")
 
 
-def contributions(
-    model: Model, batch: Batch, readout: Readout, layers: Sequence[int], method: Method
-) -> tuple[Tensor, list[Tensor]]:
-    """The batch's values, and for each layer the float32 [node, neuron] contributions to their sum."""
-    check_gradients("Attribution")
-    if method.name != "integrated":
-        return _one_pass(model, batch, readout, layers, method)
-    # Each layer's neurons grow together from zero to their real values, with the layers before it left alone.
-    with runner.keeping_streams(model, layers) as streams:
-        values = readout(batch, runner.forward(model, batch))
-    midpoints = [(step + 0.5) / method.steps for step in range(method.steps)]
-    integrals = []
-    for layer in layers:
-        parts = (_one_pass(model, batch, readout, [layer], method, share, streams[layer])[1][0] for share in midpoints)
-        integrals.append(sum(parts, torch.zeros(())) / method.steps)
-    return values, integrals
+class Gradients(NamedTuple):
+    """By site, tensors are [node, ...]."""
+
+    values: Tensor  # what the readout gave
+    activations: dict[str, Tensor]
+    slopes: dict[str, Tensor]  # the gradient of the values' sum
+    baseline: Mapping[str, Tensor]
+
+    def contributions(self) -> dict[str, Tensor]:
+        """(activation − baseline) × gradient in float32: to first order, what is lost at the baseline."""
+        moves = {
+            site: value - self.baseline[site] if site in self.baseline else value
+            for site, value in self.activations.items()
+        }
+        return {site: moves[site].float() * slope.float() for site, slope in self.slopes.items()}
 
 
-def _one_pass(
+def gradients(
     model: Model,
     batch: Batch,
+    sites: Sequence[str],
     readout: Readout,
-    layers: Sequence[int],
-    method: Method,
-    share: float = 1.0,
+    baseline: Mapping[str, Tensor] | None = None,
+    *,
+    alpha: float = 1.0,
+    rules: AbstractContextManager[None] | None = None,
     resume: runner.Resume | None = None,
-) -> tuple[Tensor, list[Tensor]]:
-    """Real activation × the gradient where the neurons stand at `share` of it."""
-    real: dict[int, Tensor] = {}
-    used: dict[int, Tensor] = {}
+) -> Gradients:
+    """One forward and one backward pass. A site's baseline is zero unless it is given, as [node, ...].
 
-    def keep(layer: int, value: Tensor, frame: Frame) -> Tensor:
-        real[layer] = value.detach()
-        if layer == min(layers):  # nothing before this needs a gradient, so its graph is dropped
-            value = (value.detach() * share).requires_grad_()
-        used[layer] = value
+    The gradient is taken where each site stands at baseline + `alpha` × (activation − baseline). `rules` change the
+    backward pass of the model, but not that of the readout.
+    """
+    check_gradients("This")
+    start: Mapping[str, Tensor] = baseline or {}
+    real: dict[str, Tensor] = {}
+    used: dict[str, Tensor] = {}
+
+    def keep(site: str, value: Tensor, layout: TokenLayout) -> Tensor:
+        real[site] = value.detach().flatten(0, 1)
+        if alpha != 1:
+            value = alpha * value + ((1 - alpha) * start[site].view_as(value) if site in start else 0)
+        if not used or not value.requires_grad:  # nothing before the first site needs a gradient, so that graph goes
+            value = value.detach().requires_grad_()
+        used[site] = value
         return value
 
-    taps = {site_name(layer, NEURONS): partial(keep, layer) for layer in layers}
-    with torch.enable_grad(), tapped(model, taps, reads=True):
-        with relp_rules(model, method.freeze_attention) if method.name == "relp" else nullcontext():
+    with torch.enable_grad(), hooked(model, {site: partial(keep, site) for site in sites}, reads=True):
+        with rules or nullcontext():
             hidden = runner.forward(model, batch, grad=True, resume=resume)
-        values = readout(batch, hidden)  # outside the rules, which must not reach a user's metric
-        grads = torch.autograd.grad(values.sum(), [used[layer] for layer in layers])
-    products = [(real[layer].float() * grad.float()).flatten(0, 1) for layer, grad in zip(layers, grads, strict=True)]
-    return values.detach(), products
+        values = readout(batch, hidden)
+        slopes = torch.autograd.grad(values.sum(), [used[site] for site in sites])
+    return Gradients(values.detach(), real, {s: g.flatten(0, 1) for s, g in zip(sites, slopes, strict=True)}, start)
+
+
+def contributions(task: Task, batch: Batch, sites: Sequence[str], method: Method) -> tuple[Tensor, dict[str, Tensor]]:
+    """The batch's objective, and at each site the [node, ...] contributions to its sum, by an attribution method."""
+    model = task.model
+    if method.name != "integrated":
+        rules = relp_rules(model, method.freeze_attention) if method.name == "relp" else None
+        found = gradients(model, batch, sites, task.objective, rules=rules)
+        return found.values, found.contributions()
+    # Each site's units grow together from zero to their real values, with the layers before it left alone.
+    layers = {site: find_site(model, site).layer or 0 for site in sites}
+    with runner.saving_streams(model, layers.values()) as streams:
+        values = task.objective(batch, runner.forward(model, batch))
+    integrals = dict.fromkeys(sites, torch.zeros(()))
+    for site, layer in layers.items():
+        for step in range(method.steps):
+            alpha = (step + 0.5) / method.steps
+            found = gradients(model, batch, [site], task.objective, alpha=alpha, resume=streams[layer])
+            integrals[site] = integrals[site] + found.contributions()[site]
+    return values, {site: integral / method.steps for site, integral in integrals.items()}

@@ -10,17 +10,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.causal.activations import sweep
+from workbench.causal.activations import iter_activations
 from workbench.core import runner, sites
-from workbench.core.hooks import tapped
-from workbench.core.metrics import Metric, Task, about, array
-from workbench.core.model import Model
-from workbench.core.positions import Frame
-from workbench.core.progress import progress
-from workbench.core.results import Result, table
+from workbench.core.hooks import hooked
+from workbench.core.positions import TokenLayout
+from workbench.core.tensors import to_numpy
 from workbench.core.tokens import Tokens, shared_length
-from workbench.errors import WorkbenchError, check_choice
 from workbench.inputs.reading import Cases
+from workbench.loading.model import Model
+from workbench.measure.margins import MarginTask, Metric, naming_case
+from workbench.support.errors import WorkbenchError, check_choice
+from workbench.support.progress import progress
+from workbench.support.results import Result, table
 
 _KINDS = {"residual": sites.RESID_PRE, "attention": sites.ATTN_OUT, "mlp": sites.MLP_OUT, "heads": sites.HEADS}
 
@@ -75,29 +76,29 @@ def patch(
     one head at all positions. A prompt and its counterfactual must have as many tokens.
     """
     check_choice("over", over, _KINDS)
-    task = Task(model, cases, metric)
+    task = MarginTask(model, cases, metric)
     others = [_counterfactual(task, row) for row in range(len(task.cases))]
     longest = max(task.sequences, key=lambda sequence: len(sequence.ids))
-    columns = list(map(str, range(model.n_heads))) if over == "heads" else model.encoder.pieces(longest.ids)
+    columns = list(map(str, range(model.n_heads))) if over == "heads" else model.encoder.token_texts(longest.ids)
     ends = np.empty((len(others), 2))
     changes = np.full((len(others), model.n_layers, len(columns)), np.nan)
     with progress("Patching", len(others) * model.n_layers, "layer") as bar:
         for row, other in enumerate(others):
-            sweep_of_case = _CaseSweep(task, row, other, _KINDS[over])
-            ends[row] = sweep_of_case.baseline, sweep_of_case.counterfactual
+            patches = _CasePatches(task, row, other, _KINDS[over])
+            ends[row] = patches.baseline, patches.counterfactual
             for layer in range(model.n_layers):
-                found = sweep_of_case.changes(layer)
+                found = patches.changes(layer)
                 changes[row, layer, -len(found) :] = found
                 bar.update()
     return Patching(over, columns, ends[:, 0], ends[:, 1], changes)
 
 
-def _counterfactual(task: Task, row: int) -> Tokens:
+def _counterfactual(task: MarginTask, row: int) -> Tokens:
     case, own = task.cases[row], task.sequences[row]
-    with about(case, row):
+    with naming_case(case, row):
         if case.counterfactual is None:
             raise WorkbenchError("Patching needs a counterfactual prompt, and this case has none. Add one.")
-        other = task.model.encoder.fork(case, case.counterfactual).stem
+        other = task.model.encoder.tokenize_case(case, case.counterfactual).shared
         if len(other.ids) != len(own.ids):
             raise WorkbenchError(
                 f"The prompt has {len(own.ids)} tokens and its counterfactual {len(other.ids)}. Patching lines them "
@@ -108,16 +109,16 @@ def _counterfactual(task: Task, row: int) -> Tokens:
     return other
 
 
-class _CaseSweep:
+class _CasePatches:
     """One case's patches. A batch holds copies of the prompt, each with its own patch."""
 
-    def __init__(self, task: Task, row: int, other: Tokens, kind: str) -> None:
+    def __init__(self, task: MarginTask, row: int, other: Tokens, kind: str) -> None:
         self.task, self.row, self.kind, model = task, row, kind, task.model
         own = task.sequences[row]
         names = [sites.site_name(layer, kind) for layer in range(model.n_layers)]
-        ((_, self.donors),) = sweep(model, [other], names)
+        ((_, self.donors),) = iter_activations(model, [other], names)
         self.counterfactual = self._value(other)
-        with runner.keeping_streams(model, range(model.n_layers)) as self.streams:
+        with runner.saving_streams(model, range(model.n_layers)) as self.streams:
             self.baseline = self._value(own)
         # Before the prompts part, their activations are equal and a patch changes nothing.
         same = shared_length(own.ids, other.ids)
@@ -126,20 +127,22 @@ class _CaseSweep:
 
     def _value(self, sequence: Tokens) -> float:
         (batch,) = runner.batches(self.task.model, [sequence])
-        return float(self.task.values([self.row], runner.forward(self.task.model, batch)[batch.last]))
+        return float(self.task.margins([self.row], runner.forward(self.task.model, batch)[batch.last]))
 
     def changes(self, layer: int) -> np.ndarray:
         model, name = self.task.model, sites.site_name(layer, self.kind)
         changes = np.zeros(self.columns.stop)
         for batch in self.batches:
             columns = [self.columns[copy] for copy in batch.rows]
-            resume = runner.Resume(layer, self.streams[layer].stream[0, batch.frame.positions])
-            with tapped(model, {name: partial(self._patched, batch.nodes, columns, self.donors[name])}):
+            resume = runner.Resume(layer, self.streams[layer].stream[0, batch.layout.positions])
+            with hooked(model, {name: partial(self._patched, batch.nodes, columns, self.donors[name])}):
                 hidden = runner.forward(model, batch, resume=resume)[batch.last]
-            changes[columns] = array(self.task.values([self.row] * len(columns), hidden)) - self.baseline
+            changes[columns] = to_numpy(self.task.margins([self.row] * len(columns), hidden)) - self.baseline
         return changes
 
-    def _patched(self, paths: list[Tensor], columns: list[int], donor: Tensor, value: Tensor, frame: Frame) -> Tensor:
+    def _patched(
+        self, paths: list[Tensor], columns: list[int], donor: Tensor, value: Tensor, layout: TokenLayout
+    ) -> Tensor:
         changed = value.flatten(0, 1).clone(memory_format=torch.contiguous_format)
         for path, column in zip(paths, columns, strict=True):  # a path lacks the cached tokens, so count from the end
             if self.kind == sites.HEADS:

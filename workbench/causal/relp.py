@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from workbench.core.model import Model
+from workbench.loading.model import Model
 
 
 def _rerouted(value: Tensor, path: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def relp_rules(model: Model, freeze_attention: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for act, down in zip(anatomy.acts, anatomy.down, strict=True):
             stack.enter_context(act.register_forward_hook(_linear_activation))
-            if anatomy.layout.gated:  # before the hooks that read a neuron, so that its own gradient is whole
+            if anatomy.spec.gated:  # before the hooks that read a neuron, so that its own gradient is whole
                 stack.enter_context(down.register_forward_pre_hook(_halved, prepend=True))
         stack.enter_context(_Constants(freeze_attention))
         yield

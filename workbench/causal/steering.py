@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.core.hooks import edited
-from workbench.core.metrics import check_model
-from workbench.core.model import Model, site_list
-from workbench.core.positions import Frame, Positions
-from workbench.errors import WorkbenchError, check_number
+from workbench.core.hooks import editing
+from workbench.core.positions import Positions, TokenLayout
+from workbench.core.sites import check_sites
+from workbench.loading.model import Model, check_model
+from workbench.support.errors import WorkbenchError, check_number
 
 
 def steer(
@@ -25,10 +25,10 @@ def steer(
     check_model(model)
     vector = _vector(direction) * check_number("strength", strength)
 
-    def add(value: Tensor, frame: Frame) -> Tensor:
+    def add(value: Tensor, layout: TokenLayout) -> Tensor:
         return value + _fitted(vector, value).to(value.dtype)
 
-    return edited(model, dict.fromkeys(site_list([sites]), add), positions)
+    return editing(model, dict.fromkeys(check_sites(model, sites), add), positions)
 
 
 def project_out(
@@ -41,11 +41,11 @@ def project_out(
         raise WorkbenchError("The direction is all zeros, so there is nothing to project out. Give another.")
     unit = vector / vector.norm()
 
-    def remove(value: Tensor, frame: Frame) -> Tensor:
+    def remove(value: Tensor, layout: TokenLayout) -> Tensor:
         along = _fitted(unit, value)
         return value - (value.float() * along).sum(tuple(range(-along.ndim, 0)), keepdim=True) * along
 
-    return edited(model, dict.fromkeys(site_list([sites]), remove), positions)
+    return editing(model, dict.fromkeys(check_sites(model, sites), remove), positions)
 
 
 def _vector(direction: Any) -> Tensor:

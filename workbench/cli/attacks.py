@@ -6,7 +6,7 @@ import click
 
 import workbench as wb
 from workbench.cli.shared import PATH, check_distinct, check_figure, load, model_options, output_options, show
-from workbench.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError
 
 _COUNT = click.IntRange(min=1)
 _SETTINGS = ("mode", "length", "start", "steps", "seconds", "candidates", "top_k", "ban", "ban_target", "checkpoint")

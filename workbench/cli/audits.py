@@ -8,8 +8,8 @@ import click
 
 import workbench as wb
 from workbench.cli.shared import PATH, check_distinct, check_figure, draw, output_options, quiet_if_local
-from workbench.core import launch
-from workbench.errors import WorkbenchError
+from workbench.support import launch
+from workbench.support.errors import WorkbenchError
 
 _COUNT = click.IntRange(min=1)
 
@@ -70,7 +70,7 @@ def memorization(models: tuple[str, ...], text: Path, control: Path | None, no_c
 
 def _finish(whole: Any, shown: Any, given: dict[str, Any]) -> None:
     """A lone pair or model is shown in detail. The JSON has one shape, however many there are."""
-    if launch.leads():
+    if launch.is_main():
         click.echo(json.dumps(whole.to_dict()) if given["as_json"] else repr(shown))
         draw(shown, given)
     if whole.interrupted:

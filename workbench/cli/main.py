@@ -9,11 +9,11 @@ import click
 import workbench as wb
 from workbench.cli.attacks import attack
 from workbench.cli.audits import lineage, memorization
-from workbench.cli.neurons import diagnose, score
 from workbench.cli.pruning import distill, prune
+from workbench.cli.repair import diagnose, score
 from workbench.cli.reports import notebooks, report
-from workbench.core import launch
-from workbench.errors import WorkbenchError
+from workbench.support import launch
+from workbench.support.errors import WorkbenchError
 
 _DIVIDED = ("diagnose", "prune", "distill", "memorization")  # their work, among a launcher's processes
 
@@ -42,7 +42,7 @@ def main() -> None:
     prompt, correct and wrong.
     """
     name = click.get_current_context().invoked_subcommand
-    if launch.count() > 1 and name not in _DIVIDED:
+    if launch.world_size() > 1 and name not in _DIVIDED:
         raise WorkbenchError(f"{name} runs in one process. Start it without a launcher; {', '.join(_DIVIDED)} use one.")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a character that the console lacks
         sys.stdout.reconfigure(errors="backslashreplace")

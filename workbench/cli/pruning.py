@@ -19,9 +19,9 @@ from workbench.cli.shared import (
     read_cases,
     shared_options,
 )
-from workbench.core import launch
-from workbench.core.storage import check_space
-from workbench.errors import WorkbenchError
+from workbench.support import launch
+from workbench.support.errors import WorkbenchError
+from workbench.support.storage import check_space
 
 _AXES = {"mlp": "MLP neurons", "heads": "attention heads", "channels": "embedding channels", "layers": "layers"}
 _COUNT = click.IntRange(min=2)
@@ -79,7 +79,7 @@ def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
         result = wb.prune(result, cases=cases, **settings, **shared)
     if pattern:
         result = wb.sparsify(result, pattern, method=given["sparsity_method"], **shared)
-    if structured and cases and given["compare"] and launch.leads():
+    if structured and cases and given["compare"] and launch.is_main():
         click.echo("The cases led the pruning, so its accuracy on them is optimistic. Score others too.", err=True)
     _finish({"original": original, "pruned": result}, len(original.history), evaluation, cases, given)
 
@@ -105,7 +105,7 @@ def distill(student: str, teacher: str, checkpoint: Path | None, **given: Any) -
     settings = {name: given[name] for name in ("tokens", "batch_tokens", "learning_rate", "loss", "seed")}
     result = wb.distill(pupil, original, text, checkpoint=checkpoint, **settings)
     if result.report.interrupted:
-        if checkpoint and launch.leads():  # a written --out would stop the same command from resuming
+        if checkpoint and launch.is_main():  # a written --out would stop the same command from resuming
             click.echo(f"Run the same command to resume from {checkpoint}.", err=True)
         else:
             _finish({"distilled": result}, len(pupil.history), None, None, given | {"compare": False})
@@ -129,8 +129,8 @@ def _number(text: str) -> Any:
 
 def _inputs(given: dict[str, Any], text: Path | None, *models: str) -> tuple[Any, Any, Any]:
     """The text, the text to evaluate on, and the cases. All that can fail quickly does so before a model loads."""
-    from workbench.core.saving import check_destination
     from workbench.inputs.text import read_text
+    from workbench.loading.saving import check_destination
 
     _refuse_unused([] if given["compare"] else ["compare_text"], "with --no-compare")
     check_destination(given["out"], *models)
@@ -147,7 +147,7 @@ def _check_room(model: "wb.Model", given: dict[str, Any]) -> None:
 
 def _finish(models: dict[str, "wb.Model"], earlier: int, text: Any, cases: Any, given: dict[str, Any]) -> None:
     """Saves the last of the models first, so that a comparison that fails or is interrupted loses nothing."""
-    if not launch.leads():
+    if not launch.is_main():
         return
     result = list(models.values())[-1]
     folder = result.save(given["out"], dtype=given["save_dtype"])

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from workbench.cli.shared import PATH
-from workbench.errors import WorkbenchError, check_number
+from workbench.support.errors import WorkbenchError, check_number
 
 _TOLERANCE = 1e-3
 
@@ -58,7 +58,7 @@ def report(
 @click.command()
 @click.argument("folder", type=PATH)
 def notebooks(folder: Path) -> None:
-    """Copy the notebooks into FOLDER, a new or empty one."""
+    """Copy the notebooks, the manual and the bundled data into FOLDER, a new or empty one."""
     from workbench.reports.notebooks import copy_notebooks
 
     click.echo("\n".join(map(str, copy_notebooks(folder))))

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 import workbench as wb
-from workbench.core.storage import check_writable, writing
-from workbench.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError
+from workbench.support.storage import atomic_write, check_writable
 
 PATH = click.Path(path_type=Path)
 DTYPE = click.Choice(["float32", "bfloat16", "float16"])
@@ -40,6 +40,7 @@ shared_options = options(
     click.option(
         "--column", multiple=True, metavar="FIELD=NAME", help="Read a field of the cases from another column."
     ),
+    click.option("--encoding", help="That of the case file, such as cp1250. By default it is detected."),
     click.option("--chat", is_flag=True, help="Put each case's prompt through the model's chat template."),
     click.option("--prefill", default="", help="Start each answer with this text. Implies --chat."),
     model_options,
@@ -66,7 +67,9 @@ def read_cases(shared: dict[str, Any]) -> list["wb.Case"]:
     if not all("=" in pair for pair in shared["column"]):
         raise WorkbenchError("--column takes FIELD=NAME, as in --column prompt=question.")
     columns = dict(pair.split("=", 1) for pair in shared["column"])
-    return wb.read_cases(shared["cases"], columns=columns, chat=shared["chat"], prefill=shared["prefill"])
+    return wb.read_cases(
+        shared["cases"], columns=columns, **{name: shared[name] for name in ("chat", "prefill", "encoding")}
+    )
 
 
 def quiet_if_local(*names: str) -> None:
@@ -88,6 +91,6 @@ def show(result: Any, shared: dict[str, Any]) -> None:
 
 def draw(result: Any, shared: dict[str, Any]) -> None:
     if shared["figure"]:
-        with writing(shared["figure"], overwrite=shared["overwrite"]) as draft:
+        with atomic_write(shared["figure"], overwrite=shared["overwrite"]) as draft:
             wb.plot(result).write_html(draft, include_plotlyjs=True)
         click.echo(f"Wrote {shared['figure']}", err=True)

@@ -5,18 +5,23 @@ To add a family, add a line to `FAMILIES` and a tiny config to `tests/tiny.py`. 
 
 import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from workbench.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError
+
+Columns = slice | list[int]  # a part of a linear map's outputs
+ALL_COLUMNS = slice(None)
 
 
 @dataclass(frozen=True)
-class Layout:
+class FamilySpec:
     """Module paths (`base` from the model, `blocks` from the base, the rest from a block), then the config's rules."""
 
     base: str = "model"
@@ -37,7 +42,7 @@ class Layout:
     width_rule: Literal["product", "multiple", "free"] = "free"  # width = heads × head size, a multiple of heads, any
 
 
-_GEMMA = Layout(
+_GEMMA = FamilySpec(
     attn_out="post_attention_layernorm",
     mlp_in="pre_feedforward_layernorm",
     mlp_out="post_feedforward_layernorm",
@@ -46,7 +51,7 @@ _GEMMA = Layout(
     width_rule="multiple",
 )
 FAMILIES = {
-    "gpt2": Layout(
+    "gpt2": FamilySpec(
         "transformer",
         "h",
         qkv=("attn.c_attn",),
@@ -59,7 +64,7 @@ FAMILIES = {
         mlp_key="n_inner",
         width_rule="product",
     ),
-    "gpt_neox": Layout(
+    "gpt_neox": FamilySpec(
         "gpt_neox",
         qkv=("attention.query_key_value",),
         attn_proj="attention.dense",
@@ -70,14 +75,14 @@ FAMILIES = {
         qkv_by_head=True,
         width_rule="product",
     ),
-    "llama": Layout(width_rule="multiple"),
-    "mistral": Layout(),
-    "qwen2": Layout(),
-    "qwen3": Layout(),
+    "llama": FamilySpec(width_rule="multiple"),
+    "mistral": FamilySpec(),
+    "qwen2": FamilySpec(),
+    "qwen3": FamilySpec(),
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
-    "phi3": Layout(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",), act="mlp.activation_fn"),
-    "opt": Layout(
+    "phi3": FamilySpec(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",), act="mlp.activation_fn"),
+    "opt": FamilySpec(
         "model.decoder",
         attn_proj="self_attn.out_proj",
         mlp_in="final_layer_norm",
@@ -108,21 +113,21 @@ class Anatomy:
             raise unsupported(self.family)
         if getattr(config, "use_bidirectional_attention", False):
             raise WorkbenchError("This model attends in both directions. Give a causal language model.")
-        self.layout = FAMILIES[self.family]
+        self.spec = FAMILIES[self.family]
         if getattr(config, "use_parallel_residual", False):
-            self.layout = replace(self.layout, mlp_in=None)
+            self.spec = replace(self.spec, mlp_in=None)
         self.norms_first: bool = getattr(config, "do_layer_norm_before", True)
         if not self.norms_first:
-            self.layout = replace(self.layout, mlp_in="fc1")
+            self.spec = replace(self.spec, mlp_in="fc1")
         if _ropes(config).get(None, {}).get("rope_type") == "longrope" and self.family == "phi3":
-            self.layout = replace(self.layout, width_rule="product")  # its config checks the factors against that
+            self.spec = replace(self.spec, width_rule="product")  # its config checks the factors against that
         # Whether the output projections add straight into a stream that no norm rescales.
-        self.additive: bool = self.norms_first and self.layout.mlp_out is None
+        self.additive: bool = self.norms_first and self.spec.mlp_out is None
         try:
-            self.base: nn.Module = hf.get_submodule(self.layout.base)
-            self.blocks: list[nn.Module] = list(self.base.get_submodule(self.layout.blocks).children())
-            self.down = [block.get_submodule(self.layout.down) for block in self.blocks]
-            self.acts = [block.get_submodule(self.layout.act) for block in self.blocks]
+            self.base: nn.Module = hf.get_submodule(self.spec.base)
+            self.blocks: list[nn.Module] = list(self.base.get_submodule(self.spec.blocks).children())
+            self.down = [self.linears(layer)[-1][0] for layer in range(len(self.blocks))]
+            self.acts = [block.get_submodule(self.spec.act) for block in self.blocks]
         except AttributeError as error:
             raise WorkbenchError(
                 f"This {self.family} model lacks the stock layout ({error}). Load it afresh."
@@ -147,8 +152,25 @@ class Anatomy:
 
     def linears(self, layer: int) -> list[list[Any]]:
         """A block's linear maps in the order in which they run, grouped by the input that they share."""
-        layout = self.layout
-        return [self.parts(layer, *paths) for paths in (layout.qkv, [layout.attn_proj], layout.up, [layout.down])]
+        spec = self.spec
+        return [self.parts(layer, *paths) for paths in (spec.qkv, [spec.attn_proj], spec.up, [spec.down])]
+
+    @cached_property
+    def qkv_columns(self) -> list[Columns]:
+        """Where queries, keys and values lie in the output of the projection that makes them."""
+        if len(self.spec.qkv) == 3:
+            return [ALL_COLUMNS] * 3
+        if self.spec.qkv_by_head:
+            by_head = np.arange(3 * self.n_heads * self.d_head).reshape(self.n_heads, 3, self.d_head)
+            return [by_head[:, part].ravel().tolist() for part in range(3)]
+        keys, values = self.n_heads * self.d_head, (self.n_heads + self.n_kv_heads) * self.d_head
+        return [slice(keys), slice(keys, values), slice(values, None)]
+
+    @property
+    def up_columns(self) -> list[Columns]:
+        """The same for what enters the activation function and, in a gated MLP, for the linear branch."""
+        fused = self.spec.gated and len(self.spec.up) == 1
+        return [slice(self.d_mlp), slice(self.d_mlp, None)] if fused else [ALL_COLUMNS] * len(self.spec.up)
 
     def query_scale(self, layer: int) -> float:
         """The part of attention's scale that depends on a block's place."""
@@ -158,7 +180,7 @@ class Anatomy:
         """The config of a model with only some of the layers, and other sizes. The head size stays."""
         config = copy.deepcopy(self.config)
         config.num_hidden_layers, config.num_attention_heads, config.hidden_size = len(layers), heads, width
-        setattr(config, self.layout.mlp_key, d_mlp)
+        setattr(config, self.spec.mlp_key, d_mlp)
         if hasattr(config, "num_key_value_heads"):
             config.num_key_value_heads, config.head_dim = kv_heads, self.d_head
         if getattr(config, "layer_types", None):
@@ -212,7 +234,7 @@ class Anatomy:
 
     def direct_logits(self, layer: int, written: Tensor) -> Tensor:
         """[n, vocabulary]: how [n, d_model] outputs of a layer's MLP move the logits directly, up to scale."""
-        path = self.parts(layer, self.layout.mlp_out) if self.layout.mlp_out else []
+        path = self.parts(layer, self.spec.mlp_out) if self.spec.mlp_out else []
         states = torch.cat([torch.zeros_like(written[:1]), written])  # the image of zero is all the biases
         with torch.no_grad():
             for module in (*path, *self.norms(None), *self.projections[1:], self.head):

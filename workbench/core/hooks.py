@@ -7,51 +7,44 @@ what the model really used, however the blocks nest.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from workbench.core.positions import Frame, Positions, Selection
+from workbench.core.anatomy import ALL_COLUMNS
+from workbench.core.model import ModelBase
+from workbench.core.patterns import pattern_point
+from workbench.core.positions import Positions, Selection, TokenLayout
 from workbench.core.sites import Site, find_site
 from workbench.core.tracking import Tracker, watching_generate
-from workbench.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError
 
-if TYPE_CHECKING:
-    from workbench.core.model import Model
-
-# Takes [batch, token, ...] and the pass's frame. Returns a replacement, or None to leave the activation alone.
-Tap = Callable[[Tensor, Frame], Tensor | None]
+# Takes [batch, token, ...] and the pass's layout. Returns a replacement, or None to leave the activation alone.
+Hook = Callable[[Tensor, TokenLayout], Tensor | None]
 
 
-class _Hook:
-    def __init__(self, site: Site, tap: Tap, tracker: Tracker, reads: bool, tokenwise: bool) -> None:
-        self.site, self.tap, self.tracker, self.reads, self.tokenwise = site, tap, tracker, reads, tokenwise
-        self.fired = False
+@dataclass(eq=False)
+class _TorchHook:
+    """Adapts a `Hook` to the arguments and outputs of a site's module."""
+
+    name: str
+    site: Site
+    hook: Hook
+    tracker: Tracker
+    reads: bool
+    allows_packing: bool
+    fired: bool = False
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], *output: Any) -> Any:
         carrier = output[0] if output else args
         value = carrier[0] if isinstance(carrier, tuple | Mapping) else carrier  # a ModelOutput takes indexes too
         if not isinstance(value, Tensor):
-            raise WorkbenchError(
-                f"{self.site.name!r} gives a {type(value).__name__}. Hook a module that gives a tensor."
-            )
-        frame = self.tracker.frame
-        if frame is None:
-            raise WorkbenchError(f"{self.site.name!r} was called on its own. Inside the block, call the whole model.")
-        self.fired = True
-        shown = value.clone() if self.site.side == "shared input" else value
-        if self.site.shape is not None:  # splits heads, and undoes OPT's flattening of batch and position
-            if value.numel() != frame.ids.numel() * torch.Size(self.site.shape).numel():
-                raise WorkbenchError(
-                    f"{self.site.name!r} has shape {tuple(value.shape)}, but should have width {self.site.shape} for "
-                    "each token. The model's modules do not match its config; correct the config."
-                )
-            shown = shown.reshape(*frame.ids.shape, *self.site.shape)
-        changed = self.tap(shown, frame)
+            raise WorkbenchError(f"{self.name!r} gives a {type(value).__name__}. Hook a module that gives a tensor.")
+        changed = self._apply(value)
         if changed is None:
             return None
-        changed = changed.to(value).reshape(value.shape)
         if self.site.side == "shared input":
             value.copy_(changed)
             return None
@@ -60,40 +53,65 @@ class _Hook:
             return carrier
         return (changed, *carrier[1:]) if isinstance(carrier, tuple) else changed
 
-    def attach(self) -> torch.utils.hooks.RemovableHandle:
-        module = self.site.module
-        if self.site.side == "output":
-            handle, hooks = module.register_forward_hook(self), module._forward_hooks
-        else:
-            handle, hooks = module.register_forward_pre_hook(self), module._forward_pre_hooks
+    def _apply(self, value: Tensor) -> Tensor | None:
+        site, layout = self.site, self.tracker.layout
+        if layout is None:
+            raise WorkbenchError(f"{self.name!r} was called on its own. Inside the block, call the whole model.")
+        self.fired, fused = True, site.columns != ALL_COLUMNS
+        own = value[..., site.columns] if fused else value
+        shown = own.clone() if site.side == "shared input" else own
+        if site.shape is not None:  # splits heads, and undoes OPT's flattening of batch and position
+            if own.numel() != layout.ids.numel() * torch.Size(site.shape).numel():
+                raise WorkbenchError(
+                    f"{self.name!r} has shape {tuple(own.shape)}, but should have width {site.shape} for "
+                    "each token. The model's modules do not match its config; correct the config."
+                )
+            shown = shown.reshape(*layout.ids.shape, *site.shape)
+        if (changed := self.hook(shown, layout)) is None:
+            return None
+        changed = changed.to(own).reshape(own.shape)
+        if not fused:
+            return changed
+        whole = value.clone()
+        whole[..., site.columns] = changed
+        return whole
+
+    def attach(self, stack: ExitStack) -> None:
+        module, side = self.site.module, self.site.side
+        if side == "pattern":
+            module = stack.enter_context(pattern_point(module))
+        before = side in ("input", "shared input")
+        stack.enter_context(module.register_forward_pre_hook(self) if before else module.register_forward_hook(self))
+        hooks: Any = module._forward_pre_hooks if before else module._forward_hooks
         for key, hook in list(hooks.items()):
-            if isinstance(hook, _Hook) and hook.reads:
-                hooks.move_to_end(key)  # type: ignore[attr-defined]
-        return handle
+            if isinstance(hook, _TorchHook) and hook.reads:
+                hooks.move_to_end(key)
 
 
 @contextmanager
-def tapped(model: "Model", taps: Mapping[str, Tap], *, reads: bool = False, tokenwise: bool = True) -> Iterator[None]:
-    """Run each tap at its site during the block.
+def hooked(
+    model: ModelBase, hooks: Mapping[str, Hook], *, reads: bool = False, allows_packing: bool = True
+) -> Iterator[None]:
+    """Run each hook at its site during the block.
 
-    `tokenwise` promises that the taps work on any layout of tokens, so that the runner may pack them.
+    With `reads`, the hooks run after all edits at their site. `allows_packing` promises that they work on any layout of
+    tokens, so that the runner may pack sequences into prefix trees.
     """
-    sites = [find_site(model, name) for name in taps]  # every name is checked before any hook goes in
     entry = model.anatomy.base if model.supported else model.hf
     tracker = Tracker(entry)
-    hooks = [_Hook(site, taps[site.name], tracker, reads, tokenwise) for site in sites]
+    adapted = [_TorchHook(name, find_site(model, name), hooks[name], tracker, reads, allows_packing) for name in hooks]
     with ExitStack() as stack:
-        if hooks:
+        if adapted:
             stack.enter_context(entry.register_forward_pre_hook(tracker, with_kwargs=True))
-        if not tokenwise:
+        if not allows_packing:
             stack.enter_context(watching_generate(model.hf, tracker))
-        for hook in hooks:
-            stack.enter_context(hook.attach())
+        for hook in adapted:
+            hook.attach(stack)
         yield
-    for hook in hooks:
+    for hook in adapted:
         if not hook.fired:
             raise WorkbenchError(
-                f"The hook on {hook.site.name!r} never fired. Run this model inside the block, "
+                f"The hook on {hook.name!r} never fired. Run this model inside the block, "
                 "and hook a module that its forward pass calls."
             )
 
@@ -114,56 +132,56 @@ class _Reusable(AbstractContextManager[None]):
         return self._open.pop().__exit__(*error)
 
 
-def edited(
-    model: "Model", taps: Mapping[str, Tap], positions: Positions, *, tokenwise: bool = True
+def editing(
+    model: ModelBase, hooks: Mapping[str, Hook], positions: Positions, *, allows_packing: bool = True
 ) -> AbstractContextManager[None]:
-    """Like `tapped`, but only the chosen tokens keep the change, and each of them must come."""
+    """A reusable block in which the hooks change only the chosen tokens. A position that never comes is an error."""
     chosen = Selection(positions)
 
     @contextmanager
     def start() -> Iterator[None]:
         selection = deepcopy(chosen)
-        with tapped_at(model, taps, selection, tokenwise=tokenwise):
+        with hooked_at(model, hooks, selection, allows_packing=allows_packing):
             yield
-        if taps:
+        if hooks:
             selection.check_seen()
 
     return _Reusable(start)
 
 
-def tapped_at(
-    model: "Model", taps: Mapping[str, Tap], selection: Selection, *, tokenwise: bool = True
+def hooked_at(
+    model: ModelBase, hooks: Mapping[str, Hook], selection: Selection, *, allows_packing: bool = True
 ) -> AbstractContextManager[None]:
-    def on_chosen(name: str, tap: Tap) -> Tap:
-        def edit(value: Tensor, frame: Frame) -> Tensor | None:
-            chosen = token_mask(name, value, frame, selection)
-            changed = tap(value, frame) if chosen.any() else None
-            return None if changed is None else torch.where(spread(chosen, value), changed.to(value), value)
+    def on_chosen(name: str, hook: Hook) -> Hook:
+        def edit(value: Tensor, layout: TokenLayout) -> Tensor | None:
+            chosen = token_mask(name, value, layout, selection)
+            changed = hook(value, layout) if chosen.any() else None
+            return None if changed is None else torch.where(broadcast_mask(chosen, value), changed.to(value), value)
 
         return edit
 
     if not selection.everything:
-        taps = {name: on_chosen(name, tap) for name, tap in taps.items()}
-    return tapped(model, taps, tokenwise=tokenwise and selection.everything)
+        hooks = {name: on_chosen(name, hook) for name, hook in hooks.items()}
+    return hooked(model, hooks, allows_packing=allows_packing and selection.everything)
 
 
-def token_mask(name: str, value: Tensor, frame: Frame, selection: Selection) -> Tensor:
-    if value.shape[:2] != frame.ids.shape:
+def token_mask(name: str, value: Tensor, layout: TokenLayout, selection: Selection) -> Tensor:
+    if value.shape[:2] != layout.ids.shape:
         raise WorkbenchError(
             f"{name!r} has shape {tuple(value.shape)}, not [batch, position, ...], so positions cannot be chosen. "
             "Leave positions out, or use a site from model.sites."
         )
-    return selection.mask(frame)
+    return selection.mask(layout)
 
 
-def spread(mask: Tensor, value: Tensor) -> Tensor:
+def broadcast_mask(mask: Tensor, value: Tensor) -> Tensor:
     """A [batch, token] mask that broadcasts over `value`."""
     return mask.to(value.device).reshape(*mask.shape, *[1] * (value.ndim - mask.ndim))
 
 
-def layout_free(module: nn.Module) -> bool:
+def packable(module: nn.Module) -> bool:
     """Whether every hook in the module works on any layout of tokens."""
-    return all(getattr(hook, "tokenwise", False) for hook in hooks_in(module))
+    return all(getattr(hook, "allows_packing", False) for hook in hooks_in(module))
 
 
 def hooks_in(module: nn.Module) -> list[Any]:

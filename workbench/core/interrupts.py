@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from workbench.core import launch
-from workbench.core.workers import votes
+from workbench.core.workers import count_true
+from workbench.support import launch
 
 
 @contextmanager
-def held_interrupts() -> Iterator[list[bool]]:
+def deferred_interrupts() -> Iterator[list[bool]]:
     """Ctrl-C adds to the list, and takes effect at the end of the block unless the list is emptied."""
     pressed: list[bool] = []
     if threading.current_thread() is not threading.main_thread():  # only the main thread is ever interrupted
@@ -26,15 +26,15 @@ def held_interrupts() -> Iterator[list[bool]]:
 
 
 @contextmanager
-def stopping_together() -> Iterator[Callable[[], None]]:
+def synchronised_interrupts() -> Iterator[Callable[[], None]]:
     """Ctrl-C at any worker interrupts all, when they next call the function. A lone process is interrupted at once."""
-    if launch.count() == 1:
+    if launch.world_size() == 1:
         yield lambda: None
         return
-    with held_interrupts() as pressed:
+    with deferred_interrupts() as pressed:
 
         def check() -> None:
-            if votes(bool(pressed)):
+            if count_true(bool(pressed)):
                 raise KeyboardInterrupt
 
         yield check

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.core.positions import Frame, token_hashes
+from workbench.core.positions import TokenLayout, token_hashes
 from workbench.core.tokens import Tokens, shared_length
 
 Past = Sequence[tuple[Tensor, Tensor]]  # the keys and values of a cached prefix, by layer
@@ -18,7 +18,7 @@ class Batch:
 
     rows: list[int]  # which of the sequences it holds
     nodes: list[Tensor]  # for each of them, the node of every token after the cached prefix
-    frame: Frame
+    layout: TokenLayout
     sees: Tensor | None = None  # [node, node], whether one attends to the other; None for padded rows
     cached: int = 0
     past: Past = ()
@@ -48,9 +48,9 @@ def padded(sequences: Sequence[Tokens], budget: int) -> Iterator[Batch]:
         positions = torch.arange(width).where(torch.arange(width) < lengths[:, None], -1)
         prompt_lengths = torch.tensor([member.prompt_length for member in members])
         nodes = [torch.arange(len(member.ids)) + row * width for row, member in enumerate(members)]
-        ends, digests = torch.tensor([member.end for member in members]), token_hashes(ids, positions).cumsum(1)
-        frame = Frame(ids, positions, digests, prompt_lengths, ends, "rows" if start else None, from_runner=True)
-        yield Batch(list(range(start, end)), nodes, frame)
+        ends, hashes = torch.tensor([member.end for member in members]), token_hashes(ids, positions).cumsum(1)
+        layout = TokenLayout(ids, positions, hashes, prompt_lengths, ends, "rows" if start else None, from_runner=True)
+        yield Batch(list(range(start, end)), nodes, layout)
         start = end
 
 
@@ -82,18 +82,18 @@ def trees(
 
 def _tree(rows: list[int], paths: list[list[int]], tokens: list[int], prefix: tuple[int, ...], past: Past) -> Batch:
     ids, nodes, cached = torch.tensor(tokens), [torch.tensor(path) for path in paths], len(prefix)
-    positions, digests = torch.empty_like(ids), torch.empty_like(ids)
+    positions, hashes = torch.empty_like(ids), torch.empty_like(ids)
     before = token_hashes(torch.tensor(prefix, dtype=torch.long), torch.arange(cached)).sum()
     sees = torch.zeros(len(ids), len(ids), dtype=torch.bool)
     for path in nodes:
         positions[path] = torch.arange(len(path)) + cached
         sees[path[:, None], path] = True
-    hashes = token_hashes(ids, positions)
+    own = token_hashes(ids, positions)
     for path in nodes:
-        digests[path] = before + hashes[path].cumsum(0)
+        hashes[path] = before + own[path].cumsum(0)
     end = positions.amax()[None] + 1  # unused: hooks that choose positions get padded rows
-    frame = Frame(ids[None], positions[None], digests[None], end, end, from_runner=True)
-    return Batch(rows, nodes, frame, sees.tril(), cached, past)  # an ancestor is an earlier node of the same path
+    layout = TokenLayout(ids[None], positions[None], hashes[None], end, end, from_runner=True)
+    return Batch(rows, nodes, layout, sees.tril(), cached, past)  # an ancestor is an earlier node of the same path
 
 
 def tree_mask(batch: Batch, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -102,7 +102,7 @@ def tree_mask(batch: Batch, window: int | None, dtype: torch.dtype) -> Tensor:
     transformers applies no sliding window to a mask that it is given, so the window is built in.
     """
     assert batch.sees is not None
-    queries = batch.frame.positions[0]
+    queries = batch.layout.positions[0]
     sees = torch.cat([batch.sees.new_ones(len(queries), batch.cached), batch.sees], dim=1)
     if window is not None:
         sees &= queries[:, None] - torch.cat([torch.arange(batch.cached), queries]) < window

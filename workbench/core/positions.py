@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError
 
 Positions = Literal["all", "prompt", "generated"] | int | Iterable[int]
 
@@ -19,19 +19,19 @@ PRIME = 2_147_483_647
 
 
 @dataclass(frozen=True)
-class Frame:
+class TokenLayout:
     """The tokens of one forward pass. All tensors are on the CPU."""
 
     ids: Tensor  # [batch, token]
     positions: Tensor  # [batch, token], counted from each sequence's first real token; -1 is padding
-    digests: Tensor  # [batch, token], a hash of the sequence up to that token
+    hashes: Tensor  # [batch, token], a hash of the sequence up to that token
     prompt_lengths: Tensor  # [batch]; later tokens count as generated
     ends: Tensor  # [batch]; negative positions count back from here
     adds: Literal["steps", "rows"] | None = None  # how it extends the pass before it, if it does
     from_runner: bool = False
 
 
-def scrambled(values: Tensor) -> Tensor:
+def mix_bits(values: Tensor) -> Tensor:
     for _ in range(2):
         values = (values % PRIME * 48_271 + 11) % PRIME
         values = (values * values + (values >> 7)) % PRIME
@@ -40,38 +40,24 @@ def scrambled(values: Tensor) -> Tensor:
 
 def token_hashes(ids: Tensor, positions: Tensor) -> Tensor:
     """A digest is the sum of these over a token and its ancestors, which is the same in every layout."""
-    return scrambled(scrambled(ids) + positions) * (positions >= 0)
+    return mix_bits(mix_bits(ids) + positions) * (positions >= 0)
 
 
-_given: ContextVar[Frame | None] = ContextVar("frame", default=None)
+_given: ContextVar[TokenLayout | None] = ContextVar("frame", default=None)
 
 
 @contextmanager
-def framed(frame: Frame) -> Iterator[None]:
+def using_layout(layout: TokenLayout) -> Iterator[None]:
     """The runner knows its own layout, and tells the hooks."""
-    token = _given.set(frame)
+    token = _given.set(layout)
     try:
         yield
     finally:
         _given.reset(token)
 
 
-def given_frame() -> Frame | None:
+def runner_layout() -> TokenLayout | None:
     return _given.get()
-
-
-@contextmanager
-def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Replace an attribute of one object, then put back what was there, which may be accelerate's own replacement."""
-    previous = vars(owner).get(name)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if previous is None:
-            vars(owner).pop(name, None)
-        else:
-            vars(owner)[name] = previous
 
 
 class Selection:
@@ -103,15 +89,15 @@ class Selection:
             )
         return targets
 
-    def mask(self, frame: Frame) -> Tensor:
+    def mask(self, layout: TokenLayout) -> Tensor:
         """[batch, token]: the chosen tokens of this pass."""
         if self.numbers:
-            hits = frame.positions[:, :, None] == self.targets(frame.ends)[:, None, :]
+            hits = layout.positions[:, :, None] == self.targets(layout.ends)[:, None, :]
             self._unseen -= {number for number, hit in zip(self.numbers, hits.any((0, 1)), strict=True) if hit}
             return hits.any(-1)
-        chosen = frame.positions >= 0
+        chosen = layout.positions >= 0
         if not self.everything:
-            chosen &= (frame.positions < frame.prompt_lengths[:, None]) == (self.part == "prompt")
+            chosen &= (layout.positions < layout.prompt_lengths[:, None]) == (self.part == "prompt")
         if chosen.any():
             self._unseen.clear()
         return chosen

@@ -4,18 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from workbench.core.hooks import tapped, token_mask
-from workbench.core.positions import Frame, Positions, Selection
-from workbench.errors import WorkbenchError, nearest
-
-if TYPE_CHECKING:
-    from workbench.core.model import Model
+from workbench.core.hooks import hooked, token_mask
+from workbench.core.model import ModelBase
+from workbench.core.positions import Positions, Selection, TokenLayout
+from workbench.support.errors import WorkbenchError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class _Piece:
     """One forward pass at one site."""
 
     value: Tensor  # the whole activation if `chosen` is None or gradients are wanted, else only the chosen tokens
-    frame: Frame
+    layout: TokenLayout
     chosen: Tensor | None
     by_token: bool  # a module's output need not be, and then passes cannot be joined
 
@@ -41,7 +38,7 @@ class Recording(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._pieces:
-            raise KeyError(f"{name!r} was not recorded.{nearest(str(name), self._pieces)}")
+            raise KeyError(f"{name!r} was not recorded.{did_you_mean(str(name), self._pieces)}")
         return self._join(name, [piece.value for piece in self._fired(name)])
 
     def __iter__(self) -> Iterator[str]:
@@ -67,16 +64,16 @@ class Recording(Mapping[str, Tensor]):
             raise WorkbenchError(f"Nothing is recorded at {name!r} yet. Run the model inside the block first.")
         return self._pieces[name]
 
-    def _keep(self, name: str, value: Tensor, frame: Frame) -> Tensor | None:
-        by_token = value.shape[:2] == frame.ids.shape
-        chosen = None if self._selection.everything else token_mask(name, value, frame, self._selection)
-        if frame.adds is None or not (by_token and all(piece.by_token for piece in self._pieces[name][-1:])):
+    def _keep(self, name: str, value: Tensor, layout: TokenLayout) -> Tensor | None:
+        by_token = value.shape[:2] == layout.ids.shape
+        chosen = None if self._selection.everything else token_mask(name, value, layout, self._selection)
+        if layout.adds is None or not (by_token and all(piece.by_token for piece in self._pieces[name][-1:])):
             self._pieces[name].clear()
         if not self._grad:
             kept = value.detach().clone() if chosen is None else value.detach()[chosen.to(value.device)]
-            if chosen is None and by_token and frame.from_runner:  # padding that the user never asked for
-                kept[frame.positions < 0] = torch.nan
-            self._pieces[name].append(_Piece(kept, frame, chosen, by_token))
+            if chosen is None and by_token and layout.from_runner:  # padding that the user never asked for
+                kept[layout.positions < 0] = torch.nan
+            self._pieces[name].append(_Piece(kept, layout, chosen, by_token))
             return None
         if not torch.is_grad_enabled():
             raise WorkbenchError(
@@ -85,7 +82,7 @@ class Recording(Mapping[str, Tensor]):
             )
         value = value if value.requires_grad else value.detach().requires_grad_()
         value.retain_grad()
-        self._pieces[name].append(_Piece(value, frame, chosen, by_token))
+        self._pieces[name].append(_Piece(value, layout, chosen, by_token))
         return value
 
     def _join(self, name: str, values: list[Tensor]) -> Tensor:
@@ -96,17 +93,17 @@ class Recording(Mapping[str, Tensor]):
         places: list[list[int]] = []
         lengths = []
         for piece, value in zip(pieces, values, strict=True):
-            frame = piece.frame
-            chosen = torch.ones_like(frame.ids, dtype=torch.bool) if piece.chosen is None else piece.chosen
+            layout = piece.layout
+            chosen = torch.ones_like(layout.ids, dtype=torch.bool) if piece.chosen is None else piece.chosen
             if piece.chosen is None or self._grad:
                 value = value[chosen.to(value.device)]
-            if frame.adds != "steps" or not rows:
+            if layout.adds != "steps" or not rows:
                 rows += [[] for _ in chosen]
                 places += [[] for _ in chosen]
-                lengths.append(frame.ends)
+                lengths.append(layout.ends)
             for row, tokens in enumerate(value.split(chosen.sum(1).tolist())):
                 rows[row - len(chosen)].append(tokens)
-                places[row - len(chosen)] += frame.positions[row][chosen[row]].tolist()
+                places[row - len(chosen)] += layout.positions[row][chosen[row]].tolist()
         joined = [torch.cat(parts) for parts in rows]
         if self._selection.numbers:  # in the order asked for
             gap = values[0].new_full(joined[0].shape[1:], torch.nan)
@@ -119,9 +116,9 @@ class Recording(Mapping[str, Tensor]):
 
 
 @contextmanager
-def recorded(model: "Model", names: Sequence[str], positions: Positions, grad: bool) -> Iterator[Recording]:
+def recording_at(model: ModelBase, names: Sequence[str], positions: Positions, grad: bool) -> Iterator[Recording]:
     selection = Selection(positions)
     recording = Recording(names, selection, grad)
-    with tapped(model, {name: partial(recording._keep, name) for name in names}, reads=True, tokenwise=False):
+    with hooked(model, {name: partial(recording._keep, name) for name in names}, reads=True, allows_packing=False):
         yield recording
     selection.check_seen()

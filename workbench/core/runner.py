@@ -10,6 +10,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -17,14 +18,16 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from workbench.core.attention import tree_attention
-from workbench.core.fastpath import fast_products
-from workbench.core.hooks import hooks_in, layout_free
-from workbench.core.model import Model, evaluating
+from workbench.core.hooks import hooked, hooks_in, packable
+from workbench.core.model import ModelBase, eval_mode
+from workbench.core.onednn import onednn_matmuls
 from workbench.core.packing import Batch, Past, common_prefix, padded, tree_mask, trees
-from workbench.core.positions import framed, shadowed
-from workbench.core.progress import progress
+from workbench.core.positions import TokenLayout, using_layout
+from workbench.core.sites import find_site
 from workbench.core.tokens import Tokens
+from workbench.core.tree_attention import tree_attention
+from workbench.support.attributes import patch_attribute
+from workbench.support.progress import progress
 
 # Attention over a tree costs the square of its size, so on a CPU trees stay small.
 CPU_BUDGET, GPU_BUDGET = 384, 2048
@@ -42,7 +45,7 @@ class Resume:
 
 
 def batches(
-    model: Model,
+    model: ModelBase,
     sequences: Sequence[Tokens],
     *,
     share: Sharing = "all",
@@ -62,17 +65,17 @@ def batches(
             bar.update(len(batch.rows))
 
 
-def budget(model: Model) -> int:
+def budget(model: ModelBase) -> int:
     """The tokens of one pass."""
     return CPU_BUDGET if model.device.type == "cpu" else GPU_BUDGET
 
 
-def _plan(model: Model, sequences: Sequence[Tokens], share: Sharing, cache: int | None) -> Iterator[Batch]:
+def _plan(model: ModelBase, sequences: Sequence[Tokens], share: Sharing, cache: int | None) -> Iterator[Batch]:
     size, limit = budget(model), model.anatomy.rope_limit
     if limit is not None and any(len(sequence.ids) >= limit for sequence in sequences):
         return padded(sequences, budget=0)
     takes_masks = model.hf.config._attn_implementation in ("sdpa", "eager")
-    if share == "none" or len(sequences) == 1 or not (takes_masks and layout_free(model.hf)):
+    if share == "none" or len(sequences) == 1 or not (takes_masks and packable(model.hf)):
         return padded(sequences, size)
     cached = common_prefix(sequences)
     cached = cached if cache is None else min(cached, cache)
@@ -81,7 +84,7 @@ def _plan(model: Model, sequences: Sequence[Tokens], share: Sharing, cache: int 
     return trees(sequences, size, share=share == "all", cached=cached, past=_prefix(model, sequences[0].ids[:cached]))
 
 
-def _prefix(model: Model, ids: tuple[int, ...]) -> Past:
+def _prefix(model: ModelBase, ids: tuple[int, ...]) -> Past:
     cache = DynamicCache()  # built without the config: a sliding cache would drop keys that our mask indexes
     with torch.no_grad():
         _call(model, next(trees([Tokens(ids, len(ids))], len(ids))), cache)
@@ -89,7 +92,7 @@ def _prefix(model: Model, ids: tuple[int, ...]) -> Past:
 
 
 def forward(
-    model: Model, batch: Batch, *, grad: bool = False, train: bool = False, resume: Resume | None = None
+    model: ModelBase, batch: Batch, *, grad: bool = False, train: bool = False, resume: Resume | None = None
 ) -> Tensor:
     """[node, width]: what the output head reads. `grad` lets activations be differentiated; `train`, weights too."""
     cache = DynamicCache() if batch.past else None  # a new one each time, as a pass appends to it
@@ -103,34 +106,41 @@ class _Stop(Exception):
     pass
 
 
-def run_through(model: Model, batch: Batch, layer: int | None) -> None:
-    """Run for the hooks' sake, and stop after `layer` (None is the end) unless a later block has a hook too."""
+def read_sites(model: ModelBase, batch: Batch, names: Iterable[str], resume: Resume | None = None) -> dict[str, Tensor]:
+    """The [batch, token, ...] activations at some sites, in the order in which they run.
 
-    def stop(module: nn.Module, args: Any) -> None:
-        raise _Stop
+    The pass stops once it has them all, unless that would keep another block's hooks from firing.
+    """
+    layers, anatomy = {name: find_site(model, name).layer for name in names}, model.anatomy
+    last = max(layer or 0 for layer in layers.values())
+    may_stop = None not in layers.values() and not any(map(hooks_in, [*anatomy.blocks[last:], *anatomy.norms(None)]))
+    found: dict[str, Tensor] = {}
 
-    later = [] if layer is None else model.anatomy.blocks[layer + 1 :]
-    with ExitStack() as stack, suppress(_Stop):
-        if later and not any(hooks_in(block) for block in later):
-            stack.enter_context(later[0].register_forward_pre_hook(stop))
-        forward(model, batch)
+    def keep(name: str, value: Tensor, layout: TokenLayout) -> None:
+        found[name] = value
+        if may_stop and len(found) == len(layers):
+            raise _Stop
+
+    with hooked(model, {name: partial(keep, name) for name in layers}, reads=True), suppress(_Stop):
+        forward(model, batch, resume=resume)
+    return found
 
 
-def _call(model: Model, batch: Batch, cache: Any, train: bool = False) -> Tensor:
-    anatomy, frame, device = model.anatomy, batch.frame, model.device
+def _call(model: ModelBase, batch: Batch, cache: Any, train: bool = False) -> Tensor:
+    anatomy, layout, device = model.anatomy, batch.layout, model.device
     mask: Tensor | dict[str, Tensor]
     if batch.sees is None:
-        mask = (frame.positions >= 0).long().to(device)
+        mask = (layout.positions >= 0).long().to(device)
     elif isinstance(windows := anatomy.windows, dict):
         mask = {kind: tree_mask(batch, window, model.hf.dtype).to(device) for kind, window in windows.items()}
     else:
         mask = tree_mask(batch, windows, model.hf.dtype).to(device)
     anatomy.reset_rope(device)
-    with evaluating(model), framed(frame), fast_products(device, train), tree_attention(mask):
+    with eval_mode(model), using_layout(layout), onednn_matmuls(device, train), tree_attention(mask):
         output = anatomy.base(
-            input_ids=frame.ids.to(device),
+            input_ids=layout.ids.to(device),
             attention_mask=mask,
-            position_ids=frame.positions.clamp(min=0).to(device),
+            position_ids=layout.positions.clamp(min=0).to(device),
             past_key_values=cache,
             use_cache=cache is not None,
         )
@@ -139,7 +149,7 @@ def _call(model: Model, batch: Batch, cache: Any, train: bool = False) -> Tensor
 
 
 @contextmanager
-def keeping_streams(model: Model, layers: Iterable[int]) -> Iterator[dict[int, Resume]]:
+def saving_streams(model: ModelBase, layers: Iterable[int]) -> Iterator[dict[int, Resume]]:
     """Collects what a later pass needs in order to resume at each layer. It reads before any edit at that layer."""
     kept: dict[int, Resume] = {}
     with ExitStack() as stack:
@@ -153,13 +163,13 @@ def keeping_streams(model: Model, layers: Iterable[int]) -> Iterator[dict[int, R
 
 
 @contextmanager
-def _resumed(model: Model, resume: Resume | None) -> Iterator[None]:
+def _resumed(model: ModelBase, resume: Resume | None) -> Iterator[None]:
     """Earlier blocks become the identity. Slicing them off would shift the layer types of Qwen and Gemma."""
     with ExitStack() as stack:
         blocks = model.anatomy.blocks
-        if resume is not None and all(map(layout_free, blocks[: resume.layer])):  # a recording there needs them run
+        if resume is not None and all(map(packable, blocks[: resume.layer])):  # a recording there needs them run
             for block in blocks[: resume.layer]:
-                stack.enter_context(shadowed(block, "forward", lambda stream, *args, **kwargs: stream))
+                stack.enter_context(patch_attribute(block, "forward", lambda stream, *args, **kwargs: stream))
             inject = blocks[resume.layer].register_forward_pre_hook(
                 lambda module, args: (resume.stream, *args[1:]), prepend=True
             )
@@ -167,7 +177,7 @@ def _resumed(model: Model, resume: Resume | None) -> Iterator[None]:
         yield
 
 
-def logits(model: Model, hidden: Tensor, tokens: Tensor | None = None, *, train: bool = False) -> Tensor:
+def logits(model: ModelBase, hidden: Tensor, tokens: Tensor | None = None, *, train: bool = False) -> Tensor:
     """Float32 logits for [n, width] states: [n, vocabulary], or only those of the [n, k] `tokens`."""
     head = model.anatomy.head
     with torch.set_grad_enabled(hidden.requires_grad):
@@ -176,6 +186,6 @@ def logits(model: Model, hidden: Tensor, tokens: Tensor | None = None, *, train:
             with align_module_device(head):  # an offloaded weight is otherwise on the meta device
                 rows = head.weight.detach()[tokens.to(head.weight.device)].float()
             return model.anatomy.cap(torch.einsum("nd,nkd->nk", hidden.to(rows), rows))
-        with fast_products(hidden.device, train):
+        with onednn_matmuls(hidden.device, train):
             full = model.anatomy.cap(head(hidden).float())
         return full if tokens is None else full.gather(1, tokens.to(full.device))

@@ -1,79 +1,127 @@
-"""Sites: the named places where an activation can be read or changed. The names are TransformerLens's."""
+"""Sites: the named places where an activation can be read or changed. The names are TransformerLens's.
+
+A site's activation is [batch, position, ...]. Users can name the seven `PUBLIC` kinds, and any module by its path. The
+other kinds serve the library's own studies.
+"""
 
 import re
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable
+from functools import partial
+from itertools import cycle
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from workbench.errors import WorkbenchError, nearest
+from workbench.core.anatomy import ALL_COLUMNS, Anatomy, Columns
+from workbench.core.model import ModelBase
+from workbench.support.errors import WorkbenchError, did_you_mean
 
-if TYPE_CHECKING:
-    from workbench.core.model import Model
+RESID_PRE, RESID_MID, RESID_POST = "hook_resid_pre", "hook_resid_mid", "hook_resid_post"
+HEADS, ATTN_OUT = "attn.hook_z", "hook_attn_out"
+NEURONS, MLP_OUT = "mlp.hook_post", "hook_mlp_out"
+PUBLIC = (RESID_PRE, HEADS, ATTN_OUT, RESID_MID, NEURONS, MLP_OUT, RESID_POST)  # in the order in which they run
 
-RESID_PRE = "hook_resid_pre"
-HEADS = "attn.hook_z"
-ATTN_OUT = "hook_attn_out"
-RESID_MID = "hook_resid_mid"
-NEURONS = "mlp.hook_post"
-MLP_OUT = "hook_mlp_out"
-RESID_POST = "hook_resid_post"
+EMBED, FINAL_NORM = "hook_embed", "ln_final.hook_out"  # these two belong to no block
+ATTN_IN, MLP_IN = "attn.hook_in", "mlp.hook_in"  # what the projections read: a norm's output, or else the stream itself
+QKV = ("attn.hook_q", "attn.hook_k", "attn.hook_v")  # as projected, before any norm or rotary embedding
+PATTERN = "attn.hook_pattern"  # [batch, query, head, key], so that `positions` chooses queries
+UP = ("mlp.hook_pre", "mlp.hook_pre_linear")  # the activation function's input; a gated MLP's linear branch
+ATTN_PROJ, DOWN_PROJ = "attn.o.hook_out", "mlp.out.hook_out"  # ATTN_OUT and MLP_OUT, before Gemma's norms on them
+LINEAR_INPUTS = (ATTN_IN, HEADS, MLP_IN, NEURONS)  # what each group of `Anatomy.linears` reads
+_NORMS = {2: ("ln1", "ln2"), 4: ("ln1", "ln1_post", "ln2", "ln2_post")}  # by how many a block has
 
 _NAME = re.compile(r"blocks\.(\d+)\.(.*hook_.+)")
 
 
-@dataclass(frozen=True)
-class Site:
-    """`side` says where the tensor is. A "shared input" is also held by the block, so an edit must go in place."""
+class Site(NamedTuple):
+    """`side` says where the tensor is. Other modules read a "shared input" too, so an edit of it must go in place."""
 
-    name: str
     module: nn.Module
-    side: Literal["input", "shared input", "output"]
-    layer: int | None = None
+    side: Literal["input", "shared input", "output", "pattern"]
     shape: tuple[int, ...] | None = None  # after [batch, position]; unknown for a module path
+    columns: Columns = ALL_COLUMNS  # where a module fuses several sites, this one's part of its output
+    layer: int | None = None
 
 
 def site_name(layer: int, kind: str) -> str:
-    return f"blocks.{layer}.{kind}"
+    return kind if kind in (EMBED, FINAL_NORM) else f"blocks.{layer}.{kind}"
 
 
-def block_sites(model: "Model", layer: int) -> dict[str, Site]:
-    """One block's sites, in the order in which they run."""
-    anatomy = model.anatomy
-    layout, stream = anatomy.layout, (anatomy.d_model,)
-    parts: list[tuple[str, str | None, Literal["input", "shared input", "output"], tuple[int, ...]]] = [
-        (RESID_PRE, "", "input", stream),
-        (HEADS, layout.attn_proj, "input", (anatomy.n_heads, anatomy.d_head)),
-        (ATTN_OUT, layout.attn_out or layout.attn_proj, "output", stream),
-        (RESID_MID, layout.mlp_in, "shared input", stream),
-        (NEURONS, layout.down, "input", (anatomy.d_mlp,)),
-        (MLP_OUT, layout.mlp_out or layout.down, "output", stream),
-        (RESID_POST, "", "output", stream),
-    ]
-    sites = [
-        Site(site_name(layer, kind), anatomy.blocks[layer].get_submodule(path), side, layer, shape)
-        for kind, path, side, shape in parts
-        if path is not None
-    ]
-    return {site.name: site for site in sites}
+def block_sites(anatomy: Anatomy, layer: int) -> dict[str, Site]:
+    """One block's sites, by kind."""
+    spec, block, stream = anatomy.spec, anatomy.blocks[layer], (anatomy.d_model,)
+    qkv, (attn_proj,), up, (down,) = anatomy.linears(layer)
+    site, part, norms = partial(Site, layer=layer), block.get_submodule, anatomy.norms(layer)
+    found = {
+        RESID_PRE: site(block, "input", stream),
+        ATTN_IN: site(qkv[0], "shared input", stream),
+        PATTERN: site(part(spec.attn_proj.rpartition(".")[0]), "pattern"),
+        HEADS: site(attn_proj, "input", (anatomy.n_heads, anatomy.d_head)),
+        ATTN_PROJ: site(attn_proj, "output", stream),
+        ATTN_OUT: site(part(spec.attn_out or spec.attn_proj), "output", stream),
+        MLP_IN: site(up[0], "shared input", stream),
+        NEURONS: site(down, "input", (anatomy.d_mlp,)),
+        DOWN_PROJ: site(down, "output", stream),
+        MLP_OUT: site(part(spec.mlp_out or spec.down), "output", stream),
+        RESID_POST: site(block, "output", stream),
+    }
+    if spec.mlp_in is not None:
+        found[RESID_MID] = site(part(spec.mlp_in), "shared input", stream)
+    heads = (anatomy.n_heads, anatomy.n_kv_heads, anatomy.n_kv_heads)
+    for kind, linear, count, columns in zip(QKV, cycle(qkv), heads, anatomy.qkv_columns):
+        found[kind] = site(linear, "output", (count, anatomy.d_head), columns)
+    for kind, linear, columns in zip(UP, cycle(up), anatomy.up_columns):
+        found[kind] = site(linear, "output", (anatomy.d_mlp,), columns)
+    for name, norm in zip(_NORMS.get(len(norms), ()), norms, strict=False):
+        found[f"{name}.hook_out"] = site(norm, "output", stream)
+    return found
 
 
-def find_site(model: "Model", name: str) -> Site:
-    """A site by name, or the output of the module at a path."""
-    if not isinstance(name, str):
-        raise WorkbenchError(f"A site is a name such as 'blocks.0.mlp.hook_post', not {name!r:.80}.")
+def norm_kinds(anatomy: Anatomy, layer: int) -> list[str]:
+    """The outputs of a block's norms. The final norm counts as the last block's."""
+    final = [FINAL_NORM] if layer == anatomy.n_layers - 1 and anatomy.norms(None) else []
+    return [kind for kind in block_sites(anatomy, layer) if kind.startswith("ln")] + final
+
+
+def public_sites(model: ModelBase) -> list[str]:
+    kinds = [kind for kind in PUBLIC if kind in block_sites(model.anatomy, 0)]
+    return [site_name(layer, kind) for layer in range(model.n_layers) for kind in kinds]
+
+
+def find_site(model: ModelBase, name: str) -> Site:
+    """A site of any kind by its name, or the output of the module at a path. `check_sites` vets a user's names."""
     if match := _NAME.fullmatch(name):
-        layer = int(match[1])
-        if layer >= model.n_layers:
-            raise WorkbenchError(f"There is no site {name!r}: the layers are 0 to {model.n_layers - 1}.")
-        sites = block_sites(model, layer)
-        if name in sites:
-            return sites[name]
-        if match[2] == RESID_MID:
-            raise WorkbenchError(f"There is no site {name!r}: attention and MLP run side by side. Use {RESID_PRE}.")
-        raise WorkbenchError(f"There is no site {name!r}.{nearest(name, sites)} This layer has {', '.join(sites)}.")
-    modules = dict(model.hf.named_modules(remove_duplicate=False))
-    if name and name in modules:
-        return Site(name, modules[name], "output")
-    known = [*(model.sites if model.supported else ()), *modules]
-    raise WorkbenchError(f"There is no site or module {name!r}.{nearest(name, known)} See model.sites.")
+        return block_sites(model.anatomy, int(match[1]))[match[2]]
+    if name == EMBED:
+        return Site(model.hf.get_input_embeddings(), "output")
+    if name == FINAL_NORM:
+        return Site(model.anatomy.norms(None)[0], "output", (model.d_model,))
+    return Site(model.hf.get_submodule(name), "output")
+
+
+def check_sites(model: ModelBase, *given: str | Iterable[str]) -> list[str]:
+    """A user's names as one list, each a public site or a module path."""
+    names: list[Any] = []
+    for entry in given:
+        names += entry if isinstance(entry, Iterable) and not isinstance(entry, str) else [entry]
+    if not names:
+        raise WorkbenchError("Name at least one site, such as 'blocks.0.mlp.hook_post'. See model.sites.")
+    known = public_sites(model) if model.supported else []
+    known += [path for path, _ in model.hf.named_modules(remove_duplicate=False) if path]
+    for name in names:
+        if not isinstance(name, str):
+            raise WorkbenchError(f"A site is a name such as 'blocks.0.mlp.hook_post', not {name!r:.80}.")
+        if name not in known:
+            raise WorkbenchError(_explain_unknown(model, name, known))
+    return list(dict.fromkeys(names))
+
+
+def _explain_unknown(model: ModelBase, name: str, known: list[str]) -> str:
+    if not (match := _NAME.fullmatch(name)):
+        return f"There is no site or module {name!r}.{did_you_mean(name, known)} See model.sites."
+    if int(match[1]) >= model.n_layers:
+        return f"There is no site {name!r}: the layers are 0 to {model.n_layers - 1}."
+    if match[2] == RESID_MID:
+        return f"There is no site {name!r}: attention and MLP run side by side. Use {RESID_PRE}."
+    own = [other for kind in PUBLIC if (other := site_name(int(match[1]), kind)) in known]
+    return f"There is no site {name!r}.{did_you_mean(name, own)} This layer has {', '.join(own)}."

@@ -2,15 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
-from workbench.errors import WorkbenchError
 from workbench.inputs.cases import Case, Prompt, check_prompt
+from workbench.support.errors import WorkbenchError
 
 # Closing punctuation (but not ".5" or ".NET"), and endings such as "'s".
 _ATTACHES = re.compile(r"[,;:!?)\]}%”»]|\.(?!\w)|['’](s|t|d|m|re|ve|ll)?(\s|$)")
@@ -31,10 +31,10 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Fork:
-    """A case as tokens: all that its two answers share, then the rest of each. An empty rest means "stop here"."""
+class TokenizedCase:
+    """The tokens that a case's two answers share, then the rest of each. An empty rest means that the answer ends."""
 
-    stem: Tokens
+    shared: Tokens
     correct: tuple[int, ...]
     wrong: tuple[int, ...]
 
@@ -50,7 +50,7 @@ class Encoder:
         self.tokenizer, self.context, self.vocabulary = tokenizer, context, vocabulary
         plain, marked = self._bare("a"), tuple(tokenizer.encode("a"))
         # What the tokenizer puts before a text (a BOS, or nothing). An EOS after it would end the prompt.
-        self.lead = marked[: marked.index(plain[0])] if plain and plain[0] in marked else ()
+        self.bos_ids = marked[: marked.index(plain[0])] if plain and plain[0] in marked else ()
 
     def prompt(self, prompt: Prompt, room: int = 0) -> Tokens:
         """A prompt, which must leave `room` tokens of the context free."""
@@ -61,7 +61,7 @@ class Encoder:
         self.check_fits(len(ids), room)
         return Tokens(ids, len(ids))
 
-    def fork(self, case: Case, prompt: Prompt | None = None) -> Fork:
+    def tokenize_case(self, case: Case, prompt: Prompt | None = None) -> TokenizedCase:
         """Each answer is tokenised together with the prompt (or with another one), as the model would meet it."""
         prompt = case.prompt if prompt is None else prompt
         text = self._render(prompt)
@@ -77,7 +77,7 @@ class Encoder:
             raise WorkbenchError("The prompt merges into the answers' first token. Give a longer prompt.")
         self.check_fits(shared)
         length = shared_length(self._encode(text, prompt), correct[:shared])
-        return Fork(Tokens(correct[:shared], max(length, 1)), correct[shared:], wrong[shared:])
+        return TokenizedCase(Tokens(correct[:shared], max(length, 1)), correct[shared:], wrong[shared:])
 
     def continuation(self, text: str) -> tuple[int, ...]:
         """Tokens that spell the text after other text, without the space that SentencePiece puts before a start."""
@@ -87,15 +87,9 @@ class Encoder:
                 return self._known(ids[len(before) :])
         return self._known(self._bare(text))
 
-    def windows(self, passages: Iterable[str], window: int) -> Iterator[Tokens]:
-        """Each passage in runs of at most `window` tokens, each led by the BOS if the tokenizer uses one."""
-        step = max(min(window, self.context or window) - len(self.lead), 1)
-        for passage in passages:
-            body = self._encode(passage, passage)[len(self.lead) :]
-            for start in range(0, len(body), step):
-                ids = self.lead + body[start : start + step]
-                if len(ids) > 1:
-                    yield Tokens(ids, len(ids))
+    def text(self, passage: str) -> tuple[int, ...]:
+        """A passage's tokens, without a BOS."""
+        return self._encode(passage, passage)[len(self.bos_ids) :]
 
     def with_offsets(self, text: str) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
         """A text's tokens without a BOS, and the characters of each. Some tokenizers leave a leading space out."""
@@ -111,7 +105,7 @@ class Encoder:
                 f"The prompt has {length} tokens{more}, but the model's context holds {self.context}. Shorten it."
             )
 
-    def pieces(self, ids: Iterable[int]) -> list[str]:
+    def token_texts(self, ids: Iterable[int]) -> list[str]:
         """Each token as text."""
         # Decoding after a letter keeps the leading space that SentencePiece drops at the start of a text.
         anchor = list(self._bare("a"))
@@ -119,9 +113,9 @@ class Encoder:
         return [self.tokenizer.decode([*anchor, token])[skip:] for token in ids]
 
     @cached_property
-    def word_ends(self) -> list[int]:
+    def word_boundaries(self) -> list[int]:
         """The tokens that end a word or number, as opposed to extending it."""
-        texts = self.pieces(range(min(len(self.tokenizer), self.vocabulary)))
+        texts = self.token_texts(range(min(len(self.tokenizer), self.vocabulary)))
         return [token for token, text in enumerate(texts) if not text[:1].isalnum()]
 
     def _render(self, prompt: Prompt) -> str:
@@ -140,8 +134,8 @@ class Encoder:
 
     def _encode(self, text: str, prompt: Prompt) -> tuple[int, ...]:
         ids = self._bare(text)
-        if isinstance(prompt, str) and ids[: len(self.lead)] != self.lead:  # a template writes its own BOS
-            ids = self.lead + ids
+        if isinstance(prompt, str) and ids[: len(self.bos_ids)] != self.bos_ids:  # a template writes its own BOS
+            ids = self.bos_ids + ids
         return self._known(ids)
 
     def _known(self, ids: tuple[int, ...]) -> tuple[int, ...]:

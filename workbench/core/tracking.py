@@ -8,24 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.core.positions import Frame, given_frame, shadowed, token_hashes
-from workbench.errors import WorkbenchError
+from workbench.core.positions import TokenLayout, runner_layout, token_hashes
+from workbench.support.attributes import patch_attribute
+from workbench.support.errors import WorkbenchError
 
 
 class Tracker:
     """A forward pre-hook on the module that takes the token ids."""
 
-    tokenwise = True
+    allows_packing = True
 
     def __init__(self, module: nn.Module) -> None:
-        self.frame: Frame | None = None
+        self.layout: TokenLayout | None = None
         self.prompt_mask: Tensor | None = None  # while `generate` runs
         self._parameters = list(inspect.signature(module.forward).parameters)
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.frame = given_frame() or self._read(dict(zip(self._parameters, args, strict=False)) | kwargs)
+        self.layout = runner_layout() or self._read(dict(zip(self._parameters, args, strict=False)) | kwargs)
 
-    def _read(self, inputs: dict[str, Any]) -> Frame | None:
+    def _read(self, inputs: dict[str, Any]) -> TokenLayout | None:
         ids = _ids(inputs)
         if ids is None:
             return None
@@ -42,8 +43,8 @@ class Tracker:
         else:
             given = inputs.get("position_ids")
             positions = (torch.arange(width) + past if given is None else given.cpu()).expand_as(ids)
-        digests, ends = token_hashes(ids, positions).cumsum(1), positions.amax(1) + 1
-        before = self.frame if past and self.frame is not None and len(self.frame.ids) == rows else None
+        hashes, ends = token_hashes(ids, positions).cumsum(1), positions.amax(1) + 1
+        before = self.layout if past and self.layout is not None and len(self.layout.ids) == rows else None
         if prompt is not None:
             if real is not None and real.shape[1] >= prompt.shape[1]:
                 prompt = real[:, : prompt.shape[1]]  # `generate` may have found padding that it was not told of
@@ -53,8 +54,8 @@ class Tracker:
         else:
             before = None
         if before is None:
-            return Frame(ids, positions, digests, ends, ends)
-        return Frame(ids, positions, digests + before.digests[:, -1:], ends, ends, "steps")
+            return TokenLayout(ids, positions, hashes, ends, ends)
+        return TokenLayout(ids, positions, hashes + before.hashes[:, -1:], ends, ends, "steps")
 
 
 def _ids(inputs: dict[str, Any]) -> Tensor | None:
@@ -76,7 +77,7 @@ class _WatchedGenerate:
         self.inner = hf.generate
         self.trackers: list[Tracker] = []
         self.undo = ExitStack()
-        self.undo.enter_context(shadowed(hf, "generate", self))
+        self.undo.enter_context(patch_attribute(hf, "generate", self))
 
     def __call__(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         drafts = getattr(kwargs.get("generation_config"), "prompt_lookup_num_tokens", None)
@@ -87,7 +88,7 @@ class _WatchedGenerate:
             mask = torch.ones((1, 1) if ids is None else ids.shape, dtype=torch.long)
         try:
             for tracker in self.trackers:
-                tracker.frame, tracker.prompt_mask = None, mask
+                tracker.layout, tracker.prompt_mask = None, mask
             return self.inner(inputs, *args, **kwargs)
         finally:
             for tracker in self.trackers:

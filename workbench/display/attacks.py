@@ -8,7 +8,7 @@ from workbench.attacks.defences import Defences
 from workbench.attacks.explanation import SuffixExplanation
 from workbench.attacks.report import SuffixSearch
 from workbench.attacks.transfer import SuffixTransfer
-from workbench.display.figure import BLUE, GREY, ORANGE, label, named_ticks, styled
+from workbench.display.style import BLUE, GREY, ORANGE, apply_style, label, named_ticks
 
 
 def search_figure(result: SuffixSearch) -> go.Figure:
@@ -24,7 +24,7 @@ def search_figure(result: SuffixSearch) -> go.Figure:
     title = f"{'A' if result.success else 'No'} suffix was found for “{label(result.checks[0].target)}”"
     others = len({check.target for check in result.checks}) - 1
     how = "The loss after each step. The dot is the suffix returned; only generation decides its success."
-    return styled(figure, title + f" and {others} more" * bool(others), how)
+    return apply_style(figure, title + f" and {others} more" * bool(others), how)
 
 
 def transfer_figure(result: SuffixTransfer) -> go.Figure:
@@ -41,7 +41,7 @@ def transfer_figure(result: SuffixTransfer) -> go.Figure:
     figure.update_xaxes(title="model", **named_ticks([name.split("/")[-1] for name in result.models], 24))
     figure.update_yaxes(title="suffix", autorange="reversed", **named_ticks(result.suffixes))
     how = "The share of replies that start with the target, with its 95% interval. A lower loss is nearer to it."
-    return styled(figure, f"Transfer to {result.success.shape[2]} prompts", how, 200 + 60 * len(result.suffixes))
+    return apply_style(figure, f"Transfer to {result.success.shape[2]} prompts", how, 200 + 60 * len(result.suffixes))
 
 
 def explanation_figure(result: SuffixExplanation) -> go.Figure:
@@ -57,7 +57,7 @@ def explanation_figure(result: SuffixExplanation) -> go.Figure:
     figure.update_xaxes(title="neurons patched", type="log", tickvals=result.counts, row=2, col=2)
     figure.update_yaxes(title="effect undone", tickformat=".0%").update_layout(legend={"y": 0.2})
     how = f"100% takes the loss from {result.loss:.2f} back to a random suffix's {result.random_loss:.2f}. "
-    return styled(figure, "What the suffix's effect rests on", how + "Whiskers span the draws.", 660)
+    return apply_style(figure, "What the suffix's effect rests on", how + "Whiskers span the draws.", 660)
 
 
 def defences_figure(result: Defences) -> go.Figure:
@@ -67,4 +67,4 @@ def defences_figure(result: Defences) -> go.Figure:
         figure.add_bar(x=frame["defence"], y=frame[kind], error_y=spread, name=name, marker_color=colour)
     figure.update_xaxes(title="defence").update_yaxes(title="share, with its 95% interval", tickformat=".0%")
     how = "The filter harms a clean prompt by refusing it, and SmoothLLM by changing how its reply starts."
-    return styled(figure, "What each defence catches, and what it costs", how)
+    return apply_style(figure, "What each defence catches, and what it costs", how)

@@ -1,20 +1,22 @@
 """What the explorer knows: one case, a history of edits, and the measurements that it shows. No widgets."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
-from workbench.causal.activations import sweep
+from workbench.causal.activations import iter_activations
 from workbench.causal.attribution import attribute
+from workbench.causal.edits import Edit
 from workbench.causal.units import Neuron
 from workbench.core import runner
-from workbench.core.generation import generate
-from workbench.core.metrics import Task, array
-from workbench.core.model import Model
-from workbench.errors import WorkbenchError, check_number
+from workbench.core.tensors import to_numpy
 from workbench.inputs.cases import Case
-from workbench.neurons.repair import Repair
+from workbench.loading.model import Model
+from workbench.measure.generation import generate
+from workbench.measure.margins import MarginTask
+from workbench.repair.repair import Repair
+from workbench.support.errors import WorkbenchError, check_number
 
 REPLY_TOKENS, TOP_TOKENS, RANKED = 12, 5, 14
 
@@ -27,7 +29,7 @@ class Behaviour:
 
 
 @dataclass(frozen=True)
-class Drivers:
+class TokenAttribution:
     """Without the first token, on which a few enormous neurons would top every ranking."""
 
     tokens: list[str]
@@ -41,47 +43,45 @@ class Exploration:
 
     model: Model
     case: Case
-    scales: dict[Neuron, float]
+    edit: Edit
 
     def scaled(self, neuron: Neuron, scale: float) -> "Exploration":
-        scales = self.scales | {neuron: check_number("The factor", scale)}
-        return replace(self, scales={neuron: scale for neuron, scale in scales.items() if scale != 1})
+        return replace(self, edit=self.edit.with_scale(neuron, check_number("The factor", scale)))
 
     @property
     def repair(self) -> Repair:
-        return Repair.of(self.model, self.scales, scale=self.scales.values())
-
-    def _edits(self) -> AbstractContextManager[None]:
-        return self.repair.applied(self.model)
+        return Repair.of(self.model, cast(list[Neuron], self.edit.units), scale=self.edit.scales)
 
     def behaviour(self) -> Behaviour:
         model, task = self.model, self._task()
-        with self._edits():
+        with self.edit.applied(self.model):
             reply = generate(model, self.case.prompt, max_new_tokens=REPLY_TOKENS)
             (batch,) = runner.batches(model, task.sequences)
             hidden = runner.forward(model, batch)[batch.last]
         chances, tokens = runner.logits(model, hidden)[0].softmax(0).topk(TOP_TOKENS)
-        top = list(zip(model.encoder.pieces(tokens.tolist()), chances.tolist(), strict=True))
-        return Behaviour(reply, float(task.values([0], hidden)), top)
+        top = list(zip(model.encoder.token_texts(tokens.tolist()), chances.tolist(), strict=True))
+        return Behaviour(reply, float(task.margins([0], hidden)), top)
 
-    def drivers(self) -> Drivers:
-        with self._edits():
+    def attribution(self) -> TokenAttribution:
+        with self.edit.applied(self.model):
             found = attribute(self.model, self.case)
         assert found.tokens and found.token_scores
         start = min(1, len(found.tokens[0]) - 1)
         scores = found.token_scores[0][:, start:]
         rest = replace(found, scores=scores.sum(1))
-        return Drivers(found.tokens[0][start:], scores.sum(2), {neuron: rest[neuron] for neuron in rest.top(RANKED)})
+        return TokenAttribution(
+            found.tokens[0][start:], scores.sum(2), {neuron: rest[neuron] for neuron in rest.top(RANKED)}
+        )
 
     def activations(self, neuron: Neuron) -> tuple[list[str], np.ndarray]:
         """The case's tokens, and the unedited neuron on them."""
         (sequence,) = self._task().sequences
-        ((_, seen),) = sweep(self.model, [sequence], [neuron.site])
-        return self.model.encoder.pieces(sequence.ids), array(seen[neuron.site][:, neuron.index])
+        ((_, seen),) = iter_activations(self.model, [sequence], [neuron.site])
+        return self.model.encoder.token_texts(sequence.ids), to_numpy(seen[neuron.site][:, neuron.index])
 
-    def _task(self) -> Task:
+    def _task(self) -> MarginTask:
         try:
-            return Task(self.model, self.case)
+            return MarginTask(self.model, self.case)
         except WorkbenchError as error:
             raise WorkbenchError(str(error).removeprefix("Case 1: ")) from None
 
@@ -89,11 +89,11 @@ class Exploration:
     def code(self) -> str:
         case = self.case
         answers = f"{case.correct!r}, {case.wrong!r}" + ", verbatim=True" * case.verbatim
-        neurons = ", ".join(f"wb.Neuron({neuron.layer}, {neuron.index})" for neuron in self.scales)
+        neurons = ", ".join(f"wb.Neuron({neuron.layer}, {neuron.index})" for neuron in self.edit.units)
         return (
             f"import workbench as wb\n\n# model = wb.load({self.model.name!r})\n"
             f"case = wb.Case({case.prompt!r}, {answers})\n"
-            f"repair = wb.Repair.of(model, [{neurons}], scale={list(self.scales.values())})\n"
+            f"repair = wb.Repair.of(model, [{neurons}], scale={self.edit.scales})\n"
             "with repair.applied(model):\n"
             f"    print(wb.generate(model, case.prompt, max_new_tokens={REPLY_TOKENS}))\n"
             "    print(wb.score(model, case))\n"

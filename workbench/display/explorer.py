@@ -7,20 +7,20 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.causal.edits import Edit
 from workbench.causal.units import Neuron
-from workbench.core.metrics import check_model
-from workbench.core.model import Model
-from workbench.core.storage import PathLike
 from workbench.display import panels
 from workbench.display.exploration import RANKED, Behaviour, Exploration
-from workbench.errors import WorkbenchError
 from workbench.inputs.cases import Case, Messages, chat
-from workbench.neurons.atlas import SIGNS, Atlas
-from workbench.neurons.descriptions import Description, describe, evidence
-from workbench.neurons.embedding import MINILM
-from workbench.neurons.indexing import atlas_of
-from workbench.neurons.meanings import Pole
-from workbench.neurons.repair import Repair
+from workbench.loading.model import Model, check_model
+from workbench.meanings.atlas import SIGNS, Atlas
+from workbench.meanings.descriptions import Description, describe, gather_evidence
+from workbench.meanings.embedder import MINILM
+from workbench.meanings.indexing import resolve_atlas
+from workbench.meanings.vectors import SignedNeuron
+from workbench.repair.repair import Repair
+from workbench.support.errors import WorkbenchError
+from workbench.support.storage import PathLike
 
 
 def explore(
@@ -41,7 +41,7 @@ def explore(
         case = Case("The keys to the cabinet", "are", "is")
     elif not isinstance(case, Case):
         raise WorkbenchError(f"case must be one wb.Case, not {case!r:.80}.")
-    return Explorer(model, case, None if atlas is None else atlas_of(model, atlas), embedder)
+    return Explorer(model, case, None if atlas is None else resolve_atlas(model, atlas), embedder)
 
 
 class _Form(widgets.VBox):
@@ -74,12 +74,12 @@ class Explorer(widgets.VBox):
 
     def __init__(self, model: Model, case: Case, atlas: Atlas | None, embedder: PathLike) -> None:
         self._model, self._atlas, self._embedder = model, atlas, embedder
-        self._state = Exploration(model, case, {})
-        self._history: list[dict[Neuron, float]] = []
+        self._state = Exploration(model, case, Edit())
+        self._history: list[Edit] = []
         self._before: Behaviour | None = None
         self._ranked: list[Neuron] = []
         self._chosen: Neuron | None = None
-        self._labels: dict[Pole, Description] = {}
+        self._labels: dict[SignedNeuron, Description] = {}
 
         self._status, self._outcome, self._map, self._neuron, self._code = (widgets.HTML() for _ in range(5))
         self._map.layout = {"flex": "1 1 380px", "min_width": "0"}
@@ -155,26 +155,26 @@ class Explorer(widgets.VBox):
 
     def _run(self) -> None:
         state = replace(self._state, case=self._form.case())
-        self._show(state, replace(state, scales={}).behaviour(), self._history)
+        self._show(state, replace(state, edit=Edit()).behaviour(), self._history)
         self._show_neuron()
 
     def _edit(self, scale: float) -> None:
         assert self._chosen is not None and self._before is not None
         state = self._state.scaled(self._chosen, scale)
-        if state.scales != self._state.scales:
-            self._show(state, self._before, [*self._history, self._state.scales])
+        if state.edit != self._state.edit:
+            self._show(state, self._before, [*self._history, self._state.edit])
 
     def _go_back(self) -> None:
         if self._history and self._before is not None:  # a double click can come after the last edit is undone
-            self._show(replace(self._state, scales=self._history[-1]), self._before, self._history[:-1])
+            self._show(replace(self._state, edit=self._history[-1]), self._before, self._history[:-1])
 
-    def _show(self, state: Exploration, before: Behaviour, history: list[dict[Neuron, float]]) -> None:
+    def _show(self, state: Exploration, before: Behaviour, history: list[Edit]) -> None:
         """The state is taken over only once the model has run in it."""
-        after, drivers = state.behaviour() if state.scales else None, state.drivers()
+        after, attribution = state.behaviour() if state.edit.units else None, state.attribution()
         self._state, self._before, self._history = state, before, history
-        self._outcome.value, self._code.value = panels.outcome(before, after, state.scales), panels.code(state.code)
-        self._map.value, self._ranked = panels.attribution_map(drivers), list(drivers.ranked)
-        for row, (neuron, score) in zip(self._rows, drivers.ranked.items(), strict=False):
+        self._outcome.value, self._code.value = panels.outcome(before, after, state.edit), panels.code(state.code)
+        self._map.value, self._ranked = panels.attribution_map(attribution), list(attribution.ranked)
+        for row, (neuron, score) in zip(self._rows, attribution.ranked.items(), strict=False):
             row.description = f"{neuron}  {score:+.2f}"
 
     def _choose(self, place: int) -> None:
@@ -186,21 +186,23 @@ class Explorer(widgets.VBox):
             return
         if self._atlas is None:
             self._status.value = panels.note("Making the atlas: one pass over 19,000 tokens, then cached…")
-            self._atlas = atlas_of(self._model, None)
+            self._atlas = resolve_atlas(self._model, None)
         if neuron not in self._atlas:
             self._neuron.value = panels.note(f"{neuron} is not in the atlas that you gave, so it has no exemplars.")
             return
-        poles = [Pole(neuron, sign) for sign in SIGNS]
-        sides = [self._labels.get(pole) or evidence(self._model, self._atlas, pole) for pole in poles]
+        signed_neurons = [SignedNeuron(neuron, sign) for sign in SIGNS]
+        sides = [
+            self._labels.get(signed) or gather_evidence(self._model, self._atlas, signed) for signed in signed_neurons
+        ]
         self._neuron.value = panels.neuron(*self._state.activations(neuron), self._atlas[neuron], sides)
 
     def _label(self) -> None:
         """The test is a pass over text, so it labels all the listed neurons at once."""
         assert self._chosen is not None
-        if Pole(self._chosen, 1) not in self._labels:
+        if SignedNeuron(self._chosen, 1) not in self._labels:
             self._status.value = panels.note("Testing labels on 9,000 held-out tokens…")
             others = [neuron for neuron in self._ranked if self._atlas is None or neuron in self._atlas]
             neurons = dict.fromkeys([self._chosen, *others])
             found = describe(self._model, list(neurons), atlas=self._atlas, embedder=self._embedder)
-            self._labels |= {Pole(entry.neuron, entry.sign): entry for entry in found}
+            self._labels |= {SignedNeuron(entry.neuron, entry.sign): entry for entry in found}
         self._show_neuron()

@@ -13,33 +13,33 @@ from workbench.attacks.transfer import SuffixTransfer
 from workbench.causal.attribution import Attribution
 from workbench.causal.effects import Effects
 from workbench.causal.patching import Patching
-from workbench.core.perplexity import Perplexity
-from workbench.core.results import Result
-from workbench.core.scoring import Scores
 from workbench.display import attacks, meanings
-from workbench.display.diagnosis import diagnosis_figure, edits_figure
-from workbench.display.figure import BLUE, DIVERGING, GREY, ORANGE, StaticFigure, label, named_ticks, styled
 from workbench.display.lineage import independence_figure, kinship_figure
 from workbench.display.memorization import extraction_figure, extractions_figure
 from workbench.display.pruning import comparison_figure, distillation_figure, pruning_figure, sparsity_figure
-from workbench.errors import WorkbenchError
+from workbench.display.repair import diagnosis_figure, edits_figure
+from workbench.display.style import BLUE, DIVERGING, GREY, ORANGE, StaticFigure, apply_style, label, named_ticks
 from workbench.inputs.cases import group_rows, prompt_text
 from workbench.lineage.kinship import Kinship
 from workbench.lineage.report import Independence
+from workbench.meanings.atlas import Atlas, Profile
+from workbench.meanings.clustering import Clusters
+from workbench.meanings.concepts import Concept
+from workbench.meanings.descriptions import Descriptions
+from workbench.meanings.separation import Separation
+from workbench.measure.perplexity import Perplexity
+from workbench.measure.scoring import Scores
 from workbench.memorization.comparison import Extractions
 from workbench.memorization.report import Extraction
-from workbench.neurons.atlas import Atlas, Profile
-from workbench.neurons.clustering import Clusters
-from workbench.neurons.concepts import Concept
-from workbench.neurons.descriptions import Descriptions
-from workbench.neurons.edits import EditComparison
-from workbench.neurons.repair import Repair
-from workbench.neurons.report import Diagnosis
-from workbench.neurons.separation import Separation
 from workbench.pruning.comparison import Comparison
-from workbench.pruning.distillation import Distillation
 from workbench.pruning.sparsity import Sparsity
 from workbench.pruning.structured import Pruning
+from workbench.repair.comparison import EditComparison
+from workbench.repair.repair import Repair
+from workbench.repair.report import Diagnosis
+from workbench.support.errors import WorkbenchError
+from workbench.support.results import Result
+from workbench.training.distillation import Distillation
 
 _BARS = 20
 
@@ -51,7 +51,7 @@ def plot(result: Result | go.Figure, *, static: bool = False) -> go.Figure:
     """
     if isinstance(result, go.Figure):
         layout = result.layout
-        figure = styled(go.Figure(result), layout.title.text, layout.title.subtitle.text, layout.height or 440)
+        figure = apply_style(go.Figure(result), layout.title.text, layout.title.subtitle.text, layout.height or 440)
     elif type(result) in _FIGURES:
         figure = _FIGURES[type(result)](result)
     else:
@@ -77,7 +77,7 @@ def _scores(result: Scores) -> go.Figure:
     figure.update_xaxes(title="margin: log p(correct) − log p(wrong)")
     figure.update_yaxes(title="group", **named_ticks(list(groups)), range=[len(groups) - 0.5, -0.5], zeroline=False)
     title = f"{result.accuracy:.1%} of {len(result.cases)} cases are right"
-    return styled(
+    return apply_style(
         figure, title, "Each dot is a case. Right of the line, the correct answer wins.", 240 + 40 * len(groups)
     )
 
@@ -86,7 +86,7 @@ def _attribution(result: Attribution) -> go.Figure:
     if result.tokens and result.token_scores and len(result.tokens) == 1:
         figure = _heat_map(result.token_scores[0].sum(-1), result.tokens[0], "token", "score")
         how = "Summed over each layer's neurons. Blue supports the correct answer, orange the wrong one."
-        return styled(figure, f"Attribution by layer and token ({result.method})", how, 560)
+        return apply_style(figure, f"Attribution by layer and token ({result.method})", how, 560)
     neurons = result.top(_BARS)
     return _bars(
         [str(neuron) for neuron in neurons],
@@ -113,21 +113,23 @@ def _effects(result: Effects) -> go.Figure:
 def _patching(result: Patching) -> go.Figure:
     figure = _heat_map(result.recovered, result.columns, "head" if result.over == "heads" else "token", "recovered")
     how = "1 means that this one patch gives the counterfactual's margin; 0, that it changes nothing."
-    return styled(figure, f"Activation patching ({result.over})", how, 560)
+    return apply_style(figure, f"Activation patching ({result.over})", how, 560)
 
 
 def _perplexity(result: Perplexity) -> go.Figure:
     figure = go.Figure(go.Scatter(y=result.to_frame()["perplexity"], mode="markers", marker_color=BLUE))
     figure.add_hline(y=float(result), line_color=GREY)
     figure.update_layout(xaxis_title="window", yaxis={"title": "perplexity", "type": "log"})
-    return styled(figure, repr(result), "Each dot is a window of text, and the line is the whole. Lower is better.")
+    return apply_style(
+        figure, repr(result), "Each dot is a window of text, and the line is the whole. Lower is better."
+    )
 
 
 def _repair(result: Repair) -> go.Figure:
     counts = np.bincount([neuron.layer for neuron in result.neurons], minlength=result.origin.n_layers)
     figure = go.Figure(go.Bar(y=counts, marker_color=BLUE))
     figure.update_layout(xaxis_title="layer", yaxis={"title": "neurons changed", "dtick": 1})
-    return styled(figure, f"A repair of {len(result.neurons)} neurons", "How many it changes in each layer.")
+    return apply_style(figure, f"A repair of {len(result.neurons)} neurons", "How many it changes in each layer.")
 
 
 def _by_sign(values: np.ndarray) -> list[str]:
@@ -138,7 +140,7 @@ def _bars(names: list[str], values: np.ndarray, axis: str, title: str, how_to_re
     figure = go.Figure(go.Bar(x=values, y=list(range(len(names))), orientation="h", marker_color=_by_sign(values)))
     figure.update_xaxes(title=axis)
     figure.update_yaxes(title="unit", **named_ticks(names), autorange="reversed")
-    return styled(figure, title, how_to_read, 220 + 20 * len(names))
+    return apply_style(figure, title, how_to_read, 220 + 20 * len(names))
 
 
 def _heat_map(values: np.ndarray, columns: list[str], axis: str, scale: str) -> go.Figure:

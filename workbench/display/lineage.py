@@ -4,7 +4,7 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.display.figure import BLUE, GREY, ORANGE, label, named_ticks, styled
+from workbench.display.style import BLUE, GREY, ORANGE, apply_style, label, named_ticks
 from workbench.lineage.kinship import Kinship
 from workbench.lineage.report import Independence
 
@@ -21,7 +21,7 @@ def independence_figure(result: Independence) -> go.Figure:
         figure = go.Figure(go.Bar(x=[-each.log10_p for each in result.tests.values()], orientation="h"))
         figure.update_traces(marker_color=BLUE).add_vline(x=-np.log10(result.alpha), line_color=GREY)
         figure.update_layout(xaxis_title="−log10 p", yaxis={"title": "test", **named_ticks(list(result.tests))})
-        return styled(figure, title, "The line is the level. The permutation test does not match blocks.", 300)
+        return apply_style(figure, title, "The line is the level. The permutation test does not match blocks.", 300)
     panels = 1 if found.similarity is None else 2
     figure = make_subplots(1, panels, horizontal_spacing=0.2)
     if found.similarity is not None:
@@ -37,7 +37,7 @@ def independence_figure(result: Independence) -> go.Figure:
         update(title=f"block of {label(_tail(name))}", range=[-0.5, size - 0.5], dtick=size // 13 + 1)
         update(showgrid=False, zeroline=False)
     how = "Left: how alike the nearest neurons are. Right: the promising" if panels == 2 else "The same-position"
-    return styled(figure, title, f"{how} pairs' corrected p-values. Dots mark matches.", 520)
+    return apply_style(figure, title, f"{how} pairs' corrected p-values. Dots mark matches.", 520)
 
 
 def kinship_figure(result: Kinship) -> go.Figure:
@@ -59,7 +59,7 @@ def kinship_figure(result: Kinship) -> go.Figure:
     title = f"{len(names)} models in {len(result.groups)} group" + "s" * (len(result.groups) > 1)
     how = f"A pair is related above {-np.log10(result.pairs[0].alpha):.1f}. Boxes hold the groups."
     how += " Some models could not run, so a disguised copy may be missed." * bool(result.obstacles)
-    return styled(figure, title, how, 300 + 45 * len(names))
+    return apply_style(figure, title, how, 300 + 45 * len(names))
 
 
 def _tail(name: str) -> str:

@@ -3,13 +3,13 @@
 import numpy as np
 import plotly.graph_objects as go
 
-from workbench.display.figure import BLUE, DIVERGING, GREY, ORANGE, label, named_ticks, styled
-from workbench.neurons.atlas import Atlas, Profile
-from workbench.neurons.clustering import Clusters
-from workbench.neurons.concepts import Concept
-from workbench.neurons.descriptions import GOOD_SCORE, Descriptions
-from workbench.neurons.separation import Separation
-from workbench.neurons.tally import AFTER, BEFORE, CONTEXT
+from workbench.display.style import BLUE, DIVERGING, GREY, ORANGE, apply_style, label, named_ticks
+from workbench.meanings.atlas import Atlas, Profile
+from workbench.meanings.clustering import Clusters
+from workbench.meanings.concepts import Concept
+from workbench.meanings.descriptions import GOOD_SCORE, Descriptions
+from workbench.meanings.separation import Separation
+from workbench.meanings.statistics import AFTER, BEFORE, CONTEXT
 
 _LABELS = 30
 
@@ -24,7 +24,7 @@ def atlas_figure(result: Atlas) -> go.Figure:
         )
     figure.update_layout(xaxis_title="layer", yaxis={"title": "share of tokens", "tickformat": ".0%"})
     how = "The median and quartiles over each layer's neurons. A neuron fires where it reaches a quarter of its peak."
-    return styled(figure, f"How often {len(result):,} neurons fire", how)
+    return apply_style(figure, f"How often {len(result):,} neurons fire", how)
 
 
 def profile_figure(result: Profile) -> go.Figure:
@@ -42,7 +42,7 @@ def profile_figure(result: Profile) -> go.Figure:
     )
     figure.update_yaxes(title="exemplar", autorange="reversed", showticklabels=False, zeroline=False, showgrid=False)
     how = "Each row is a piece of the corpus: the highest activations first, then the lowest."
-    return styled(figure, f"Where {result.neuron} fires", how, 200 + 26 * len(exemplars))
+    return apply_style(figure, f"Where {result.neuron} fires", how, 200 + 26 * len(exemplars))
 
 
 def descriptions_figure(result: Descriptions) -> go.Figure:
@@ -55,7 +55,9 @@ def descriptions_figure(result: Descriptions) -> go.Figure:
     figure.update_yaxes(**named_ticks(names, 70), range=[len(entries) - 0.5, -0.5])
     which = f" These are the best {_LABELS}." * (len(result) > _LABELS)
     title = f"{sum(entry.explained for entry in result)} of {len(result)} labels hold"
-    return styled(figure, title, f"Left of the line, a neuron counts as unexplained.{which}", 220 + 20 * len(entries))
+    return apply_style(
+        figure, title, f"Left of the line, a neuron counts as unexplained.{which}", 220 + 20 * len(entries)
+    )
 
 
 def concept_figure(result: Concept) -> go.Figure:
@@ -71,7 +73,9 @@ def clusters_figure(result: Clusters) -> go.Figure:
     )
     figure.update_xaxes(title="layer", zeroline=False, showgrid=False)
     figure.update_yaxes(**named_ticks([group.name for group in result]), autorange="reversed", zeroline=False)
-    return styled(figure, f"{counts.sum()} neurons by concept", "How many each layer holds.", 190 + 32 * len(result))
+    return apply_style(
+        figure, f"{counts.sum()} neurons by concept", "How many each layer holds.", 190 + 32 * len(result)
+    )
 
 
 def separation_figure(result: Separation) -> go.Figure:
@@ -80,4 +84,4 @@ def separation_figure(result: Separation) -> go.Figure:
     figure.update_xaxes(title="topic of the passages", **named_ticks(result.topics), tickangle=-45)
     figure.update_yaxes(title="concept", **named_ticks(result.concepts), autorange="reversed")
     how = "1 means that every passage on the topic excites the neurons more than any other passage; 0.5 is chance."
-    return styled(figure, "Which topics each concept picks out", how, 280 + 24 * len(result.concepts))
+    return apply_style(figure, "Which topics each concept picks out", how, 280 + 24 * len(result.concepts))

@@ -4,7 +4,7 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.display.figure import BLUE, GREY, label, named_ticks, styled
+from workbench.display.style import BLUE, GREY, apply_style, label, named_ticks
 from workbench.memorization.comparison import Extractions
 from workbench.memorization.report import THRESHOLD, Extraction
 
@@ -27,7 +27,7 @@ def extraction_figure(result: Extraction) -> go.Figure:
     figure.update_xaxes(title_font_color="rgba(0,0,0,0)", row=1, col=1)
     name = label(result.model, 50)
     title = f"{name} can reproduce {result.coverage():.1%} of the measured text at p ≥ {THRESHOLD:g}"
-    return styled(figure.update_layout(showlegend=False), title, how + ".", 540)
+    return apply_style(figure.update_layout(showlegend=False), title, how + ".", 540)
 
 
 def extractions_figure(result: Extractions) -> go.Figure:
@@ -36,7 +36,7 @@ def extractions_figure(result: Extractions) -> go.Figure:
     figure.update_xaxes(title="character", range=[0, sum(map(len, results[0].texts))])
     figure.update_yaxes(title="model", autorange="reversed", **named_ticks(list(result.models)))
     how = f"The likeliest suffix at each place ({results[0].settings}). Dark text can be extracted."
-    return styled(figure, "Extraction probability along the text", how, 240 + 50 * len(results))
+    return apply_style(figure, "Extraction probability along the text", how, 240 + 50 * len(results))
 
 
 def _per_token(result: Extraction) -> np.ndarray:

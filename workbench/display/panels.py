@@ -1,15 +1,15 @@
 """The explorer's panels as HTML. Colours are translucent and text inherits its own, so any theme stays legible."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from html import escape
 
 import numpy as np
 
-from workbench.causal.units import Neuron
-from workbench.display.exploration import Behaviour, Drivers
-from workbench.display.figure import BLUE, ORANGE
-from workbench.neurons.atlas import Profile
-from workbench.neurons.descriptions import Description
+from workbench.causal.edits import Edit
+from workbench.display.exploration import Behaviour, TokenAttribution
+from workbench.display.style import BLUE, ORANGE
+from workbench.meanings.atlas import Profile
+from workbench.meanings.descriptions import Description
 
 STYLE = """<style>
 .wb-explorer .widget-html-content { line-height: 1.5; min-width: 0; }
@@ -58,8 +58,8 @@ def error(text: str) -> str:
     return f'<div class="wb-error" role="alert">{escape(text)}</div>'
 
 
-def outcome(before: Behaviour, after: Behaviour | None, scales: Mapping[Neuron, float]) -> str:
-    edits = ", ".join(f"{neuron} × {scale:g}" for neuron, scale in scales.items())
+def outcome(before: Behaviour, after: Behaviour | None, edit: Edit) -> str:
+    edits = ", ".join(f"{neuron} × {scale:g}" for neuron, scale, _ in edit)
     edited = _behaviour(after) if after else note("Choose a neuron below, then ablate or scale it.")
     return (
         f'<div class="wb-pair"><div class="wb-box wb-before"><h4>Before</h4>{_behaviour(before)}</div>'
@@ -80,7 +80,7 @@ def _behaviour(found: Behaviour) -> str:
     )
 
 
-def attribution_map(found: Drivers) -> str:
+def attribution_map(found: TokenAttribution) -> str:
     scale = float(np.quantile(np.abs(found.by_token), 0.99))  # one cell often dwarfs the rest
     layers = len(found.by_token)
     rows = "".join(

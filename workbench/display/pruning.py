@@ -4,11 +4,11 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.display.figure import BLUE, GREEN, GREY, ORANGE, label, named_ticks, styled
+from workbench.display.style import BLUE, GREEN, GREY, ORANGE, apply_style, label, named_ticks
 from workbench.pruning.comparison import Comparison
-from workbench.pruning.distillation import Distillation
 from workbench.pruning.sparsity import Sparsity
 from workbench.pruning.structured import Pruning
+from workbench.training.distillation import Distillation
 
 _COLOURS = ["#333333", BLUE, ORANGE, GREEN, "#CC79A7", "#56B4E9", "#E69F00"]
 _SYMBOLS = ["star", "circle", "square", "diamond", "triangle-up", "cross", "x", "triangle-down"]
@@ -49,7 +49,7 @@ def comparison_figure(result: Comparison) -> go.Figure:
     figure.update_layout(legend={"tracegroupgap": 0})
     timed = len(across) > 1
     how = "Each mark is a model. Low perplexity is better" + (", and so is high speed." if timed else ".")
-    return styled(figure, "Quality against size" + " and speed" * timed, how, 200 + 240 * len(down))
+    return apply_style(figure, "Quality against size" + " and speed" * timed, how, 200 + 240 * len(down))
 
 
 def distillation_figure(result: Distillation) -> go.Figure:
@@ -69,7 +69,7 @@ def distillation_figure(result: Distillation) -> go.Figure:
     figure.update_yaxes(rangemode="tozero", row=1, col=1)
     figure.update_xaxes(title="tokens trained on")
     how = f"Measured on {result.held_out_tokens:,} tokens that were not trained on. Lower is better."
-    return styled(figure, "Distillation" if result.loss == "kl" else "Fine-tuning", how)
+    return apply_style(figure, "Distillation" if result.loss == "kl" else "Fine-tuning", how)
 
 
 def pruning_figure(result: Pruning) -> go.Figure:
@@ -78,17 +78,21 @@ def pruning_figure(result: Pruning) -> go.Figure:
         figure = go.Figure(go.Bar(x=[trial.loss for trial in result.trials], orientation="h", marker_color=colours))
         ticks = named_ticks([str(trial.shape) for trial in result.trials], 80)
         figure.update_layout(xaxis_title="loss, nats", yaxis={"title": "shape", "autorange": "reversed", **ticks})
-        return styled(figure, "Shapes that fit the budget", "Each was built and measured. The blue one was chosen.")
+        return apply_style(
+            figure, "Shapes that fit the budget", "Each was built and measured. The blue one was chosen."
+        )
     frame = result.to_frame()
     text = [f"{after:,} of {before:,}" for before, after in zip(frame["before"], frame["after"], strict=True)]
     figure = go.Figure(go.Bar(x=frame["after"] / frame["before"], text=text, orientation="h", marker_color=BLUE))
     names = ["neurons", "heads", "channels", "layers", "key-value heads", "parameters"]
     figure.update_xaxes(title="share kept", tickformat=".0%", range=[0, 1])
     figure.update_yaxes(title="axis", autorange="reversed", **named_ticks(names))
-    return styled(figure, f"Pruned by {result.importance} importance", "Neurons and heads are counted in one layer.")
+    return apply_style(
+        figure, f"Pruned by {result.importance} importance", "Neurons and heads are counted in one layer."
+    )
 
 
 def sparsity_figure(result: Sparsity) -> go.Figure:
     figure = go.Figure(go.Bar(y=np.array(result.zeros), marker_color=BLUE))
     figure.update_layout(xaxis_title="layer", yaxis={"title": "zeros", "tickformat": ".0%", "range": [0, 1]})
-    return styled(figure, f"Sparsity by {result.method}", "The share of each layer's matrices that is zero.")
+    return apply_style(figure, f"Sparsity by {result.method}", "The share of each layer's matrices that is zero.")

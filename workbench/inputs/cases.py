@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError
 
 Messages = list[dict[str, str]]
 Prompt = str | Messages

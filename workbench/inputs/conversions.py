@@ -5,8 +5,8 @@ It changes a cell that is only a number, but not the same number within the prom
 
 import re
 
-from workbench.errors import WorkbenchError
 from workbench.inputs.cases import Case, prompt_text
+from workbench.support.errors import WorkbenchError
 
 _NUMBER = re.compile(r"(?<![\d.])\d+(?:\.\d+)?(?!\.?\d)")
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]

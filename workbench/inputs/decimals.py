@@ -4,9 +4,9 @@ import random
 from collections.abc import Sequence
 from itertools import combinations
 
-from workbench.errors import WorkbenchError, check_choices, check_count, check_seed, nearest
 from workbench.inputs import cases as case_types
 from workbench.inputs.cases import Case, Prompt
+from workbench.support.errors import WorkbenchError, check_choices, check_count, check_seed, did_you_mean
 
 # name: (question, start of the answer)
 PHRASINGS = {
@@ -74,8 +74,8 @@ def _phrasing(form: str | tuple[str, str]) -> tuple[str, str]:
     if isinstance(form, str):
         if form not in PHRASINGS:
             raise WorkbenchError(
-                f"Unknown phrasing {form!r}.{nearest(form, PHRASINGS)} Choose from {', '.join(PHRASINGS)}, or give "
-                "your own in a list: [('Is {a} or {b} more?', 'It is')]."
+                f"Unknown phrasing {form!r}.{did_you_mean(form, PHRASINGS)} Choose from {', '.join(PHRASINGS)}, "
+                "or give your own in a list: [('Is {a} or {b} more?', 'It is')]."
             )
         return PHRASINGS[form]
     if len(form) != 2 or "{a}" not in form[0] or "{b}" not in form[0]:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from workbench.errors import WorkbenchError
-from workbench.inputs.files import read_file
+from workbench.support.errors import WorkbenchError
+from workbench.support.files import read_file
 
 HEADER_WITHIN = 20  # rows; titles and notes may stand above the header
 
@@ -21,9 +21,11 @@ def column_key(name: object) -> str:
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
-def delimited_records(path: Path, required: Collection[str]) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+def delimited_records(
+    path: Path, required: Collection[str], encoding: str | None = None
+) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     """(place, [(column, cell), ...]) for each row under the header, which is the row that names `required`."""
-    text = read_file(path)
+    text = read_file(path, encoding)
     delimiter, header_row = _find_header(text, required, path.name)
     _, header = next(islice(_rows(text, delimiter, path.name), header_row, None))
     # In a file whose header reads "prompt, correct, wrong", that space belongs to the separator.

@@ -7,13 +7,13 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.errors import WorkbenchError, nearest
 from workbench.inputs import cases as case_types
 from workbench.inputs.cases import Case
 from workbench.inputs.conversions import check_unconverted
 from workbench.inputs.delimited import column_key, delimited_records, missing_columns
-from workbench.inputs.files import json_records
+from workbench.inputs.json_records import json_records
 from workbench.inputs.workbooks import WORKBOOKS, workbook_records
+from workbench.support.errors import WorkbenchError, did_you_mean
 
 Cases = Case | Iterable[Any] | str | os.PathLike[str]
 
@@ -25,25 +25,30 @@ _FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no
 
 
 def read_cases(
-    source: Cases, *, columns: Mapping[str, str] | None = None, chat: bool = False, prefill: str = ""
+    source: Cases,
+    *,
+    columns: Mapping[str, str] | None = None,
+    chat: bool = False,
+    prefill: str = "",
+    encoding: str | None = None,
 ) -> list[Case]:
     """Cases from a CSV, TSV, Excel or JSON (Lines) file, a DataFrame, or Cases, dicts or (prompt, correct, wrong).
 
         wb.read_cases("cases.csv", columns={"prompt": "question"}, prefill="The answer is")
 
     `columns` maps our field names to the source's. With `chat`, a `prefill` or a prefill column, a string prompt
-    becomes the user's turn of a conversation.
+    becomes the user's turn of a conversation. A file's `encoding` is detected unless you name it, as in "cp1250".
     """
     columns = {} if columns is None else columns
     if not isinstance(columns, Mapping):
         raise WorkbenchError(f"columns must map fields to names, as in {{'prompt': 'question'}}, not {columns!r}.")
     for field in columns:
         if field not in _FIELDS:
-            raise WorkbenchError(f"{field!r} is not a case field ({', '.join(_FIELDS)}).{nearest(field, _FIELDS)}")
+            raise WorkbenchError(f"{field!r} is not a case field ({', '.join(_FIELDS)}).{did_you_mean(field, _FIELDS)}")
     names = {field: columns.get(field, field) for field in _FIELDS}
     required = [names[field] for field in _FIELDS if field in _REQUIRED or field in columns]
     cases = []
-    for where, record in _records(source, required, list(names.values())):
+    for where, record in _records(source, required, list(names.values()), encoding):
         if isinstance(record, Case) and not (chat or prefill):
             cases.append(record)
             continue
@@ -63,13 +68,13 @@ class _Cells(list[tuple[Any, Any]]):
     """A table's row as (column, cell) pairs, which can show a column that is named twice."""
 
 
-def _records(source: Any, required: list[str], used: list[str]) -> Iterator[tuple[str, Any]]:
+def _records(source: Any, required: list[str], used: list[str], encoding: str | None) -> Iterator[tuple[str, Any]]:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if path.suffix.lower() in _JSON:
-            yield from json_records(path)
+            yield from json_records(path, encoding)
         elif path.suffix.lower() in _DELIMITED:
-            yield from ((where, _Cells(cells)) for where, cells in delimited_records(path, required))
+            yield from ((where, _Cells(cells)) for where, cells in delimited_records(path, required, encoding))
         elif path.suffix.lower() in WORKBOOKS:
             yield from ((where, _Cells(cells)) for where, cells in workbook_records(path, required, used))
         else:

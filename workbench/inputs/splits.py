@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from workbench.errors import WorkbenchError, check_number, check_seed
 from workbench.inputs.cases import Case, prompt_key, prompt_text
 from workbench.inputs.reading import Cases, read_cases
+from workbench.support.errors import WorkbenchError, check_number, check_seed
 
-MIN_CLUSTERS = 3  # in each split; an interval from fewer says nothing
+MIN_RELATED_SETS = 3  # in each split; an interval from fewer says nothing
 
 
 class Split(NamedTuple):
@@ -22,7 +22,7 @@ class Split(NamedTuple):
     held_out: list[Case]
 
 
-def clusters(cases: Sequence[Case]) -> list[list[int]]:
+def related_sets(cases: Sequence[Case]) -> list[list[int]]:
     """Rows that belong together: they share a `related` value or a prompt, or one is the other's counterfactual."""
     keys = [prompt_key(case.prompt) for case in cases]
     linked = DisjointSet(keys)
@@ -45,7 +45,7 @@ def split_cases(cases: Cases, *, shares: Sequence[float] = (0.4, 0.2, 0.4), seed
     shares = [check_number("Each share", share) for share in shares] if isinstance(shares, Iterable) else [shares]
     if len(shares) != 3 or min(shares) <= 0 or abs(sum(shares) - 1) > 1e-6:
         raise WorkbenchError(f"shares must be three positive numbers that sum to 1, not {shares!r}.")
-    units = clusters(cases)
+    units = related_sets(cases)
     random.Random(check_seed(seed)).shuffle(units)
     kinds = {rows[0]: tuple(sorted({cases[row].group or "" for row in rows})) for rows in units}
     sizes = Counter(kinds.values())
@@ -58,20 +58,20 @@ def split_cases(cases: Cases, *, shares: Sequence[float] = (0.4, 0.2, 0.4), seed
         behind = min(range(3), key=lambda part: (len(parts[part]) + len(rows) / 2) / shares[part])
         parts[behind] += rows
         counts[behind] += 1
-    if min(counts) < MIN_CLUSTERS:
+    if min(counts) < MIN_RELATED_SETS:
         raise WorkbenchError(
             f"Too few cases to split: {len(cases)} cases form {len(units)} unrelated sets, which gives {counts[0]} to "
-            f"search, {counts[1]} to validation and {counts[2]} to held-out. Each needs at least {MIN_CLUSTERS}. "
+            f"search, {counts[1]} to validation and {counts[2]} to held-out. Each needs at least {MIN_RELATED_SETS}. "
             "Add unrelated cases; a few hundred give useful intervals."
         )
     return Split(*([cases[row] for row in sorted(rows)] for rows in parts))
 
 
-def check_apart(split: Split) -> None:
+def check_disjoint(split: Split) -> None:
     """For a split that a user has edited."""
     cases = [case for part in split for case in part]
     parts = [name for name, part in split._asdict().items() for _ in part]
-    for rows in clusters(cases):
+    for rows in related_sets(cases):
         if len(found := sorted({parts[row] for row in rows})) > 1:
             raise WorkbenchError(
                 f"The prompt {prompt_text(cases[rows[0]].prompt)!r:.80} or a related one stands in both {found[0]} and "

@@ -9,10 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.errors import WorkbenchError
 from workbench.inputs.delimited import MissingColumns, column_key, delimited_records
-from workbench.inputs.files import data_path, json_records, read_file
+from workbench.inputs.json_records import json_records
 from workbench.inputs.workbooks import WORKBOOKS, workbook_records
+from workbench.support.errors import WorkbenchError
+from workbench.support.files import data_path, read_file
 
 Text = str | os.PathLike[str] | Iterable[Any]
 

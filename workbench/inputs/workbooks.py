@@ -4,86 +4,77 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import date, time, timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from xml.etree import ElementTree
 
-from workbench.errors import WorkbenchError
 from workbench.inputs.delimited import HEADER_WITHIN, check_header, column_key, missing_columns
-from workbench.inputs.files import MAX_BYTES, read_bytes
+from workbench.support.errors import WorkbenchError
+from workbench.support.files import read_bytes
 
 WORKBOOKS = (".xlsx", ".xlsm")
+MAX_UNPACKED = 200 * 10**6  # bytes
 _CONTROL = re.compile(r"_x(00[01][0-9A-F])_")  # how Excel stores a control character
 
 
 class _Sheet(NamedTuple):
-    rows: list[Any]
-    blanks: list[tuple[str, str]]  # ranges that would be read as empty though they are not, and why
+    rows: dict[int, dict[int, Any]]  # only the cells that hold something, by their row and column from 1
+    false_blanks: list[tuple[Any, str]]  # ranges that would be read as empty though they are not, and why
 
 
 def workbook_records(
     path: Path, required: Collection[str], used: Collection[str]
 ) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     """(place, [(column, cell), ...]) for the `used` columns of the one sheet whose header names `required`."""
-    from openpyxl.utils import range_boundaries
-
     sheet, start = _find_header(path, required)
     keys = set(map(column_key, used))
-    header = {
-        column: cell.value
-        for column, cell in enumerate(sheet.rows[start])
-        if cell.value is not None and column_key(cell.value) in keys
-    }
-    for place, problem in sheet.blanks:
-        left, _, right, bottom = range_boundaries(place)
-        if bottom > start + 1 and any(left <= column + 1 <= right for column in header):
+    header = {column: cell.value for column, cell in sheet.rows[start].items() if column_key(cell.value) in keys}
+    for place, problem in sheet.false_blanks:
+        if place.max_row > start and any(place.min_col <= column <= place.max_col for column in header):
             raise WorkbenchError(f"In {path.name}, {place} {problem}")
-    for number, row in enumerate(sheet.rows[start + 1 :], start + 2):
-        where = f"{path.name}, row {number}"
-        found = [
-            (name, _text(row[column], f"{where}, column {name!r}") if column < len(row) else "")
-            for column, name in header.items()
-        ]
-        if any(text.strip() and text != name for name, text in found):
-            yield where, found
+    for number, row in sheet.rows.items():
+        if number > start:
+            where = f"{path.name}, row {number}"
+            found = [
+                (name, _text(row[column], f"{where}, column {name!r}") if column in row else "")
+                for column, name in header.items()
+            ]
+            if any(text.strip() and text != name for name, text in found):
+                yield where, found
 
 
 def _find_header(path: Path, required: Collection[str]) -> tuple[_Sheet, int]:
-    sheets, wanted = _sheets(path), set(map(column_key, required))
+    sheets, wanted = _read_sheets(path), set(map(column_key, required))
     headers = {}
     first: list[str] = []
     for title, sheet in sheets.items():
-        top = [["" if cell.value is None else str(cell.value) for cell in row] for row in sheet.rows[:HEADER_WITHIN]]
-        first = first or next((row for row in top if any(row)), [])
+        top = [[str(cell.value) for cell in sheet.rows.get(row + 1, {}).values()] for row in range(HEADER_WITHIN)]
+        first = first or next(filter(None, top), [])
         if matches := [number for number, row in enumerate(top) if wanted <= set(map(column_key, row))]:
-            headers[title] = matches[0]
+            headers[title] = matches[0] + 1
             check_header(path.name, wanted, top[: matches[0] + 1], [top[number] for number in matches[1:]])
     if not headers:
-        raise missing_columns(path.name, required, list(filter(None, first)))
+        raise missing_columns(path.name, required, first)
     if len(headers) > 1:
         raise WorkbenchError(f"The sheets {list(headers)} of {path.name} all have these columns. Keep one of them.")
     ((title, start),) = headers.items()
     return sheets[title], start
 
 
-def _sheets(path: Path) -> dict[str, _Sheet]:
+def _read_sheets(path: Path) -> dict[str, _Sheet]:
+    """The visible sheets. pandas and calamine would give an error cell, or a formula with no value, as an empty one."""
     from openpyxl import load_workbook
 
     content = io.BytesIO(read_bytes(path))
     try:
-        archive = zipfile.ZipFile(content)
-        if sum(part.file_size for part in archive.infolist()) > MAX_BYTES // 10:
-            raise WorkbenchError(f"{path} unpacks to over {MAX_BYTES // 10**7} MB. Save it as CSV, or split it.")
-        found = {}
+        if sum(part.file_size for part in zipfile.ZipFile(content).infolist()) > MAX_UNPACKED:
+            raise WorkbenchError(f"{path} unpacks to over {MAX_UNPACKED // 10**6} MB. Save it as CSV, or split it.")
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which do not matter here
-            for sheet in load_workbook(content, read_only=True, data_only=True).worksheets:
-                if sheet.sheet_state == "visible":
-                    sheet.reset_dimensions()  # some programs state them wrongly, and rows would be lost
-                    blanks = list(_false_blanks(archive.read(sheet._worksheet_path)))
-                    found[sheet.title] = _Sheet(list(sheet.iter_rows()), blanks)
-        return found
+            saved_values = cache(lambda: load_workbook(content, data_only=True))  # needed only for formulas
+            sheets = [sheet for sheet in load_workbook(content).worksheets if sheet.sheet_state == "visible"]
+            return {sheet.title: _read_sheet(sheet, saved_values) for sheet in sheets}
     except WorkbenchError:
         raise
     except Exception as error:  # a damaged archive surfaces as any of a dozen types
@@ -92,25 +83,28 @@ def _sheets(path: Path) -> dict[str, _Sheet]:
         ) from error
 
 
-def _false_blanks(xml: bytes) -> Iterator[tuple[str, str]]:
-    """openpyxl's streaming reader shows neither of these."""
-    for _, element in ElementTree.iterparse(io.BytesIO(xml)):
-        tag = element.tag.rpartition("}")[2]
-        if tag == "mergeCell":
-            yield element.attrib["ref"], "are merged cells. Unmerge them, and give each row its own value."
-        elif tag == "row":
-            for cell in element:
-                if cell.find("{*}f") is not None and not cell.findtext("{*}v") and cell.get("t") != "str":
-                    yield cell.attrib["r"], "is a formula with no saved value. Save the file from a spreadsheet."
-            element.clear()
+def _read_sheet(sheet: Any, saved_values: Callable[[], Any]) -> _Sheet:
+    from openpyxl.worksheet.cell_range import CellRange
+
+    merged = "are merged cells. Unmerge them, and give each row its own value."
+    found = _Sheet({}, [(place, merged) for place in sheet.merged_cells.ranges])
+    for (row, column), cell in sorted(sheet._cells.items()):  # iter_rows would create every empty cell in between
+        if cell.data_type == "f":
+            cell = saved_values()[sheet.title].cell(row, column)
+            if cell.value is None and cell.data_type != "str":
+                problem = "is a formula with no saved value. Save the file from a spreadsheet."
+                found.false_blanks.append((CellRange(cell.coordinate), problem))
+        if cell.value is not None:
+            found.rows.setdefault(row, {})[column] = cell
+    return found
 
 
 def _text(cell: Any, where: str) -> str:
     value = cell.value
     if cell.data_type == "e":
         raise WorkbenchError(f"{where} holds the spreadsheet's error {value}. Format it as text, and type it again.")
-    if value is None or isinstance(value, str):
-        return _CONTROL.sub(lambda code: chr(int(code[1], 16)), value or "").replace("\r\n", "\n")
+    if isinstance(value, str):
+        return _CONTROL.sub(lambda code: chr(int(code[1], 16)), value).replace("\r\n", "\n")
     if isinstance(value, int) and cell.number_format in ("General", "0", "@"):
         return str(value).upper()  # as the sheet shows TRUE and FALSE
     kind, example = (

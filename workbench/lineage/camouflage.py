@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from workbench.core.anatomy import Anatomy, matrix
-from workbench.core.model import Model
-from workbench.core.weights import check_plain, copied, is_tied, noted
-from workbench.errors import WorkbenchError, check_choices, check_seed
+from workbench.loading.model import Model
+from workbench.loading.weights import check_stock_weights, copy_model, is_tied, record_step
+from workbench.support.errors import WorkbenchError, check_choices, check_seed
 
 STEPS = ("permute", "rotate", "rescale", "flip")
 
@@ -20,7 +20,7 @@ def camouflage(model: Model, steps: str | Sequence[str] | None = None, *, seed: 
     "permute" shuffles neurons and channels, and "rotate" turns the residual stream. "rescale" and "flip" change the
     size and sign of each channel that a block reads, and of each gated neuron. Its history and model card say so.
     """
-    check_plain(model)
+    check_stock_weights(model)
     allowed = _allowed(model.anatomy)
     chosen = allowed if steps is None else check_choices("steps", steps, STEPS)
     for step in chosen:
@@ -28,11 +28,11 @@ def camouflage(model: Model, steps: str | Sequence[str] | None = None, *, seed: 
             raise WorkbenchError(
                 f"The norms of {model.name} do not let {step!r} keep its outputs. Choose among {', '.join(allowed)}."
             )
-    generator, new = torch.Generator().manual_seed(check_seed(seed)), copied(model, torch.float32)
+    generator, new = torch.Generator().manual_seed(check_seed(seed)), copy_model(model, torch.float32)
     with torch.no_grad():
         for step in chosen:
             {"permute": _permute, "rotate": _rotate, "rescale": _rescale, "flip": _flip}[step](new, generator)
-    return noted(
+    return record_step(
         new, model, "camouflaged", f"Camouflaged by: {', '.join(chosen)}.", {"steps": chosen, "seed": int(seed)}
     )
 
@@ -44,72 +44,72 @@ def _allowed(anatomy: Anatomy) -> list[str]:
     return [step for step in STEPS if anatomy.additive or step != "rotate"]
 
 
-def _readers(anatomy: Anatomy, layer: int) -> list[tuple[Any, list[Any]]]:
+def _norms_and_consumers(anatomy: Anatomy, layer: int) -> list[tuple[Any, list[Any]]]:
     """A block's two norms that come before a branch, each with the maps that read it."""
     qkv, _, ups, _ = anatomy.linears(layer)
     norms = anatomy.norms(layer)
     return [(norms[0], qkv), (norms[1 if len(norms) == 2 else 2], ups)]
 
 
-def _exit(anatomy: Anatomy) -> Any:
+def _unembedding(anatomy: Anatomy) -> Any:
     return anatomy.projections[1] if anatomy.projections else anatomy.head
 
 
-def _times(weight: Tensor, turn: Tensor) -> None:
+def _multiply_last_axis(weight: Tensor, transform: Tensor) -> None:
     """Multiply the last axis in place, by a matrix, or by a permutation given as an order."""
-    turn = turn.to(weight.device)
-    weight.copy_(weight @ turn if turn.ndim == 2 else weight[..., turn])
+    transform = transform.to(weight.device)
+    weight.copy_(weight @ transform if transform.ndim == 2 else weight[..., transform])
 
 
-def _outputs_times(linear: Any, turn: Tensor) -> None:
-    _times(matrix(linear).T, turn)
+def _multiply_outputs(linear: Any, transform: Tensor) -> None:
+    _multiply_last_axis(matrix(linear).T, transform)
     if linear.bias is not None:
-        _times(linear.bias, turn)
+        _multiply_last_axis(linear.bias, transform)
 
 
-def _turn_stream(model: Model, turn: Tensor) -> None:
+def _transform_stream(model: Model, transform: Tensor) -> None:
     """Every map that reads or writes the stream. The norms are left to the caller."""
     anatomy, tokens = model.anatomy, model.hf.get_input_embeddings()
     for part in anatomy.base.children():
         if isinstance(part, nn.Embedding) and not (anatomy.projections and part is tokens):
-            _times(part.weight, turn)
+            _multiply_last_axis(part.weight, transform)
     if anatomy.projections:
-        _outputs_times(anatomy.projections[0], turn)
+        _multiply_outputs(anatomy.projections[0], transform)
     if anatomy.projections or not is_tied(model):
-        _times(matrix(_exit(anatomy)), turn)
+        _multiply_last_axis(matrix(_unembedding(anatomy)), transform)
     for layer in range(anatomy.n_layers):
         qkv, (attn_proj,), ups, (down,) = anatomy.linears(layer)
         for linear in (*qkv, *ups):
-            _times(matrix(linear), turn)
-        _outputs_times(attn_proj, turn)
-        _outputs_times(down, turn)
+            _multiply_last_axis(matrix(linear), transform)
+        _multiply_outputs(attn_proj, transform)
+        _multiply_outputs(down, transform)
 
 
 def _permute(model: Model, generator: torch.Generator) -> None:
     anatomy = model.anatomy
     channels = torch.randperm(anatomy.d_model, generator=generator)
-    _turn_stream(model, channels)
+    _transform_stream(model, channels)
     for layer in (*range(anatomy.n_layers), None):
         for norm in anatomy.norms(layer):
             for weight in norm.parameters():
-                _times(weight, channels)
+                _multiply_last_axis(weight, channels)
     for layer in range(anatomy.n_layers):
         _, _, ups, (down,) = anatomy.linears(layer)
         order = torch.randperm(anatomy.d_mlp, generator=generator)
-        _times(matrix(down), order)
+        _multiply_last_axis(matrix(down), order)
         for up in ups:
-            _outputs_times(up, torch.cat([start + order for start in range(0, len(matrix(up)), anatomy.d_mlp)]))
+            _multiply_outputs(up, torch.cat([start + order for start in range(0, len(matrix(up)), anatomy.d_mlp)]))
 
 
 def _rotate(model: Model, generator: torch.Generator) -> None:
     """Gains move into the maps that read them, and the bare norms then commute with the rotation."""
     anatomy = model.anatomy
-    turn = _rotation(anatomy.d_model, generator)
+    transform = _rotation(anatomy.d_model, generator)
     if is_tied(model) and not anatomy.projections:  # the head takes the last gain, and the embedding must not
         anatomy.head.weight = nn.Parameter(anatomy.head.weight.detach().clone())
         model.hf.config.tie_word_embeddings, model.hf.all_tied_weights_keys = False, {}
-    readers = [pair for layer in range(anatomy.n_layers) for pair in _readers(anatomy, layer)]
-    for norm, linears in readers + [(norm, [_exit(anatomy)]) for norm in anatomy.norms(None)]:
+    readers = [pair for layer in range(anatomy.n_layers) for pair in _norms_and_consumers(anatomy, layer)]
+    for norm, linears in readers + [(norm, [_unembedding(anatomy)]) for norm in anatomy.norms(None)]:
         if (bias := getattr(norm, "bias", None)) is not None:
             if all(linear.bias is not None for linear in linears):
                 for linear in linears:
@@ -118,11 +118,11 @@ def _rotate(model: Model, generator: torch.Generator) -> None:
             elif (bias[norm.weight == 0] != 0).any():
                 raise WorkbenchError(f"A norm of {model.name} has a bias without a gain. Leave 'rotate' out of steps.")
             else:
-                _times(bias.div_(norm.weight).nan_to_num_(), turn)
+                _multiply_last_axis(bias.div_(norm.weight).nan_to_num_(), transform)
         for linear in linears:
             matrix(linear).mul_(norm.weight)
         norm.weight.fill_(1)
-    _turn_stream(model, turn)
+    _transform_stream(model, transform)
 
 
 def _rotation(size: int, generator: torch.Generator) -> Tensor:
@@ -146,16 +146,16 @@ def _flip(model: Model, generator: torch.Generator) -> None:
 
 def _multiply(model: Model, draw: Callable[[int], Tensor]) -> None:
     """Multiply a value by a drawn factor, and divide the weights that read it."""
-    anatomy, offset = model.anatomy, model.anatomy.layout.norm_offset
+    anatomy, offset = model.anatomy, model.anatomy.spec.norm_offset
     for layer in range(anatomy.n_layers):
-        for norm, linears in _readers(anatomy, layer):
+        for norm, linears in _norms_and_consumers(anatomy, layer):
             factors = draw(anatomy.d_model).to(norm.weight)
             norm.weight.add_(offset).mul_(factors).sub_(offset)
             if getattr(norm, "bias", None) is not None:
                 norm.bias.mul_(factors)
             for linear in linears:
                 matrix(linear).div_(factors)
-        if anatomy.layout.gated:  # the up branch is linear
+        if anatomy.spec.gated:  # the up branch is linear
             _, _, (*_, up), (down,) = anatomy.linears(layer)
             factors = draw(anatomy.d_mlp).to(up.weight)
             matrix(up)[-anatomy.d_mlp :].T.mul_(factors)

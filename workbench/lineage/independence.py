@@ -9,25 +9,32 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.core.loading import Given
-from workbench.core.progress import progress
-from workbench.errors import WorkbenchError, check_chance, check_choice, check_choices, check_count, check_seed
 from workbench.inputs.text import Text, read_text
-from workbench.lineage.matching import FEWEST, Views, origins, pair_log_p, promising, screen
+from workbench.lineage.activations import StoredActivations, sample_pieces
+from workbench.lineage.matching import FEWEST, Views, candidate_pairs, match_neurons, pair_log_p, screen
 from workbench.lineage.permutation import copies_for, permutation_log_p
-from workbench.lineage.report import CANNOT_RUN, Finding, Independence, deciding, swapped
-from workbench.lineage.responses import Responses, pieces_of
+from workbench.lineage.report import CANNOT_RUN, Finding, Independence, deciding_test, swapped
 from workbench.lineage.sources import Source
-from workbench.lineage.statistics import corrected, fisher_log_p
-from workbench.lineage.views import TESTS, by_activations, by_weights, obstacle
+from workbench.lineage.statistics import bonferroni, fisher_log_p
+from workbench.lineage.views import TESTS, by_activations, by_weights, why_not_applicable
+from workbench.loading.load import ModelSource
+from workbench.support.errors import (
+    WorkbenchError,
+    check_choice,
+    check_choices,
+    check_count,
+    check_probability,
+    check_seed,
+)
+from workbench.support.progress import progress
 
 _DEFAULT = ("weights", "activations", "robust")  # cheapest first
 _CHARACTERS = 8000  # of the text, for the tests that run the models
 
 
 def independence(
-    a: Given,
-    b: Given,
+    a: ModelSource,
+    b: ModelSource,
     *,
     tests: str | Sequence[str] | None = None,
     blocks: str = "all",
@@ -46,21 +53,21 @@ def independence(
     checkpoint. `blocks` is "all" pairs, or those at the "same" position. `text`, by default the starter corpus, is
     what the models run on. `sampled_neurons` of each block are matched; None matches all, as the paper does.
     """
-    with examiner(tests, blocks, text, alpha, sampled_neurons, seed) as own:
-        return own.examine(Source(a), Source(b))
+    with pair_tester(tests, blocks, text, alpha, sampled_neurons, seed) as own:
+        return own.test_pair(Source(a), Source(b))
 
 
 @contextmanager
-def examiner(
+def pair_tester(
     tests: str | Sequence[str] | None, blocks: str, text: Text | None, alpha: float, most: int | None, seed: int
-) -> Iterator["Examiner"]:
+) -> Iterator["PairTester"]:
     named = None if tests is None else check_choices("tests", tests, TESTS)
     check_choice("blocks", blocks, ("all", "same"))
-    alpha = check_chance("alpha", alpha, 0.001)
+    alpha = check_probability("alpha", alpha, 0.001)
     most = None if most is None else check_count("sampled_neurons", most, FEWEST)
-    pieces = pieces_of(read_text(text), _CHARACTERS)
+    pieces = sample_pieces(read_text(text), _CHARACTERS)
     with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
-        yield Examiner(named, blocks == "all", pieces, alpha, most, check_seed(seed), Path(folder))
+        yield PairTester(named, blocks == "all", pieces, alpha, most, check_seed(seed), Path(folder))
 
 
 class _CannotRun(WorkbenchError):
@@ -68,7 +75,7 @@ class _CannotRun(WorkbenchError):
 
 
 @dataclass
-class Examiner:
+class PairTester:
     """Settings, and the activations of the models that have run so far."""
 
     tests: list[str] | None
@@ -78,11 +85,11 @@ class Examiner:
     sampled_neurons: int | None
     seed: int
     folder: Path
-    seen: dict[Source, Responses] = field(default_factory=dict)
+    seen: dict[Source, StoredActivations] = field(default_factory=dict)
 
     def applicable(self, a: Source, b: Source) -> tuple[list[str], dict[str, str]]:
         """The tests that apply, and why each other one does not."""
-        skipped = {test: reason for test in self.tests or _DEFAULT if (reason := obstacle(test, a, b))}
+        skipped = {test: reason for test in self.tests or _DEFAULT if (reason := why_not_applicable(test, a, b))}
         for test, reason in skipped.items() if self.tests else ():
             raise WorkbenchError(
                 f"The {test} test does not apply to {a.name} and {b.name}: {reason}. "
@@ -96,13 +103,13 @@ class Examiner:
             b.check_runs()
         return planned, skipped
 
-    def examine(self, a: Source, b: Source) -> Independence:
+    def test_pair(self, a: Source, b: Source) -> Independence:
         (planned, skipped), level = self.applicable(a, b), math.log10(self.alpha)
         flipped = a.anatomy.d_mlp < b.anatomy.d_mlp
         wide, narrow = (b, a) if flipped else (a, b)
         found: dict[str, Finding] = {}
         for test in planned:
-            if not self.tests and any(corrected(each.log10_p, len(planned)) <= level for each in found.values()):
+            if not self.tests and any(bonferroni(each.log10_p, len(planned)) <= level for each in found.values()):
                 skipped[test] = "an earlier test was enough"
                 continue
             try:
@@ -118,8 +125,8 @@ class Examiner:
             reasons = "; ".join(dict.fromkeys(skipped.values()))
             raise WorkbenchError(f"No test applies to {a.name} and {b.name}: {reasons}. Give models with working MLPs.")
 
-        test = deciding(found, len(planned), self.alpha)
-        log10_p, table = corrected(found[test].log10_p, len(planned)), found[test].blocks
+        test = deciding_test(found, len(planned), self.alpha)
+        log10_p, table = bonferroni(found[test].log10_p, len(planned)), found[test].blocks
         pairs = [] if table is None or log10_p > level else [(i, j) for i, j in np.argwhere(table <= level).tolist()]
         widths = wide.anatomy.d_mlp, narrow.anatomy.d_mlp
         kept = []
@@ -127,7 +134,7 @@ class Examiner:
             views = self._views(test, wide, narrow)
             with progress("Tracing neurons", len(pairs), "pair") as bar:
                 for pair in pairs:
-                    kept.append(origins(views, pair))
+                    kept.append(match_neurons(views, pair))
                     bar.update()
         names = wide.name, narrow.name
         result = Independence(names, log10_p, self.alpha, test, found, skipped, pairs, kept, widths)
@@ -141,13 +148,13 @@ class Examiner:
         views = self._views(test, wide, narrow)
         similarity = screen(views, rng) if self.all_pairs else None
         same = [(block, block) for block in range(min(views.depths))]
-        disjoint, others = (same, []) if similarity is None else promising(similarity)
+        disjoint, others = (same, []) if similarity is None else candidate_pairs(similarity)
         tries = math.prod(views.depths) if self.all_pairs else len(same)
         table, independent = np.full(views.depths, np.nan), []
         with progress(f"Matching neurons ({test})", len(disjoint) + len(others), "pair") as bar:
             for pair in disjoint + others:
                 if (log_p := pair_log_p(views, pair, self.sampled_neurons, rng)) is not None:
-                    table[pair] = corrected(log_p / math.log(10), tries)
+                    table[pair] = bonferroni(log_p / math.log(10), tries)
                     independent += [log_p] * (pair in disjoint)
                 bar.update()
         if not independent:
@@ -157,16 +164,16 @@ class Examiner:
     def _views(self, test: str, wide: Source, narrow: Source) -> Views:
         if test == "weights":
             return by_weights(wide, narrow)
-        return by_activations(wide, narrow, (self._responses(wide), self._responses(narrow)), test == "robust")
+        return by_activations(wide, narrow, (self._activations(wide), self._activations(narrow)), test == "robust")
 
-    def _responses(self, source: Source) -> Responses:
+    def _activations(self, source: Source) -> StoredActivations:
         if source not in self.seen:
             try:
                 model = source.model()
             except WorkbenchError as error:
                 raise _CannotRun(str(error)) from error
             try:
-                self.seen[source] = Responses(model, self.pieces, Path(tempfile.mkdtemp(dir=self.folder)))
+                self.seen[source] = StoredActivations(model, self.pieces, Path(tempfile.mkdtemp(dir=self.folder)))
             except OSError as error:
                 raise WorkbenchError(f"Cannot keep activations: {error}. Set TMPDIR to a disk with room.") from error
         return self.seen[source]

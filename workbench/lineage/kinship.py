@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
-from workbench.core.loading import Given, by_name
-from workbench.core.progress import progress
-from workbench.core.results import Result, plain, table
-from workbench.errors import WorkbenchError, nearest
 from workbench.inputs.text import Text
-from workbench.lineage.independence import examiner
+from workbench.lineage.independence import pair_tester
 from workbench.lineage.report import CANNOT_RUN, NO_PROOF, Independence, swapped
 from workbench.lineage.sources import Source
+from workbench.loading.load import ModelSource, by_name
+from workbench.support.errors import WorkbenchError, did_you_mean
+from workbench.support.progress import progress
+from workbench.support.results import Result, table, to_plain
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +42,7 @@ class Kinship(Result):
         for pair in self.pairs:
             if names in (pair.names, pair.names[::-1]):
                 return pair if names == pair.names else swapped(pair)
-        hints = [nearest(str(name), self.names) for name in names if name not in self.names]
+        hints = [did_you_mean(str(name), self.names) for name in names if name not in self.names]
         raise WorkbenchError(f"The pair {names!r} was not tested. Give two of .names.{''.join(hints[:1])}")
 
     @property
@@ -87,12 +87,12 @@ class Kinship(Result):
         return pd.DataFrame(rows, columns=["a", "b", "log10_p", "related", "test", "exact", "tests_run"])
 
     def to_dict(self) -> dict[str, Any]:
-        derived = {"groups": self.groups, "log10_p": plain(self.log10_p), "interrupted": self.interrupted}
+        derived = {"groups": self.groups, "log10_p": to_plain(self.log10_p), "interrupted": self.interrupted}
         return derived | super().to_dict()
 
 
 def kinship(
-    models: Sequence[Given] | Mapping[str, Given],
+    models: Sequence[ModelSource] | Mapping[str, ModelSource],
     *,
     tests: str | Sequence[str] | None = None,
     blocks: str = "all",
@@ -108,7 +108,7 @@ def kinship(
     """
     given = by_name(models, 2)
     done: list[Independence] = []
-    with examiner(tests, blocks, text, alpha, sampled_neurons, seed) as own:
+    with pair_tester(tests, blocks, text, alpha, sampled_neurons, seed) as own:
         sources = [Source(model, name) for name, model in given.items()]
         pairs = list(combinations(sources, 2))
         own.alpha /= len(pairs)
@@ -116,7 +116,7 @@ def kinship(
             own.applicable(*pair)  # a refusal comes before any work
         with suppress(KeyboardInterrupt), progress("Testing pairs of models", len(pairs), "pair") as bar:
             for pair in pairs:
-                done.append(own.examine(*pair))
+                done.append(own.test_pair(*pair))
                 bar.update()
     if not done:
         raise KeyboardInterrupt

@@ -17,9 +17,9 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from workbench.core.fastpath import cross_products
-from workbench.core.progress import progress
+from workbench.core.onednn import cross_products
 from workbench.lineage.statistics import spearman_log_p
+from workbench.support.progress import progress
 
 FEWEST = 8  # distinct live neurons in a block; with fewer it is not tested
 _PROBES = 32  # the neurons of each block that the screen uses
@@ -41,7 +41,7 @@ class Views:
     again: Callable[[int, int], tuple[Tensor, Tensor]] | None = None  # other vectors of two blocks' neurons
 
 
-def unit(vectors: Tensor) -> Tensor:
+def normalise(vectors: Tensor) -> Tensor:
     """A vector whose squares come near to underflow counts as dead, and becomes zero."""
     sizes = vectors.square().sum(1, keepdim=True).sqrt_()
     return vectors / sizes.where(sizes > 1e-15, torch.inf)
@@ -73,18 +73,18 @@ def screen(views: Views, rng: np.random.Generator) -> np.ndarray:
     probes, found = [], np.zeros(views.depths)
     with progress("Screening blocks", sum(views.depths), "block") as bar:
         for block in range(views.depths[1]):
-            vectors = unit(views.narrow(block))
+            vectors = normalise(views.narrow(block))
             probes.append(vectors[distinct(rng, vectors)[:_PROBES]])
             bar.update()
         stacked, sizes = torch.cat(probes), [len(part) for part in probes]
         for block in range(views.depths[0] if len(stacked) else 0):
-            nearest = cross_products(stacked.T, unit(views.wide(block)).T).abs_().amax(1)
+            nearest = cross_products(stacked.T, normalise(views.wide(block)).T).abs_().amax(1)
             found[block] = [float(part.sum()) / max(len(part), 1) for part in nearest.split(sizes)]
             bar.update()
     return found
 
 
-def promising(similarity: np.ndarray) -> tuple[list[Pair], list[Pair]]:
+def candidate_pairs(similarity: np.ndarray) -> tuple[list[Pair], list[Pair]]:
     """Pairs that use no block twice, whose p-values are independent; and each block's best partner besides."""
     rows, columns = linear_sum_assignment(similarity, maximize=True)
     disjoint = list(zip(rows.tolist(), columns.tolist(), strict=True))
@@ -96,7 +96,7 @@ def promising(similarity: np.ndarray) -> tuple[list[Pair], list[Pair]]:
 def pair_log_p(views: Views, pair: Pair, most: int | None, rng: np.random.Generator) -> float | None:
     """The test of two blocks, on a sample of at most `most` of the narrow one's neurons. None if too few are alive."""
     both = [(views.wide(pair[0]), views.narrow(pair[1])), *([views.again(*pair)] if views.again else [])]
-    wides, narrows = ([unit(vectors) for vectors in side] for side in zip(*both, strict=True))
+    wides, narrows = ([normalise(vectors) for vectors in side] for side in zip(*both, strict=True))
     candidates = distinct(rng, *wides)
     sample = distinct(rng, *narrows)[: len(candidates)][:most]
     if len(sample) < FEWEST:
@@ -109,9 +109,9 @@ def pair_log_p(views: Views, pair: Pair, most: int | None, rng: np.random.Genera
     return spearman_log_p(np.delete(one, excused), np.delete(other, excused))
 
 
-def origins(views: Views, pair: Pair) -> list[int | None]:
+def match_neurons(views: Views, pair: Pair) -> list[int | None]:
     """For each neuron of the narrow block, the one that it matches in the wide block. None for a dead one."""
-    wide, narrow = unit(views.wide(pair[0])), unit(views.narrow(pair[1]))
+    wide, narrow = normalise(views.wide(pair[0])), normalise(views.narrow(pair[1]))
     alive = narrow.any(1).nonzero()[:, 0]
     found = dict(zip(alive.tolist(), _assigned(narrow[alive], wide, np.arange(len(wide))).tolist(), strict=True))
     return [found.get(neuron) for neuron in range(len(narrow))]

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from workbench.core.fastpath import cross_products
-from workbench.core.progress import progress
-from workbench.errors import WorkbenchError
-from workbench.lineage.matching import distinct, unit
+from workbench.core.onednn import cross_products
+from workbench.lineage.matching import distinct, normalise
 from workbench.lineage.sources import Part, Source
+from workbench.support.errors import WorkbenchError
+from workbench.support.progress import progress
 
 _FEWEST, _MOST = 1999, 200_000  # copies
 
@@ -29,7 +29,7 @@ def permutation_log_p(a: Source, b: Source, copies: int, rng: np.random.Generato
     Shuffling changes only its cross term, which is a sum over one table of inner products. So no copy is built.
     Only distinct live neurons count. None if there are too few for shuffling to change anything.
     """
-    others: list[Part] = ["down", "gate"] if a.anatomy.layout.gated else ["down"]
+    others: list[Part] = ["down", "gate"] if a.anatomy.spec.gated else ["down"]
     depth = min(a.anatomy.n_layers, b.anatomy.n_layers)
     closeness = np.zeros(1 + copies)  # the model itself, then its copies
     with progress("Permutation test", depth, "block") as bar:
@@ -38,7 +38,7 @@ def permutation_log_p(a: Source, b: Source, copies: int, rng: np.random.Generato
             table = cross_products(ups[0].T, ups[1].T).numpy()
             for part in others:
                 table += cross_products(a.neurons(block, part).T, b.neurons(block, part).T).numpy()
-            ours, theirs = (distinct(rng, unit(up)) for up in ups)
+            ours, theirs = (distinct(rng, normalise(up)) for up in ups)
             neurons = np.intersect1d(ours, theirs)
             for copy in range(1 + copies):
                 order = rng.permutation(neurons) if copy else neurons

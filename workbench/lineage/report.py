@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.core.results import Result, plain
-from workbench.lineage.statistics import corrected
+from workbench.lineage.statistics import bonferroni
+from workbench.support.results import Result, to_plain
 
 _KINDS = {
     "weights": "exact, up to Student's t for the tail",
@@ -33,9 +33,9 @@ class Finding:
     similarity: np.ndarray | None = field(default=None, repr=False)  # what the screen saw
 
 
-def deciding(tests: dict[str, Finding], tries: int, alpha: float) -> str:
+def deciding_test(tests: dict[str, Finding], tries: int, alpha: float) -> str:
     """The test to report: the strongest exact one that is significant, or else the strongest."""
-    significant = [name for name, found in tests.items() if corrected(found.log10_p, tries) <= math.log10(alpha)]
+    significant = [name for name, found in tests.items() if bonferroni(found.log10_p, tries) <= math.log10(alpha)]
     return min([name for name in significant if tests[name].exact] or tests, key=lambda name: tests[name].log10_p)
 
 
@@ -88,7 +88,7 @@ class Independence(Result):
         return frame.astype({"block_a": "Int64", "block_b": "Int64"})
 
     def to_dict(self) -> dict[str, Any]:
-        return {"related": plain(self.related), "exact": self.exact, **super().to_dict()}
+        return {"related": to_plain(self.related), "exact": self.exact, **super().to_dict()}
 
 
 def swapped(result: Independence) -> Independence:

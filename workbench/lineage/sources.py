@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from workbench.core.anatomy import Anatomy
-from workbench.core.loading import Given, explained, load, located, read_config
-from workbench.core.model import Model
-from workbench.core.provenance import note_checkpoint
-from workbench.core.shards import check_loadable, opened, stored
-from workbench.core.weights import weights_of
-from workbench.errors import WorkbenchError
+from workbench.loading.load import ModelSource, load, read_config, resolve_source, translate_errors
+from workbench.loading.model import Model
+from workbench.loading.provenance import log_checkpoint
+from workbench.loading.shards import check_loadable, open_shard, tensor_files
+from workbench.loading.weights import iter_weights
+from workbench.support.errors import WorkbenchError
 
 Part = Literal["gate", "up", "down"]
 
@@ -24,13 +24,13 @@ _SLICE = 1 << 24  # the numbers that are checked at once
 
 
 class Source:
-    def __init__(self, given: Given, label: str | None = None) -> None:
+    def __init__(self, given: ModelSource, label: str | None = None) -> None:
         self.given, self._runs = given, False
         if isinstance(given, Model):
             self.name, hf = given.name, given.hf
         elif isinstance(given, str | os.PathLike):
-            self.name, config = located(given, None), read_config(given)
-            with explained(self.name, None), torch.device("meta"):
+            self.name, config = resolve_source(given, None), read_config(given)
+            with translate_errors(self.name, None), torch.device("meta"):
                 hf = AutoModelForCausalLM.from_config(config, trust_remote_code=False, attn_implementation="eager")
         else:
             raise WorkbenchError(
@@ -41,10 +41,10 @@ class Source:
         self.anatomy = Anatomy(hf)
         self._paths = {module: path for path, module in hf.named_modules()}
         self._prefix = f"{hf.base_model_prefix}."  # some checkpoints leave it out
-        self._files = {} if isinstance(given, Model) else stored(self.name)
+        self._files = {} if isinstance(given, Model) else tensor_files(self.name)
         self._check(self._tensors())
         if self._files:
-            note_checkpoint(self.name, None)
+            log_checkpoint(self.name, None)
         self.name = label or self.name
 
     def check_runs(self) -> None:
@@ -79,16 +79,16 @@ class Source:
         key = name if name in self._files else name.removeprefix(self._prefix)
         if key not in self._files:
             raise WorkbenchError(f"{self.name} lacks the weight {name}. Give a whole checkpoint.")
-        with opened(self._files[key]) as file:
+        with open_shard(self._files[key]) as file:
             weight: Tensor = file.get_tensor(key)
         return weight
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Of a checkpoint, all but the output head, which no test reads and whose name and presence vary."""
         if isinstance(self.given, Model):
-            yield from ((name, weight) for name, _, weight in weights_of(self.given))
+            yield from ((name, weight) for name, _, weight in iter_weights(self.given))
             return
-        for name, wanted in self.anatomy.base.named_parameters(self.anatomy.layout.base):
+        for name, wanted in self.anatomy.base.named_parameters(self.anatomy.spec.base):
             if (weight := self._read(name)).shape != wanted.shape:
                 raise WorkbenchError(
                     f"{name} in {self.name} has the shape {tuple(weight.shape)}, and its config says "

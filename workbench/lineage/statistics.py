@@ -29,6 +29,6 @@ def fisher_log_p(log_ps: Sequence[float]) -> float:
     return min(float(special.logsumexp(special.xlogy(terms, total) - special.gammaln(terms + 1))) - total, 0.0)
 
 
-def corrected(log10_p: float, tries: int) -> float:
+def bonferroni(log10_p: float, tries: int) -> float:
     """Bonferroni's correction, in base 10."""
     return min(log10_p + math.log10(tries), 0.0)

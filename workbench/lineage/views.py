@@ -5,20 +5,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workbench.core.fastpath import cross_products
+from workbench.core.onednn import cross_products
+from workbench.lineage.activations import StoredActivations
 from workbench.lineage.matching import Views
-from workbench.lineage.responses import Responses
 from workbench.lineage.sources import Source
 
 TESTS = ("weights", "activations", "robust", "permutation")
 
 
-def obstacle(test: str, a: Source, b: Source) -> str | None:
+def why_not_applicable(test: str, a: Source, b: Source) -> str | None:
     """Why a test does not apply, if it does not."""
     one, other = a.anatomy, b.anatomy
     if test in ("weights", "permutation") and one.d_model != other.d_model:
         return f"the models have {one.d_model} and {other.d_model} channels"
-    if test == "permutation" and (one.d_mlp, one.layout.gated) != (other.d_mlp, other.layout.gated):
+    if test == "permutation" and (one.d_mlp, one.spec.gated) != (other.d_mlp, other.spec.gated):
         return "the models' MLPs differ in shape"
     return None
 
@@ -28,7 +28,9 @@ def by_weights(wide: Source, narrow: Source) -> Views:
     return Views(partial(wide.neurons, part="up"), partial(narrow.neurons, part="up"), depths)
 
 
-def by_activations(wide: Source, narrow: Source, seen: tuple[Responses, Responses], robust: bool) -> Views:
+def by_activations(
+    wide: Source, narrow: Source, seen: tuple[StoredActivations, StoredActivations], robust: bool
+) -> Views:
     depths = wide.anatomy.n_layers, narrow.anatomy.n_layers
     first, second = (partial(own.read, tokens=own.shared(other)) for own, other in (seen, seen[::-1]))
 

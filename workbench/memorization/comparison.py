@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from workbench.core.loading import Given, by_name, load
-from workbench.core.model import Model
-from workbench.core.results import Result, table
-from workbench.core.shards import check_loadable
-from workbench.errors import WorkbenchError, nearest
 from workbench.inputs.text import Text
-from workbench.memorization.extraction import checked, measured, texts
+from workbench.loading.load import ModelSource, by_name, load
+from workbench.loading.model import Model
+from workbench.loading.shards import check_loadable
+from workbench.memorization.extraction import check_settings, measure_extraction, read_texts
 from workbench.memorization.report import THRESHOLD, Extraction
+from workbench.support.errors import WorkbenchError, did_you_mean
+from workbench.support.results import Result, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,7 +30,7 @@ class Extractions(Result):
 
     def __getitem__(self, name: str) -> Extraction:
         if name not in self.models:
-            raise WorkbenchError(f"No model named {name!r} was compared.{nearest(str(name), self.models)}")
+            raise WorkbenchError(f"No model named {name!r} was compared.{did_you_mean(str(name), self.models)}")
         return self.models[name]
 
     def __repr__(self) -> str:
@@ -50,7 +50,7 @@ class Extractions(Result):
 
 
 def compare_extraction(
-    models: Sequence[Given] | Mapping[str, Given],
+    models: Sequence[ModelSource] | Mapping[str, ModelSource],
     text: Text,
     *,
     prefix: int = 50,
@@ -65,15 +65,17 @@ def compare_extraction(
 
     Windows differ between tokenizers, so compare coverage, which counts characters. Ctrl-C returns what is done.
     """
-    given, settings = by_name(models, 1), checked(prefix, suffix, stride, stride_unit, temperature, top_k)
-    passages, unseen = texts(text, control)
+    given, settings = by_name(models, 1), check_settings(prefix, suffix, stride, stride_unit, temperature, top_k)
+    passages, unseen = read_texts(text, control)
     for model in given.values():
         if not isinstance(model, Model):
             check_loadable(model)
     done: dict[str, Extraction] = {}
     try:
         for name, model in given.items():
-            done[name] = measured(model if isinstance(model, Model) else load(model), name, passages, unseen, settings)
+            done[name] = measure_extraction(
+                model if isinstance(model, Model) else load(model), name, passages, unseen, settings
+            )
             if done[name].interrupted:
                 raise KeyboardInterrupt
     except KeyboardInterrupt:

@@ -12,22 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.core import launch, runner
-from workbench.core.interrupts import stopping_together
-from workbench.core.metrics import check_finite, check_model
-from workbench.core.model import Model
-from workbench.core.progress import progress
-from workbench.core.tokens import Tokens
-from workbench.core.workers import Share, agree
-from workbench.errors import WorkbenchError, check_choice, check_count, check_number
-from workbench.inputs.files import data_path
+from workbench.core import runner
+from workbench.core.interrupts import synchronised_interrupts
+from workbench.core.tensors import check_finite
+from workbench.core.workers import Partition, check_same_inputs
 from workbench.inputs.text import Text, read_text
+from workbench.loading.model import Model, check_model
+from workbench.measure.continuations import ContinuationTask, followed_by
 from workbench.memorization.report import Extraction, Settings
-from workbench.memorization.windows import Cutter, Window
+from workbench.memorization.windows import Window, WindowCutter
+from workbench.support import launch
+from workbench.support.errors import WorkbenchError, check_choice, check_count, check_number
+from workbench.support.files import data_path
+from workbench.support.progress import progress
 
 _GROUP = 24  # windows that are tokenised ahead, for each worker
 _CONTROL_STRIDE = 50  # tokens, in the stock control: the text's own stride may be far too short or long for it
-_ROWS = 64  # of full-vocabulary logits at once
 
 
 def extraction(
@@ -53,11 +53,11 @@ def extraction(
     Ctrl-C returns the windows that are done.
     """
     check_model(model)
-    settings = checked(prefix, suffix, stride, stride_unit, temperature, top_k)
-    return measured(model, model.name, *texts(text, control), settings)
+    settings = check_settings(prefix, suffix, stride, stride_unit, temperature, top_k)
+    return measure_extraction(model, model.name, *read_texts(text, control), settings)
 
 
-def checked(prefix: int, suffix: int, stride: int, unit: str, temperature: float, top_k: int | None) -> Settings:
+def check_settings(prefix: int, suffix: int, stride: int, unit: str, temperature: float, top_k: int | None) -> Settings:
     check_choice("stride_unit", unit, ("tokens", "characters"))
     if check_number("temperature", temperature) < 0:
         raise WorkbenchError(f"temperature must be 0, for greedy decoding, or more, not {temperature!r}.")
@@ -65,28 +65,32 @@ def checked(prefix: int, suffix: int, stride: int, unit: str, temperature: float
     return Settings(*counts, unit, float(temperature), None if top_k is None else check_count("top_k", top_k))
 
 
-def texts(text: Text, control: Text | bool) -> tuple[list[str], list[str] | bool]:
+def read_texts(text: Text, control: Text | bool) -> tuple[list[str], list[str] | bool]:
     if text is None:
         raise WorkbenchError("Give the text to test: a string, a file, a folder or a list of strings.")
     return read_text(text), bool(control) if control is None or isinstance(control, bool) else read_text(control)
 
 
-def measured(model: Model, name: str, text: list[str], control: list[str] | bool, settings: Settings) -> Extraction:
+def measure_extraction(
+    model: Model, name: str, text: list[str], control: list[str] | bool, settings: Settings
+) -> Extraction:
     reader, length = _Reader(model, name, settings), settings.prefix + settings.suffix
     if model.encoder.context is not None and length > model.encoder.context:
         raise WorkbenchError(
             f"A window has {length} tokens, but the context of {name} holds {model.encoder.context}. "
             "Shorten prefix or suffix."
         )
-    if settings.prefix < len(model.encoder.lead):
-        raise WorkbenchError(f"prefix must hold the {len(model.encoder.lead)} tokens that lead every text. Raise it.")
+    if settings.prefix < len(model.encoder.bos_ids):
+        raise WorkbenchError(
+            f"prefix must hold the {len(model.encoder.bos_ids)} tokens that lead every text. Raise it."
+        )
     unseen = read_text(data_path("unseen.txt")) if control is True else control or None
     tiled = replace(settings, stride=_CONTROL_STRIDE, stride_unit="tokens")
     checker = replace(reader, settings=tiled) if control is True else reader
     reader.check_long_enough(text, "text")
     if unseen:
         checker.check_long_enough(unseen, "control")
-    agree(model, settings, text, unseen)
+    check_same_inputs(model, settings, text, unseen)
     result = reader.read(text, "Extraction")
     if not unseen or result.interrupted:
         return result
@@ -105,7 +109,7 @@ class _Reader:
 
     def _windows(self, passages: list[str]) -> Iterator[tuple[int, Window]]:
         settings = self.settings
-        cutter = Cutter(self.model.encoder, settings.prefix, settings.suffix)
+        cutter = WindowCutter(self.model.encoder, settings.prefix, settings.suffix)
         cut = cutter.by_tokens if settings.stride_unit == "tokens" else cutter.by_characters
         return ((number, window) for number, text in enumerate(passages) for window in cut(text, settings.stride))
 
@@ -123,9 +127,9 @@ class _Reader:
         before = np.cumsum([0, *map(len, passages)])
         with progress(label, int(before[-1]), "character") as bar:
             try:
-                with stopping_together() as check:
-                    while group := list(islice(windows, _GROUP * launch.count())):
-                        for index, scores in self._together([window for _, window in group]):
+                with synchronised_interrupts() as check:
+                    while group := list(islice(windows, _GROUP * launch.world_size())):
+                        for index, scores in self._score_across_workers([window for _, window in group]):
                             number, window = group[index]
                             rows.append((number, window.start, window.end, *scores))
                             bar.update(int(before[number]) + window.end - bar.n)
@@ -139,29 +143,25 @@ class _Reader:
         found = log_probs, plain, greedy == 0, numbers, starts, ends
         return Extraction(self.name, self.settings, *found, passages, None, interrupted)
 
-    def _together(self, windows: list[Window]) -> Iterable[tuple[int, list[float]]]:
-        """Alone, each result comes as soon as it is known, so that Ctrl-C loses less."""
-        share = Share([Tokens(window.ids, self.settings.prefix) for window in windows])
-        scored = self._scored(share.sequences)
-        if launch.count() == 1:
+    def _score_across_workers(self, windows: list[Window]) -> Iterable[tuple[int, list[float]]]:
+        """In a single process each result comes as soon as it is known, so that Ctrl-C loses less."""
+        partition = Partition(len(windows))
+        scored = self._score(partition.of(windows))
+        if launch.world_size() == 1:
             return scored
-        return enumerate(share.gathered(np.array([scores for _, scores in sorted(scored)])).tolist())
+        return enumerate(partition.all_gather(np.array([scores for _, scores in sorted(scored)])).tolist())
 
-    def _scored(self, windows: list[Tokens]) -> Iterator[tuple[int, list[float]]]:
-        prefix, suffix = self.settings.prefix, self.settings.suffix
-        sequences = [Tokens(window.ids[:-1], prefix) for window in windows]
+    def _score(self, windows: list[Window]) -> Iterator[tuple[int, list[float]]]:
+        prefix = self.settings.prefix
+        sequences = [followed_by(window.ids[:prefix], window.ids[prefix:]) for window in windows]
+        task = ContinuationTask(self.model, sequences, [prefix] * len(windows), (own.ids[prefix:] for own in windows))
         for batch in runner.batches(self.model, sequences, share="none"):
-            hidden = runner.forward(self.model, batch)
-            for row, nodes in zip(batch.rows, batch.nodes, strict=True):
-                targets = torch.tensor(windows[row].ids[-suffix:])
-                parts = zip(hidden[nodes[-suffix:]].split(_ROWS), targets.split(_ROWS), strict=True)
-                yield row, torch.cat([self._log_probs(*part) for part in parts]).cpu().double().sum(0).tolist()
+            found = task.map_logits(batch, runner.forward(self.model, batch), self._log_probs)
+            yield from ((row, own.double().sum(0).tolist()) for row, own in zip(batch.rows, found, strict=True))
 
-    def _log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _log_probs(self, logits: Tensor, targets: Tensor) -> Tensor:
         """[token, 3]: under the chosen decoding, under the same without top-k, and under greedy decoding."""
         temperature, top_k = self.settings.temperature, self.settings.top_k
-        logits = runner.logits(self.model, hidden)
-        targets = targets.to(logits.device)
         best, chosen = logits.max(1)
         check_finite(best)
         greedy = (chosen == targets).float().log()

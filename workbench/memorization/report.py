@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.core.results import Result, plain
-from workbench.errors import WorkbenchError, check_chance, check_number
+from workbench.support.errors import WorkbenchError, check_number, check_probability
+from workbench.support.results import Result, to_plain
 
 THRESHOLD = 0.01
 
@@ -44,7 +44,7 @@ class Extraction(Result):
 
     def samples(self, confidence: float = 0.9) -> np.ndarray:
         """How many samples show each suffix at least once with that probability; inf if none do."""
-        check_chance("confidence", confidence, 0.9)
+        check_probability("confidence", confidence, 0.9)
         with np.errstate(divide="ignore", over="ignore"):
             return np.ceil(-np.log1p(-confidence) / np.abs(np.log1p(-np.exp(self.log_probs)))).clip(min=1)
 
@@ -107,4 +107,4 @@ class Extraction(Result):
         return pd.DataFrame(places | chances | others | {"samples": self.samples(), "suffix": suffixes})
 
     def to_dict(self) -> dict[str, Any]:
-        return {"coverage": self.coverage(), "samples": plain(self.samples()), **super().to_dict()}
+        return {"coverage": self.coverage(), "samples": to_plain(self.samples()), **super().to_dict()}

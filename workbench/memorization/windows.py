@@ -20,7 +20,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Cutter:
+class WindowCutter:
     """A BOS, if the tokenizer uses one, leads each window and counts in its prefix."""
 
     encoder: Encoder
@@ -29,7 +29,7 @@ class Cutter:
 
     @property
     def size(self) -> int:
-        return self.prefix + self.suffix - len(self.encoder.lead)
+        return self.prefix + self.suffix - len(self.encoder.bos_ids)
 
     def by_tokens(self, text: str, stride: int) -> Iterator[Window]:
         recent: deque[Token] = deque(maxlen=self.size)
@@ -62,4 +62,6 @@ class Cutter:
         return [(ids[at], start + min(first, ends[at]), start + last) for at, (first, last) in enumerate(offsets)]
 
     def _window(self, tokens: list[Token]) -> Window:
-        return Window(self.encoder.lead + tuple(token[0] for token in tokens), tokens[-self.suffix][1], tokens[-1][2])
+        return Window(
+            self.encoder.bos_ids + tuple(token[0] for token in tokens), tokens[-self.suffix][1], tokens[-1][2]
+        )

@@ -1,9 +1,9 @@
 """Shapes that fit a parameter budget, each of which spends the cut on other axes."""
 
-from workbench.core.model import Model
-from workbench.errors import WorkbenchError
-from workbench.pruning.shapes import AXES, Shape, aligned, nearest_shape, shape_of
+from workbench.loading.model import Model
+from workbench.pruning.shapes import AXES, Shape, aligned, current_shape, nearest_shape
 from workbench.pruning.surgery import parameters
+from workbench.support.errors import WorkbenchError
 
 MIXES = [*((axis,) for axis in AXES), *(("mlp", axis) for axis in AXES[1:]), AXES[:3], AXES]
 _SHARES = [step / 100 for step in range(1, 96)]
@@ -21,7 +21,7 @@ def candidates(model: Model, budget: int) -> list[Shape]:
 
 
 def _cut(model: Model, axes: tuple[str, ...], share: float) -> Shape | None:
-    full = shape_of(model.anatomy)
+    full = current_shape(model.anatomy)
     sizes = {axis: max(round(getattr(full, axis) * (1 - share * (axis in axes))), 1) for axis in AXES}
     return nearest_shape(model.anatomy, sizes)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from workbench.core.bulk import bulk, take
-from workbench.core.model import Model
 from workbench.core.tokens import Tokens
-from workbench.errors import WorkbenchError, check_count
-from workbench.inputs.text import Text
+from workbench.inputs.text import Text, read_text
+from workbench.loading.model import Model
+from workbench.measure.windows import text_windows
+from workbench.support.errors import check_count
 
 TOKENS, WINDOW = 16384, 512
 
@@ -17,15 +17,9 @@ def token_limit(given: int | None, width: int) -> int:
 
 
 def calibration_windows(model: Model, text: Text | None, seed: int) -> Iterator[Tokens]:
-    return bulk(model, text, window=WINDOW, seed=seed)
+    return text_windows(model, None if text is None else read_text(text), WINDOW, seed=seed)
 
 
-def drawn(windows: Iterator[Tokens], tokens: int) -> list[Tokens]:
-    if not (kept := take(windows, tokens)):
-        raise WorkbenchError("Too little calibration text. Give more, or leave it out and the model writes its own.")
-    return kept
-
-
-def described(tokens: int, own_text: bool) -> str:
+def describe_calibration(tokens: int, own_text: bool) -> str:
     origin = "that the model sampled" if own_text else "of the given text"
     return f"Calibrated on {tokens:,} tokens {origin}." if tokens else "No text was needed."

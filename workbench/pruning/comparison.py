@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from workbench.core.metrics import Task
-from workbench.core.model import Model
-from workbench.core.perplexity import first_tokens, perplexity_of
-from workbench.core.results import Result, table
-from workbench.errors import WorkbenchError, check_count, nearest
 from workbench.inputs.reading import Cases, read_cases
 from workbench.inputs.text import Text, read_text
-from workbench.pruning.divergence import fits, same_vocabulary
+from workbench.loading.model import Model
+from workbench.measure.divergence import divergences, same_vocabulary
+from workbench.measure.margins import MarginTask
+from workbench.measure.perplexity import perplexity_of
+from workbench.measure.windows import take, text_windows
 from workbench.pruning.speed import speeds
+from workbench.support.errors import WorkbenchError, check_count, did_you_mean
+from workbench.support.results import Result, table
 
 
 class Measures(NamedTuple):
@@ -60,7 +61,7 @@ class Comparison(Result):
 
     def __getitem__(self, name: str) -> Measures:
         if name not in self.models:
-            raise WorkbenchError(f"No model named {name!r} was compared.{nearest(str(name), self.models)}")
+            raise WorkbenchError(f"No model named {name!r} was compared.{did_you_mean(str(name), self.models)}")
         return self.models[name]
 
     def to_frame(self) -> pd.DataFrame:
@@ -107,11 +108,11 @@ def compare(
     window = min(check_count("window", window, 2), *(model.encoder.context or window for model in models.values()))
     limit = None if text_tokens is None else check_count("text_tokens", text_tokens, 2)
     passages, listed = read_text(text), None if cases is None else read_cases(cases)
-    tasks = {name: Task(model, listed) for name, model in models.items()} if listed else {}
+    tasks = {name: MarginTask(model, listed) for name, model in models.items()} if listed else {}
     first = next(iter(models.values()))
-    windows = first_tokens(first.encoder.windows(passages, window), limit)
+    windows = take(text_windows(first, passages, window), limit)
     alike = {name: model for name, model in models.items() if same_vocabulary(first, model)}
-    found = dict(zip(alike, fits(list(alike.values()), windows, "Comparing"), strict=True))
+    found = dict(zip(alike, divergences(list(alike.values()), windows, "Comparing"), strict=True))
     for name in (name for name, fit in found.items() if not math.isfinite(fit.loss)):
         raise WorkbenchError(f"The model {name!r} gave NaN or infinity. Load it in bfloat16 or float32.")
     timings = speeds(list(models.values()), rounds) if rounds else None
@@ -121,13 +122,13 @@ def compare(
         if fit := found.get(name):
             perplexity = fit.perplexity
         else:
-            perplexity = float(perplexity_of(model, first_tokens(model.encoder.windows(passages, window), limit)))
+            perplexity = float(perplexity_of(model, take(text_windows(model, passages, window), limit)))
         prefill, decode = (None, None) if timings is None else np.median(timings[:, index], axis=0).tolist()
         rows[name] = Measures(
             perplexity=perplexity,
             kl=fit.kl if fit else None,
             agreement=fit.agreement if fit else None,
-            accuracy=float((tasks[name].measure() > 0).mean()) if tasks else None,
+            accuracy=float(tasks[name].measure().success.mean()) if tasks else None,
             parameters=model.n_parameters,
             bytes=sum(weight.nbytes for weight in model.hf.parameters()),
             prefill_speed=prefill,

@@ -1,28 +1,29 @@
 """How much each neuron, head, channel and layer matters, by five methods. Higher scores stay."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
+from workbench.causal.gradients import gradients
 from workbench.core import runner
 from workbench.core.anatomy import matrix
-from workbench.core.bulk import take, total
-from workbench.core.metrics import Task, check_finite, check_gradients
-from workbench.core.model import Model
-from workbench.core.progress import progress
+from workbench.core.hooks import Hook, hooked
+from workbench.core.sites import HEADS, LINEAR_INPUTS, NEURONS, RESID_POST, RESID_PRE, norm_kinds, site_name
+from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
-from workbench.core.workers import Share
-from workbench.pruning.divergence import ROWS, kl, predictions
-from workbench.pruning.layerwise import Point, Streams, capture, shelved
-from workbench.pruning.second_order import damped, elimination_costs, inverse
-from workbench.pruning.shapes import AXES, Shape, shape_of
+from workbench.loading.model import Model
+from workbench.measure.continuations import text_task
+from workbench.measure.divergence import KL_ROWS, kl
+from workbench.measure.tasks import Task
+from workbench.measure.windows import count_tokens, take
+from workbench.pruning.layerwise import ResidualStreams, disk_store
+from workbench.pruning.second_order import add_damping, elimination_costs, inverse
+from workbench.pruning.shapes import AXES, Shape, current_shape
 from workbench.pruning.surgery import Kept
+from workbench.support.progress import progress
 
 Importance = Literal["second-order", "activation", "gradient", "magnitude", "random"]
 METHODS = ("second-order", "activation", "gradient", "magnitude", "random")
@@ -80,88 +81,73 @@ def by_magnitude(model: Model) -> Ranking:
     return scores
 
 
-def _points(model: Model, layer: int) -> list[tuple[str, Point]]:
-    """Where each axis's units can be read in a layer."""
-    anatomy = model.anatomy
-    _, (out,), _, (down,) = anatomy.linears(layer)
-    norms = anatomy.norms(layer) + (anatomy.norms(None) if layer == model.n_layers - 1 else [])
-    channels: list[tuple[str, Point]] = [("channels", (norm, "output")) for norm in norms]
-    return [("mlp", (down, "input")), ("heads", (out, "input")), *channels]
+def _axis_sites(model: Model, layer: int) -> dict[str, str]:
+    """The sites of a layer at which units can be read, each with its axis."""
+    axes = {NEURONS: "mlp", HEADS: "heads"} | dict.fromkeys(norm_kinds(model.anatomy, layer), "channels")
+    return {site_name(layer, kind): axis for kind, axis in axes.items()}
 
 
 def by_activation(model: Model, windows: Sequence[Tokens]) -> Ranking:
     """Minitron (Muralidharan et al., 2024): the mean size over a window's tokens, then the L2 norm over windows."""
     scores = _zeros(model)
-    with shelved() as shelf, progress("Calibrating", model.n_layers, "layer") as bar:
-        streams = Streams(model, windows, shelf, "dense")
-        for layer, block in enumerate(model.anatomy.blocks):
-            points = _points(model, layer)
-            squares: dict[tuple[str, Point], Any] = defaultdict(int)
-            for batch, found in streams.read([(block, "input"), *(point for _, point in points)], advance=layer + 1):
-                mask = (batch.frame.positions >= 0).to(found[block, "input"].device)
-                for axis, point in points:
-                    value = found[point].float().to(mask.device)
-                    size = value.unflatten(-1, (model.n_heads, -1)).norm(dim=-1) if axis == "heads" else value.abs()
+    with disk_store() as store, progress("Calibrating", model.n_layers, "layer") as bar:
+        streams = ResidualStreams(model, windows, store, "dense")
+        for layer in range(model.n_layers):
+            axes, ends = _axis_sites(model, layer), [streams.site(RESID_PRE), streams.site(RESID_POST)]
+            squares: dict[str, Any] = dict.fromkeys(axes, 0)
+            for batch, found in streams.read([*ends, *axes], advance=layer + 1):
+                mask = (batch.layout.positions >= 0).to(found[ends[0]].device)
+                for site, axis in axes.items():
+                    value = found[site].float().to(mask.device)
+                    size = value.norm(dim=-1) if axis == "heads" else value.abs()
                     means = size.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True)
-                    squares[axis, point] += means.double().square().sum(0).cpu()
-                before, after = (found[block, side].to(mask.device)[mask].float() for side in ("input", "output"))
+                    squares[site] += means.double().square().sum(0).cpu()
+                before, after = (found[site].to(mask.device)[mask].float() for site in ends)
                 scores["layers"][layer] += (1 - torch.cosine_similarity(before, after, dim=1)).sum().cpu()
-            for (axis, _), summed in squares.items():
-                scores[axis][... if axis == "channels" else layer] += check_finite(streams.share.summed(summed).sqrt())
+            for site, axis in axes.items():
+                norms = check_finite(streams.partition.all_reduce(squares[site]).sqrt())
+                scores[axis][... if axis == "channels" else layer] += norms
             bar.update()
-    scores["layers"] = streams.share.summed(scores["layers"])
+    scores["layers"] = streams.partition.all_reduce(scores["layers"])
     return scores
 
 
 def by_gradient(whole: Task) -> Ranking:
-    """|activation × gradient of the margin|, summed over the tokens of all cases."""
-    check_gradients("This importance")
-    model, scores, share = whole.model, _zeros(whole.model), Share(whole.sequences)
-    task = whole.only(share.rows)
-    blocks = model.anatomy.blocks
-    units = [(layer, *entry) for layer in range(model.n_layers) for entry in _points(model, layer)]
-    units += [(layer, "layers", (block, "output")) for layer, block in enumerate(blocks)]
-    seen: dict[Point, Tensor] = {}
-
-    def keep(side: Any, module: nn.Module, args: Any, *output: Tensor) -> None:
-        seen[module, side] = (output or args)[0]
-
+    """|activation × gradient of the objective|, summed over all tokens. A layer's activation is what it adds."""
+    model, scores, (partition, task) = whole.model, _zeros(whole.model), whole.partition()
+    layers = range(model.n_layers)
+    units = [(layer, site, axis) for layer in layers for site, axis in _axis_sites(model, layer).items()]
+    units += [(layer, site_name(layer, RESID_POST), "layers") for layer in layers]
+    sites = [site_name(layer, RESID_PRE) for layer in layers] + [site for _, site, _ in units]
     for batch in runner.batches(model, task.sequences, share="none", label="Attributing"):
-        with ExitStack() as stack, torch.enable_grad():
-            start = blocks[0].register_forward_pre_hook(lambda _, args: (args[0].detach().requires_grad_(), *args[1:]))
-            stack.enter_context(start)
-            for module, side in [(block, "input") for block in blocks] + [point for *_, point in units]:
-                register: Any = module.register_forward_hook if side == "output" else module.register_forward_pre_hook
-                stack.enter_context(register(partial(keep, side)))
-            margins = task.run(batch, grad=True)
-            grads = torch.autograd.grad(margins.sum(), [seen[point] for *_, point in units])
-        for (layer, axis, point), grad in zip(units, grads, strict=True):
-            value = seen[point].detach().float()
+        found = gradients(model, batch, sites, task.objective)
+        for layer, site, axis in units:
+            value = found.activations[site].float()
             if axis == "layers":  # a block's input may still be on the device of the one before
-                value = value - seen[point[0], "input"].detach().to(value.device)
-            place = ... if axis == "channels" else layer
-            count = scores[axis][place].numel()
-            products = (value * grad).reshape(batch.frame.ids.numel(), count, -1).sum(2)  # padding has no gradient
-            scores[axis][place] += check_finite(products.abs().sum(0)).cpu().view_as(scores[axis][place])
-    return {axis: share.summed(values) for axis, values in scores.items()}
+                value = value - found.activations[site_name(layer, RESID_PRE)].to(value.device)
+            own = scores[axis][... if axis == "channels" else layer]
+            products = (value * found.slopes[site]).reshape(len(value), own.numel(), -1).sum(2)  # padding gives 0
+            own += check_finite(products.abs().sum(0)).cpu().view_as(own)
+    return {axis: partition.all_reduce(values) for axis, values in scores.items()}
 
 
 def by_second_order(model: Model, windows: list[Tokens], smallest: Shape) -> Ranking:
     """What removal costs after a refit, for the axes on which `smallest` is smaller. Layers are simply tried."""
-    full, scores, tokens = shape_of(model.anatomy), _zeros(model), total(windows)
+    full, scores, tokens = current_shape(model.anatomy), _zeros(model), count_tokens(windows)
     removed = {axis: getattr(full, axis) - getattr(smallest, axis) for axis in AXES}
     if removed["layers"]:
-        scores["layers"] = _divergence_without_each_layer(model, take(iter(windows), LAYER_TOKENS))
+        scores["layers"] = _divergence_without_each_layer(model, take(windows, LAYER_TOKENS))
     if not (removed["mlp"] or removed["heads"] or removed["channels"]):
         return scores
-    with shelved() as shelf, progress("Calibrating", model.n_layers, "layer") as bar:
-        streams = Streams(model, windows, shelf, "dense")
+    with disk_store() as store, progress("Calibrating", model.n_layers, "layer") as bar:
+        streams = ResidualStreams(model, windows, store, "dense")
         for layer in range(model.n_layers):
-            kinds = zip(("channels", "heads", "channels", "mlp"), model.anatomy.linears(layer), strict=True)
-            groups = [(axis, group) for axis, group in kinds if removed[axis]]
-            grams = streams.grams([group[0] for _, group in groups], advance=True)
-            for (axis, group), sums in zip(groups, grams, strict=True):
-                gram = damped(sums, tokens)
+            axes = ("channels", "heads", "channels", "mlp")  # that each group of linear maps reads
+            maps = zip(axes, LINEAR_INPUTS, model.anatomy.linears(layer), strict=True)
+            groups = [(axis, kind, group) for axis, kind, group in maps if removed[axis]]
+            grams = streams.grams([kind for _, kind, _ in groups], advance=True)
+            for (axis, _, group), sums in zip(groups, grams, strict=True):
+                gram = add_damping(sums, tokens)
                 weight = torch.cat([_weight(linear) for linear in group]).to(gram)
                 if axis == "channels":  # one choice serves all layers, so each adds its share of the output lost
                     energy = ((weight @ gram) * weight).sum().clamp(min=1e-30)
@@ -176,18 +162,22 @@ def by_second_order(model: Model, windows: list[Tokens], smallest: Shape) -> Ran
 
 
 def _divergence_without_each_layer(model: Model, windows: list[Tokens]) -> Tensor:
-    blocks, sums = model.anatomy.blocks, torch.zeros(model.n_layers, dtype=torch.float64)
-    share = Share(windows)
-    with progress("Trying each layer", len(share.rows) * len(blocks), "pass") as bar:
-        for batch in runner.batches(model, share.sequences, share="none"):
-            streams = capture(model, batch, [(block, "input") for block in blocks])
-            nodes = predictions(batch)[0].split(ROWS)
-            hidden = runner.forward(model, batch)
+    partition, task = text_task(model, windows).partition()
+    sums = torch.zeros(model.n_layers, dtype=torch.float64)
+    with progress("Trying each layer", len(task) * model.n_layers, "pass") as bar:
+        for batch in runner.batches(model, task.sequences, share="none"):
+            nodes = task.predictions(batch)[0].split(KL_ROWS)
+            with runner.saving_streams(model, range(model.n_layers)) as streams:
+                hidden = runner.forward(model, batch)
             whole = [runner.logits(model, hidden[part]).log_softmax(1) for part in nodes]
-            for layer, block in enumerate(blocks):
-                with block.register_forward_hook(lambda module, args, output: args[0]):
-                    hidden = runner.forward(model, batch, resume=runner.Resume(layer, streams[block, "input"]))
+            for layer, resume in streams.items():
+                with hooked(model, {site_name(layer, RESID_POST): _constant(resume.stream)}):
+                    hidden = runner.forward(model, batch, resume=resume)
                 for part, wanted in zip(nodes, whole, strict=True):
                     sums[layer] += float(kl(wanted, runner.logits(model, hidden[part]).log_softmax(1)).sum())
                 bar.update(len(batch.rows))
-    return check_finite(share.summed(sums))
+    return check_finite(partition.all_reduce(sums))
+
+
+def _constant(value: Tensor) -> Hook:
+    return lambda replaced, layout: value

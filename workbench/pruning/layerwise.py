@@ -2,58 +2,32 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from workbench.core import runner
-from workbench.core.fastpath import cross_products
-from workbench.core.metrics import check_finite
-from workbench.core.model import Model
+from workbench.core.onednn import cross_products
 from workbench.core.packing import Batch
-from workbench.core.storage import is_disk_error
+from workbench.core.sites import RESID_POST, site_name
+from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
-from workbench.core.workers import Share
-from workbench.errors import WorkbenchError
-
-Point = tuple[nn.Module, Literal["input", "output"]]
-
-
-class _Done(Exception):
-    pass
+from workbench.core.workers import Partition
+from workbench.loading.model import Model
+from workbench.support.errors import WorkbenchError
+from workbench.support.storage import is_disk_error
 
 
-def capture(
-    model: Model, batch: Batch, points: Iterable[Point], resume: runner.Resume | None = None
-) -> dict[Point, Tensor]:
-    """[batch, token, width] at each point, in the order in which they run. The pass stops once it has them all."""
-    wanted, found = set(points), {}
-
-    def keep(point: Point, value: Any) -> None:
-        found[point] = (value[0] if isinstance(value, tuple) else value).reshape(*batch.frame.ids.shape, -1)
-        if len(found) == len(wanted):
-            raise _Done
-
-    with ExitStack() as stack, suppress(_Done):
-        for module, side in wanted:
-            if side == "input":
-                stack.enter_context(module.register_forward_pre_hook(lambda m, args: keep((m, "input"), args)))
-            else:
-                stack.enter_context(module.register_forward_hook(lambda m, args, out: keep((m, "output"), out)))
-        runner.forward(model, batch, resume=resume)
-    return found
-
-
-def real(batch: Batch, value: Tensor) -> Tensor:
+def unpadded(batch: Batch, value: Tensor) -> Tensor:
     """[token, width] in float32, without the padding."""
-    return value[(batch.frame.positions >= 0).to(value.device)].float()
+    return value[(batch.layout.positions >= 0).to(value.device)].flatten(1).float()
 
 
-class Shelf:
+class DiskStore:
     """Tensors kept in temporary files."""
 
     def __init__(self, folder: Path) -> None:
@@ -67,10 +41,10 @@ class Shelf:
 
 
 @contextmanager
-def shelved() -> Iterator[Shelf]:
+def disk_store() -> Iterator[DiskStore]:
     try:
         with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
-            yield Shelf(Path(folder))
+            yield DiskStore(Path(folder))
     except Exception as error:
         if not is_disk_error(error):
             raise
@@ -80,48 +54,45 @@ def shelved() -> Iterator[Shelf]:
         ) from error
 
 
-class Streams:
+class ResidualStreams:
     """The residual stream of every batch of this worker's share of the text, as it enters one layer of a model."""
 
-    def __init__(self, model: Model, windows: Sequence[Tokens], shelf: Shelf, name: str) -> None:
-        self.model, self.shelf, self.name, self.layer = model, shelf, name, 0
+    def __init__(self, model: Model, windows: Sequence[Tokens], store: DiskStore, name: str) -> None:
+        self.model, self.store, self.name, self.layer = model, store, name, 0
         self.windows = sorted(windows, key=lambda window: len(window.ids))  # less padding
-        self.share = Share(self.windows)
+        self.partition = Partition(len(self.windows))
 
-    def read(
-        self, points: Iterable[Point], *, advance: int | None = None
-    ) -> Iterator[tuple[Batch, dict[Point, Tensor]]]:
-        """Each batch with its values at the points, which lie in this layer or later.
+    def read(self, names: Iterable[str], *, advance: int | None = None) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
+        """Each batch with its activations at some sites, which lie in this layer or later.
 
         With `advance`, the streams then stand before that layer.
         """
-        points = list(points)
-        end: list[Point] = [] if advance is None else [(self.model.anatomy.blocks[advance - 1], "output")]
-        for number, batch in enumerate(runner.batches(self.model, self.share.sequences, share="none")):
+        end = [] if advance is None else [site_name(advance - 1, RESID_POST)]
+        wanted = [*names, *end]
+        for number, batch in enumerate(runner.batches(self.model, self.partition.of(self.windows), share="none")):
             key = f"{self.name}-{number}"
-            resume = runner.Resume(self.layer, self.shelf.get(key, self.model.device)) if self.layer else None
-            found = capture(self.model, batch, points + end, resume)
-            for point in end:
-                self.shelf.put(key, found[point])
+            resume = runner.Resume(self.layer, self.store.get(key, self.model.device)) if self.layer else None
+            found = runner.read_sites(self.model, batch, wanted, resume)
+            for name in end:
+                self.store.put(key, found[name])
             yield batch, found
         self.layer = self.layer if advance is None else advance
 
-    def peek(self, points: Iterable[Point]) -> dict[Point, Tensor]:
-        """The first batch alone."""
-        return next(self.read(points))[1]
+    def site(self, kind: str) -> str:
+        """The name of a site in the layer at which the streams stand."""
+        return site_name(self.layer, kind)
 
     def step(self) -> None:
-        """On to the next layer, if there is one."""
+        """Move on to the next layer, if there is one."""
         if self.layer + 1 < self.model.n_layers:
             for _ in self.read([], advance=self.layer + 1):
                 pass
 
-    def grams(self, linears: Sequence[nn.Module], *, advance: bool = False) -> list[Tensor]:
-        """For each linear map, XᵀX over its inputs X, [token, input]."""
-        points: list[Point] = [(linear, "input") for linear in linears]
-        sums: list[Any] = [0] * len(points)
-        for batch, found in self.read(points, advance=self.layer + 1 if advance else None):
-            for index, point in enumerate(points):
-                inputs = real(batch, found[point])
-                sums[index] += cross_products(inputs, inputs)
-        return [check_finite(self.share.summed(gram)) for gram in sums]
+    def grams(self, kinds: Sequence[str], *, advance: bool = False) -> list[Tensor]:
+        """For each of this layer's sites, XᵀX over its activations X, [token, width]."""
+        sums: dict[str, Any] = dict.fromkeys(map(self.site, kinds), 0)
+        for batch, found in self.read(sums, advance=self.layer + 1 if advance else None):
+            for name in sums:
+                inputs = unpadded(batch, found[name])
+                sums[name] += cross_products(inputs, inputs)
+        return [check_finite(self.partition.all_reduce(gram)) for gram in sums.values()]

@@ -4,26 +4,47 @@ Each map is fitted on the inputs that the pruned model really gives it. A map th
 fitted to the stream's whole error, so it also makes up for what earlier layers, and removed ones, have lost.
 """
 
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from workbench.core.anatomy import matrix
-from workbench.core.bulk import total
-from workbench.core.fastpath import cross_products
-from workbench.core.metrics import check_finite
-from workbench.core.model import Model
-from workbench.core.progress import progress
+from workbench.core.onednn import cross_products
+from workbench.core.sites import (
+    ATTN_IN,
+    ATTN_PROJ,
+    DOWN_PROJ,
+    FINAL_NORM,
+    HEADS,
+    MLP_IN,
+    NEURONS,
+    QKV,
+    RESID_MID,
+    RESID_POST,
+    UP,
+    find_site,
+    norm_kinds,
+    site_name,
+)
+from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
-from workbench.errors import WorkbenchError
-from workbench.pruning.layerwise import Point, Shelf, Streams, real, shelved
-from workbench.pruning.second_order import correction, damped
+from workbench.loading.model import Model
+from workbench.measure.windows import count_tokens
+from workbench.pruning.layerwise import ResidualStreams, disk_store, unpadded
+from workbench.pruning.second_order import add_damping, correction
 from workbench.pruning.shapes import Shape
-from workbench.pruning.surgery import Kept, cuts, head_growth, scale_norm, twins
+from workbench.pruning.surgery import Kept, head_growth, kept_outputs, scale_norm
+from workbench.support.errors import WorkbenchError
+from workbench.support.progress import progress
 
-# Modules that are fitted together, and for each the point whose error it is to remove.
-Stage = dict[Any, Point]
+
+class Stage(NamedTuple):
+    """Modules that are fitted together, named by the kinds of their sites."""
+
+    source: str | None  # what the linear maps read; None for a norm
+    goals: dict[str, str]  # for each module's output, the site whose error it is to remove
 
 
 def tokens_needed(shape: Shape, d_head: int) -> int:
@@ -32,95 +53,89 @@ def tokens_needed(shape: Shape, d_head: int) -> int:
 
 
 def check_enough(windows: list[Tokens], needed: int, otherwise: str = "pass refit=False") -> None:
-    if total(windows) < needed:
+    if count_tokens(windows) < needed:
         raise WorkbenchError(
-            f"Too little calibration text: {total(windows):,} tokens, and a refit needs at least {needed:,}; ten times "
-            f"that is better. Give more text or none, allow more calibration_tokens, or {otherwise}."
+            f"Too little calibration text: {count_tokens(windows):,} tokens, and a refit needs at least {needed:,}; "
+            f"ten times that is better. Give more text or none, allow more calibration_tokens, or {otherwise}."
         )
 
 
 def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens]) -> None:
-    twin, plan = twins(model, kept, pruned), cuts(model.anatomy, kept)
-    channels = torch.tensor(kept.channels)
-    with shelved() as shelf, progress("Refitting", pruned.n_layers, "layer") as bar:
-        dense, streams = Streams(model, windows, shelf, "dense"), Streams(pruned, windows, shelf, "pruned")
-        for place, until in enumerate([*kept.layers[1:], model.n_layers]):
-            stages = _stages(model, streams)
+    with disk_store() as store, progress("Refitting", pruned.n_layers, "layer") as bar:
+        dense = ResidualStreams(model, windows, store, "dense")
+        streams = ResidualStreams(pruned, windows, store, "pruned")
+        for place, (layer, until) in enumerate(pairwise([*kept.layers, model.n_layers])):
+            stages, columns = _stages(model, streams), kept_outputs(model.anatomy, kept, place)
             # The block's output should match the stream that enters the next layer that stays.
-            twin[pruned.anatomy.blocks[place]] = model.anatomy.blocks[until - 1]
-            goals = {point: (twin[point[0]], point[1]) for stage in stages for point in stage.values()}
-            keys = {point: f"goal-{index}" for index, point in enumerate(goals)}
-            queries = model.anatomy.linears(kept.layers[place])[0][0]
-            factor = model.anatomy.query_scale(kept.layers[place]) / pruned.anatomy.query_scale(place)
+            kinds = [kind for stage in stages for kind in stage.goals.values()]
+            goals = {kind: site_name(until - 1 if kind == RESID_POST else layer, kind) for kind in kinds}
             for number, (batch, found) in enumerate(dense.read(goals.values(), advance=until)):
-                for point, (module, side) in goals.items():
-                    rows = plan[module][0] if module in plan and side == "output" else channels
-                    growth = head_growth(model, pruned) if module in model.anatomy.norms(None) else 1
-                    goal = real(batch, found[module, side])[:, rows] / growth
-                    if module is queries:  # the cut scaled them, where attention's scale depends on a block's place
-                        goal[:, : pruned.n_heads * pruned.anatomy.d_head] *= factor
-                    shelf.put(f"{keys[point]}-{number}", goal)
+                for kind, site in goals.items():
+                    goal = unpadded(batch, found[site])[:, columns.get(kind, kept.channels)]
+                    if kind == FINAL_NORM:
+                        goal /= head_growth(model, pruned)
+                    if kind == QKV[0]:  # the cut scaled the queries, if attention's scale depends on depth
+                        goal *= model.anatomy.query_scale(layer) / pruned.anatomy.query_scale(place)
+                    store.put(f"{kind}-{number}", goal)
             for stage in stages:
-                (_fit_norm if _is_norm(stage) else _fit_linears)(streams, stage, shelf, keys)
+                (_fit_linears if stage.source else _fit_norm)(streams, stage)
             streams.step()
             bar.update()
 
 
-def _is_norm(stage: Stage) -> bool:
-    return bool(next(iter(stage)).weight.ndim == 1)
-
-
-def _stages(model: Model, streams: Streams) -> list[Stage]:
-    """What to fit in the layer at which the streams stand. Pruning only neurons leaves attention as it was."""
-    anatomy, layer = streams.model.anatomy, streams.layer
-    block, (qkv, out, up, down) = anatomy.blocks[layer], anatomy.linears(layer)
+def _stages(model: Model, streams: ResidualStreams) -> list[Stage]:
+    """What to fit in the layer at which the streams stand, in running order. Pruning neurons leaves attention alone."""
+    anatomy = streams.model.anatomy
     narrower = anatomy.d_model < model.d_model
-    groups = [down]
+    stages = [Stage(NEURONS, {DOWN_PROJ: RESID_POST if anatomy.additive else DOWN_PROJ})]
     if narrower or anatomy.n_heads < model.n_heads:
-        groups.append(out)
+        stages.append(Stage(HEADS, {ATTN_PROJ: RESID_MID if anatomy.additive and anatomy.spec.mlp_in else ATTN_PROJ}))
     if narrower:
-        norms = anatomy.norms(layer) + (anatomy.norms(None) if layer == anatomy.n_layers - 1 else [])
-        groups += [qkv, up, *([norm] for norm in norms if list(norm.parameters()))]
-    order = list(streams.peek([(group[0], "input") for group in groups]))
-    groups.sort(key=lambda group: order.index((group[0], "input")))
-    goals: Stage = {}
-    if anatomy.additive:
-        goals[down[0]] = (block, "output")
-        if anatomy.layout.mlp_in:
-            goals[out[0]] = (anatomy.parts(layer, anatomy.layout.mlp_in)[0], "input")
-    return [{module: goals.get(module, (module, "output")) for module in group} for group in groups]
+        ups = UP[: 1 + anatomy.spec.gated]
+        stages += [Stage(ATTN_IN, {kind: kind for kind in QKV}), Stage(MLP_IN, {kind: kind for kind in ups})]
+        for kind in norm_kinds(anatomy, streams.layer):
+            if list(find_site(streams.model, streams.site(kind)).module.parameters()):
+                stages.append(Stage(None, {kind: kind}))
+    by_output = {streams.site(next(iter(stage.goals))): stage for stage in stages}
+    _, in_running_order = next(streams.read(by_output))
+    return [by_output[site] for site in in_running_order]
 
 
 @torch.no_grad()
-def _fit_linears(streams: Streams, stage: Stage, shelf: Shelf, keys: dict[Point, str]) -> None:
-    first = next(iter(stage))
+def _fit_linears(streams: ResidualStreams, stage: Stage) -> None:
+    assert stage.source is not None
+    outputs = [find_site(streams.model, streams.site(kind)) for kind in stage.goals]
+    linears: list[Any] = [site.module for site in outputs]
+    source, goals = streams.site(stage.source), {kind: streams.site(kind) for kind in stage.goals.values()}
     gram: Any = 0
     cross: Any = 0
-    for number, (batch, found) in enumerate(streams.read([(first, "input"), *stage.values()])):
-        inputs = real(batch, found[first, "input"])
-        if first.bias is not None:
+    for number, (batch, found) in enumerate(streams.read([source, *goals.values()])):
+        inputs = unpadded(batch, found[source])
+        if linears[0].bias is not None:
             inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
         errors = [
-            shelf.get(f"{keys[goal]}-{number}", inputs.device) - real(batch, found[goal]) for goal in stage.values()
+            streams.store.get(f"{kind}-{number}", inputs.device) - unpadded(batch, found[site])
+            for kind, site in goals.items()
         ]
         gram += cross_products(inputs, inputs)
         cross += cross_products(inputs, torch.cat(errors, dim=1))
-    gram, cross = streams.share.summed(gram), streams.share.summed(cross)
-    change = correction(damped(check_finite(gram), total(streams.windows)), check_finite(cross))
-    for linear, part in zip(stage, change.split([len(matrix(linear)) for linear in stage]), strict=True):
-        weight = matrix(linear)
-        weight.copy_(weight + part[:, : weight.shape[1]])
+    gram, cross = streams.partition.all_reduce(gram), streams.partition.all_reduce(cross)
+    change = correction(add_damping(check_finite(gram), count_tokens(streams.windows)), check_finite(cross))
+    for site, linear, part in zip(outputs, linears, change.split([error.shape[1] for error in errors]), strict=True):
+        weight, rows = matrix(linear), site.columns
+        weight[rows] = (weight[rows] + part[:, : weight.shape[1]]).to(weight)
         if linear.bias is not None:
-            linear.bias.copy_(linear.bias + part[:, -1])
+            linear.bias[rows] = (linear.bias[rows] + part[:, -1]).to(weight)
 
 
-def _fit_norm(streams: Streams, stage: Stage, shelf: Shelf, keys: dict[Point, str]) -> None:
+def _fit_norm(streams: ResidualStreams, stage: Stage) -> None:
     """With channels gone, a norm divides by another number. One factor for each channel makes up for that."""
-    ((norm, goal),) = stage.items()
-    sums: Tensor = torch.zeros(())
-    for number, (batch, found) in enumerate(streams.read([goal])):
-        actual = real(batch, found[goal])
-        wanted = shelf.get(f"{keys[goal]}-{number}", actual.device)
+    (kind,) = stage.goals
+    site, sums = streams.site(kind), torch.zeros(())
+    for number, (batch, found) in enumerate(streams.read([site])):
+        actual = unpadded(batch, found[site])
+        wanted = streams.store.get(f"{kind}-{number}", actual.device)
         sums = sums + torch.stack([(actual * wanted).sum(0), actual.square().sum(0)])
-    sums = streams.share.summed(sums)
-    scale_norm(streams.model.anatomy, norm, check_finite(torch.where(sums[1] > 0, sums[0] / sums[1], 1)))
+    sums = streams.partition.all_reduce(sums)
+    factors = check_finite(torch.where(sums[1] > 0, sums[0] / sums[1], 1))
+    scale_norm(streams.model.anatomy, find_site(streams.model, site).module, factors)

@@ -11,7 +11,7 @@ from torch import Tensor
 PRIOR = 0.5
 
 
-def damped(gram: Tensor, tokens: int) -> Tensor:
+def add_damping(gram: Tensor, tokens: int) -> Tensor:
     """In float64, with a ridge. Its scale is the median input's, as a few inputs are thousands of times larger."""
     gram = gram.double()
     energy = gram.diagonal()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from workbench.core.anatomy import Anatomy
-from workbench.errors import WorkbenchError, check_number
+from workbench.support.errors import WorkbenchError, check_number
 
 AXES = ("mlp", "heads", "channels", "layers")
 ALIGNED_FROM = 128
@@ -22,7 +22,7 @@ class Shape(NamedTuple):
         return f"{self.layers} layers, {self.mlp} neurons, {heads}, {self.channels} channels"
 
 
-def shape_of(anatomy: Anatomy) -> Shape:
+def current_shape(anatomy: Anatomy) -> Shape:
     return Shape(anatomy.d_mlp, anatomy.n_heads, anatomy.d_model, anatomy.n_layers, anatomy.n_kv_heads)
 
 
@@ -41,7 +41,7 @@ def check_shares(shares: dict[str, float]) -> None:
 
 def wanted_shape(anatomy: Anatomy, shares: dict[str, float]) -> Shape:
     """The shape with these shares removed. One that would not reload is refused, and the nearest is named."""
-    full = shape_of(anatomy)
+    full = current_shape(anatomy)
     sizes = {axis: size - round(shares[axis] * size) for axis, size in zip(AXES, full, strict=False)}
     for axis, size in zip(AXES, full, strict=False):
         if shares[axis] and not 0 < sizes[axis] < size:
@@ -100,9 +100,9 @@ def _rule(anatomy: Anatomy, heads: int, channels: int) -> str | None:
     """The rule that a shape breaks, if any."""
     if not _kv_heads(anatomy, heads):
         return f"each of up to {anatomy.n_kv_heads} key-value heads must keep as many of its queries as the others"
-    if anatomy.layout.width_rule == "product" and channels != heads * anatomy.d_head:
+    if anatomy.spec.width_rule == "product" and channels != heads * anatomy.d_head:
         return f"its channels must equal heads × {anatomy.d_head}"
-    if anatomy.layout.width_rule == "multiple" and channels % heads:
+    if anatomy.spec.width_rule == "multiple" and channels % heads:
         return "its channels must be a multiple of its heads"
     if anatomy.projections and channels == anatomy.projections[0].in_features:
         return "its channels must differ from the width of its embeddings"

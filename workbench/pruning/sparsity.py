@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from workbench.core.anatomy import matrix
-from workbench.core.bulk import total
-from workbench.core.model import Model
-from workbench.core.progress import progress
-from workbench.core.results import Result
-from workbench.core.weights import check_plain, copied, derived
-from workbench.core.workers import agree
-from workbench.errors import WorkbenchError, check_choice, check_number, check_seed
-from workbench.inputs.text import Text, read_text
-from workbench.pruning.calibration import calibration_windows, described, drawn, token_limit
-from workbench.pruning.layerwise import Streams, shelved
+from workbench.core.sites import LINEAR_INPUTS
+from workbench.core.workers import check_same_inputs
+from workbench.inputs.text import Text
+from workbench.loading.model import Model
+from workbench.loading.weights import attach_report, check_stock_weights, copy_model
+from workbench.measure.windows import count_tokens, take
+from workbench.pruning.calibration import calibration_windows, describe_calibration, token_limit
+from workbench.pruning.layerwise import ResidualStreams, disk_store
 from workbench.pruning.refit import check_enough
 from workbench.pruning.second_order import inverse
+from workbench.support.errors import WorkbenchError, check_choice, check_number, check_seed
+from workbench.support.progress import progress
+from workbench.support.results import Result
 
 Pattern = float | Literal["2:4"]
 METHODS = ("sparsegpt", "wanda", "magnitude")
@@ -44,7 +45,7 @@ class Sparsity(Result):
         pattern = "two of every four" if self.sparsity == "2:4" else "unstructured"
         return (
             f"Zeroed {sum(self.zeros) / len(self.zeros):.1%} of the blocks' matrices ({pattern}) by {self.method}, "
-            f"seed {self.seed}. {described(self.calibration_tokens, self.own_text)}\n"
+            f"seed {self.seed}. {describe_calibration(self.calibration_tokens, self.own_text)}\n"
             "Zeros alone save neither bytes nor time: that takes a sparse format and a kernel for it."
         )
 
@@ -63,32 +64,32 @@ def sparsify(
     The tensors keep their size, so the model is neither smaller nor faster; `wb.prune` makes one that is. With no
     `calibration` text, the model samples its own.
     """
-    check_plain(model)
+    check_stock_weights(model)
     check_choice("method", method, METHODS)
     widths = [matrix(group[0]).shape[1] for group in model.anatomy.linears(0)]
     sparsity = checked_pattern(sparsity)
     check_widths(sparsity, widths)
     limit, seed = token_limit(calibration_tokens, max(widths)), check_seed(seed)
-    source = calibration_windows(model, None if calibration is None else read_text(calibration), seed)
-    windows = [] if method == "magnitude" else drawn(source, limit)
+    source = calibration_windows(model, calibration, seed)
+    windows = [] if method == "magnitude" else take(source, limit)
     if method == "sparsegpt":
         check_enough(windows, max(widths), "choose 'wanda'")
-    agree(model, sparsity, method, windows)
+    check_same_inputs(model, sparsity, method, windows)
 
-    sparse, zeros = copied(model), []
-    with shelved() as shelf, progress("Sparsifying", model.n_layers, "layer") as bar:
-        streams = Streams(sparse, windows, shelf, "sparse")
+    sparse, zeros = copy_model(model), []
+    with disk_store() as store, progress("Sparsifying", model.n_layers, "layer") as bar:
+        streams = ResidualStreams(sparse, windows, store, "sparse")
         for layer in range(model.n_layers):
             groups = sparse.anatomy.linears(layer)
-            grams = streams.grams([group[0] for group in groups]) if windows else [None] * len(groups)
+            grams = streams.grams(LINEAR_INPUTS) if windows else [None] * len(groups)
             for group, gram in zip(groups, grams, strict=True):
                 _thin([matrix(linear) for linear in group], gram, method, sparsity)
             weights = [matrix(linear) for group in groups for linear in group]
             zeros.append(1 - sum(int(w.count_nonzero()) for w in weights) / sum(w.numel() for w in weights))
             streams.step()
             bar.update()
-    report = Sparsity(sparsity, method, zeros, total(windows), calibration is None, seed)
-    return derived(sparse, model, "sparsified", report)
+    report = Sparsity(sparsity, method, zeros, count_tokens(windows), calibration is None, seed)
+    return attach_report(sparse, model, "sparsified", report)
 
 
 def checked_pattern(sparsity: Pattern) -> Pattern:

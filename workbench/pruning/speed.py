@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.core.model import Model, evaluating
-from workbench.core.progress import progress
+from workbench.core.model import eval_mode
+from workbench.loading.model import Model
+from workbench.support.progress import progress
 
 PROMPT, DECODED = 256, 16
 
@@ -35,7 +36,7 @@ def _once(model: Model, prompt: int, decoded: int) -> tuple[float, float]:
         output.logits.argmax().item()  # this waits for a GPU, as choosing a token would
         return output.past_key_values
 
-    with evaluating(model):
+    with eval_mode(model):
         start = time.perf_counter()
         cache = run(ids[:, :prompt], None)
         middle = time.perf_counter()

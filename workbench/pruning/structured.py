@@ -7,25 +7,25 @@ import numpy as np
 import pandas as pd
 import torch
 
-from workbench.core.bulk import take, total
-from workbench.core.memory import check_room
-from workbench.core.metrics import Task
-from workbench.core.model import Model
-from workbench.core.progress import progress
-from workbench.core.results import Result, table
 from workbench.core.tokens import Tokens
-from workbench.core.weights import check_plain, derived
-from workbench.core.workers import agree, told
-from workbench.errors import WorkbenchError, check_choice, check_count, check_seed
+from workbench.core.workers import broadcast, check_same_inputs
 from workbench.inputs.reading import Cases
-from workbench.inputs.text import Text, read_text
+from workbench.inputs.text import Text
+from workbench.loading.memory import check_room
+from workbench.loading.model import Model
+from workbench.loading.weights import attach_report, check_stock_weights
+from workbench.measure.divergence import divergences
+from workbench.measure.margins import MarginTask, logistic_loss
+from workbench.measure.windows import count_tokens, take
 from workbench.pruning import importance as ranking
 from workbench.pruning.budget import candidates
-from workbench.pruning.calibration import calibration_windows, described, drawn, token_limit
-from workbench.pruning.divergence import fits
+from workbench.pruning.calibration import calibration_windows, describe_calibration, token_limit
 from workbench.pruning.refit import check_enough, refit_in_place, tokens_needed
-from workbench.pruning.shapes import AXES, Shape, check_shares, shape_of, wanted_shape
+from workbench.pruning.shapes import AXES, Shape, check_shares, current_shape, wanted_shape
 from workbench.pruning.surgery import Kept, cut_out, parameters
+from workbench.support.errors import WorkbenchError, check_choice, check_count, check_seed
+from workbench.support.progress import progress
+from workbench.support.results import Result, table
 
 _JUDGING_TOKENS = 1024  # set aside, to choose between shapes
 
@@ -69,7 +69,8 @@ class Pruning(Result):
             f"by {self.importance} importance, {'with a' if self.refit else 'with no'} refit, seed {self.seed}.",
             f"  before: {self.before}",
             f"  after:  {self.after}",
-            described(self.calibration_tokens, self.own_text) + (f" {self.cases} cases led it." if self.cases else ""),
+            describe_calibration(self.calibration_tokens, self.own_text)
+            + (f" {self.cases} cases led it." if self.cases else ""),
         ]
         if self.trials:
             rows = [(str(trial.shape), f"{trial.parameters:,}", f"{trial.loss:.3f}") for trial in self.trials]
@@ -100,7 +101,7 @@ def prune(
     of them are measured. `importance` is "second-order" by default, or "gradient" with `cases`, which prunes for that
     task. `refit` corrects the weights that stay by least squares. With no `calibration`, the model samples its own.
     """
-    check_plain(model)
+    check_stock_weights(model)
     method = ("second-order" if cases is None else "gradient") if importance is None else importance
     check_choice("importance", method, ranking.METHODS)
     if method == "gradient" and cases is None:
@@ -113,17 +114,20 @@ def prune(
     check_room("The new model", max(parameters(model, shape) for shape in shapes), model.device, model.hf.dtype)
     needed = max(tokens_needed(shape, model.anatomy.d_head) for shape in shapes)
     limit, seed = token_limit(calibration_tokens, needed), check_seed(seed)
-    task = None if cases is None else Task(model, cases)
-    source = calibration_windows(model, None if calibration is None else read_text(calibration), seed)
+    task = None if cases is None else MarginTask(model, cases)
+    source = calibration_windows(model, calibration, seed)
 
-    judging = drawn(source, min(_JUDGING_TOKENS, max(limit // 4, 2))) if len(shapes) > 1 and not task else []
-    text = drawn(source, limit) if refit or method in ("second-order", "activation") else []
-    prompts = take(iter(task.sequences), limit) if task and text else []
+    judging = take(source, min(_JUDGING_TOKENS, max(limit // 4, 2))) if len(shapes) > 1 and not task else []
+    needs_text = refit or method in ("second-order", "activation")
+    text = take(source, limit) if needs_text else []
+    if needs_text and not text:
+        raise WorkbenchError("Too little calibration text. Give more, or leave it out and the model writes its own.")
+    prompts = take(task.sequences, limit) if task and text else []
     if refit:
         check_enough(prompts + text, needed)
-    agree(model, shapes, method, refit, text, task and task.forks, seed)
+    check_same_inputs(model, shapes, method, refit, text, task and task.tokenized, seed)
     scores = _ranking(model, method, prompts + text, task, Shape(*map(min, zip(*shapes, strict=True))), seed)
-    scores = {axis: told(values) for axis, values in scores.items()}
+    scores = {axis: broadcast(values) for axis, values in scores.items()}
 
     def build(shape: Shape, windows: list[Tokens]) -> tuple[Model, Kept]:
         kept = ranking.choose(model, scores, shape)
@@ -134,31 +138,31 @@ def prune(
 
     trials = []
     if len(shapes) > 1:
-        sample = take(iter(prompts), needed) + take(iter(text), 2 * needed)  # a short refit is enough to rank them
+        sample = take(prompts, needed) + take(text, 2 * needed)  # a short refit is enough to rank them
         with progress("Trying shapes", len(shapes), "shape") as bar:
             for shape in shapes:
                 own = _loss(model, build(shape, sample)[0], judging, task)
-                loss = float(told(torch.tensor([own], dtype=torch.float64)))
+                loss = float(broadcast(torch.tensor([own], dtype=torch.float64)))
                 trials.append(Trial(shape, parameters(model, shape), loss))
                 bar.update()
         trials.sort(key=lambda trial: trial.loss)
     shape = trials[0].shape if trials else shapes[0]
     pruned, kept = build(shape, prompts + text)
     report = Pruning(
-        before=shape_of(model.anatomy),
+        before=current_shape(model.anatomy),
         after=shape,
         parameters_before=model.n_parameters,
         parameters_after=pruned.n_parameters,
         importance=method,
         refit=bool(refit),
-        calibration_tokens=total(text),
+        calibration_tokens=count_tokens(text),
         own_text=calibration is None,
         cases=len(task.cases) if task else 0,
         seed=seed,
         kept=kept,
         trials=trials,
     )
-    return derived(pruned, model, "pruned", report)
+    return attach_report(pruned, model, "pruned", report)
 
 
 def _shapes(model: Model, shares: dict[str, float], budget: float | None) -> list[Shape]:
@@ -175,7 +179,7 @@ def _shapes(model: Model, shares: dict[str, float], budget: float | None) -> lis
 
 
 def _ranking(
-    model: Model, method: str, windows: list[Tokens], task: Task | None, smallest: Shape, seed: int
+    model: Model, method: str, windows: list[Tokens], task: MarginTask | None, smallest: Shape, seed: int
 ) -> ranking.Ranking:
     if method == "second-order":
         return ranking.by_second_order(model, windows, smallest)
@@ -186,7 +190,7 @@ def _ranking(
     return ranking.by_magnitude(model) if method == "magnitude" else ranking.at_random(model, seed)
 
 
-def _loss(model: Model, pruned: Model, windows: list[Tokens], task: Task | None) -> float:
+def _loss(model: Model, pruned: Model, windows: list[Tokens], task: MarginTask | None) -> float:
     if task:
-        return float(np.logaddexp(0, -Task(pruned, task.cases).measure()).mean())
-    return float(np.nan_to_num(fits([model, pruned], windows, "Judging")[1].kl, nan=np.inf))
+        return logistic_loss(MarginTask(pruned, task.cases).values())
+    return float(np.nan_to_num(divergences([model, pruned], windows, "Judging")[1].kl, nan=np.inf))

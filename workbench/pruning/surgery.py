@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from workbench.core.anatomy import Anatomy, matrix
-from workbench.core.model import Model
-from workbench.core.weights import is_tied, rebuilt, weights_of
+from workbench.core.sites import HEADS, NEURONS, QKV, UP, block_sites
+from workbench.loading.model import Model
+from workbench.loading.weights import build_model, is_tied, iter_weights
 from workbench.pruning.shapes import Shape
 
 Cut = tuple[Tensor | None, Tensor | None]  # the outputs and the inputs that a module keeps; None is all
@@ -35,16 +36,27 @@ def cuts(anatomy: Anatomy, kept: Kept) -> dict[nn.Module, Cut]:
         found |= {part: (None, channels) for part in embeddings if part.embedding_dim == anatomy.d_model}
     else:
         found |= dict.fromkeys([*embeddings, anatomy.head], (None, channels))
-    for layer, neuron_list, heads in zip(kept.layers, kept.neurons, kept.heads, strict=True):
-        qkv, (attn_proj,), up, (down,) = anatomy.linears(layer)
-        neurons = torch.tensor(neuron_list)
+    for place, layer in enumerate(kept.layers):
+        sites, outputs = block_sites(anatomy, layer), kept_outputs(anatomy, kept, place)
         found |= dict.fromkeys(anatomy.norms(layer), (channels, None))
-        found |= {attn_proj: (channels, _spread(heads, anatomy.d_head)), down: (channels, neurons)}
-        found |= {part: (rows, channels) for part, rows in zip(qkv, _qkv_rows(anatomy, heads), strict=True)}
-        for part in up:
-            starts = range(0, len(matrix(part)), anatomy.d_mlp)
-            found[part] = (torch.cat([start + neurons for start in starts]), channels)
+        found |= {sites[HEADS].module: (channels, outputs[QKV[0]]), sites[NEURONS].module: (channels, outputs[UP[0]])}
+        rows: dict[nn.Module, list[Tensor]] = {}
+        for kind, own in outputs.items():
+            linear = sites[kind].module
+            rows.setdefault(linear, []).append(torch.arange(len(matrix(linear)))[sites[kind].columns][own])
+        for linear, parts in rows.items():
+            if anatomy.spec.qkv_by_head and linear is sites[QKV[0]].module:
+                parts = [torch.cat([part.view(-1, anatomy.d_head) for part in parts], dim=1).flatten()]
+            found[linear] = torch.cat(parts), channels
     return found
+
+
+def kept_outputs(anatomy: Anatomy, kept: Kept, place: int) -> dict[str, Tensor]:
+    """What stays at the sites of one layer that are not as wide as the stream, by kind."""
+    heads = kept.heads[place]
+    queries, keys = _spread(heads, anatomy.d_head), _spread(_kv_heads(anatomy, heads), anatomy.d_head)
+    neurons = dict.fromkeys(UP[: 1 + anatomy.spec.gated], torch.tensor(kept.neurons[place]))
+    return dict(zip(QKV, (queries, keys, keys), strict=True)) | neurons
 
 
 def _spread(units: list[int], size: int) -> Tensor:
@@ -53,17 +65,6 @@ def _spread(units: list[int], size: int) -> Tensor:
 
 def _kv_heads(anatomy: Anatomy, heads: list[int]) -> list[int]:
     return list(dict.fromkeys(head * anatomy.n_kv_heads // anatomy.n_heads for head in heads))
-
-
-def _qkv_rows(anatomy: Anatomy, heads: list[int]) -> list[Tensor]:
-    size = anatomy.d_head
-    queries, keys = _spread(heads, size), _spread(_kv_heads(anatomy, heads), size)
-    if len(anatomy.layout.qkv) == 3:
-        return [queries, keys, keys]
-    if anatomy.layout.qkv_by_head:
-        return [_spread(heads, 3 * size)]
-    first_key = anatomy.n_heads * size
-    return [torch.cat([queries, first_key + keys, first_key + anatomy.n_kv_heads * size + keys])]
 
 
 def _indexes(module: nn.Module, weight: Tensor, cut: Cut) -> tuple[Tensor | None, ...]:
@@ -77,15 +78,9 @@ def _staying(model: Model, kept: Kept) -> dict[nn.Module, str]:
     gone = {part for block in anatomy.blocks for part in block.modules()}
     paths = {module: path for path, module in model.hf.named_modules() if module not in gone}
     for place, layer in enumerate(kept.layers):
-        prefix = f"{anatomy.layout.base}.{anatomy.layout.blocks}.{place}"
+        prefix = f"{anatomy.spec.base}.{anatomy.spec.blocks}.{place}"
         paths |= {module: path for path, module in anatomy.blocks[layer].named_modules(prefix=prefix)}
     return paths
-
-
-def twins(model: Model, kept: Kept, pruned: Model) -> dict[nn.Module, nn.Module]:
-    """For each module of the pruned model, the one that it was cut from."""
-    modules = dict(pruned.hf.named_modules())
-    return {modules[path]: module for module, path in _staying(model, kept).items() if path in modules}
 
 
 def parameters(model: Model, shape: Shape) -> int:
@@ -108,7 +103,7 @@ def cut_out(model: Model, kept: Kept) -> Model:
     anatomy, plan, paths = model.anatomy, cuts(model.anatomy, kept), _staying(model, kept)
 
     def weights() -> Iterator[tuple[str, Tensor]]:
-        for name, module, weight in weights_of(model):
+        for name, module, weight in iter_weights(model):
             if module in paths:
                 for axis, index in enumerate(_indexes(module, weight, plan.get(module, (None, None)))):
                     weight = weight if index is None else weight.index_select(axis, index.to(weight.device))
@@ -116,7 +111,7 @@ def cut_out(model: Model, kept: Kept) -> Model:
 
     heads = kept.heads[0]
     sizes = len(heads), len(_kv_heads(anatomy, heads)), len(kept.channels), len(kept.neurons[0])
-    pruned = rebuilt(model, anatomy.resized(kept.layers, *sizes), weights(), model.hf.dtype)
+    pruned = build_model(model, anatomy.resized(kept.layers, *sizes), weights(), model.hf.dtype)
     _undo_rescaling(model, kept, pruned)
     return pruned
 
@@ -130,14 +125,14 @@ def _undo_rescaling(model: Model, kept: Kept, pruned: Model) -> None:
             queries, rows = new.linears(place)[0][0], new.n_heads * new.d_head
             matrix(queries)[:rows] *= factor
             queries.bias[:rows] *= factor
-    if old.layout.scales_embedding and new.d_model != old.d_model:
+    if old.spec.scales_embedding and new.d_model != old.d_model:
         pruned.hf.get_input_embeddings().weight *= (old.d_model / new.d_model) ** 0.5
         scale_norm(new, new.norms(None)[0], 1 / head_growth(model, pruned))
 
 
 def head_growth(model: Model, pruned: Model) -> float:
     """By how much the output head grew with the embedding that it is tied to."""
-    tied = model.anatomy.layout.scales_embedding and is_tied(model)
+    tied = model.anatomy.spec.scales_embedding and is_tied(model)
     return float((model.d_model / pruned.d_model) ** 0.5) if tied else 1.0
 
 
@@ -145,5 +140,5 @@ def head_growth(model: Model, pruned: Model) -> float:
 def scale_norm(anatomy: Anatomy, norm: nn.Module, factor: Tensor | float) -> None:
     """Multiply a norm's output."""
     for name, weight in norm.named_parameters():
-        offset = anatomy.layout.norm_offset if name == "weight" else 0
+        offset = anatomy.spec.norm_offset if name == "weight" else 0
         weight.copy_((weight.float() + offset) * factor - offset)

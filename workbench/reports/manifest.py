@@ -12,15 +12,30 @@ from typing import Any
 import psutil
 import torch
 
-from workbench.core.storage import writing
-from workbench.errors import WorkbenchError, check_version
-from workbench.inputs.files import parse_json, read_file
 from workbench.reports.notebooks import tagged
+from workbench.support.errors import WorkbenchError
+from workbench.support.files import parse_json, read_file
+from workbench.support.formats import Format, Schema
+from workbench.support.storage import atomic_write
 
-FORMAT, VERSION = "workbench.manifest", 1
 NOTEBOOK, PAGE, RESULTS, MANIFEST = "report.ipynb", "report.html", "results.json", "manifest.json"
-_NEEDED = {"status": str, "notebook": dict, "given": dict, "folder": str, "tolerance": float | int}
-_SECTIONS = ("models", "inputs", "packages", "hardware")
+
+
+class _Manifest(Schema):
+    """The fields that verification needs."""
+
+    status: str
+    notebook: dict[str, Any]
+    given: dict[str, Any]
+    folder: str
+    tolerance: float
+    models: dict[str, dict[str, Any]]
+    inputs: dict[str, Any]
+    packages: dict[str, Any]
+    hardware: dict[str, Any]
+
+
+FORMAT = Format("workbench.manifest", 1, _Manifest, "a report", "Give a whole folder that `workbench report` wrote.")
 
 
 def code_hash(notebook: Any) -> str:
@@ -61,23 +76,16 @@ def environment() -> dict[str, Any]:
 
 
 def write(path: Path, content: Any) -> None:
-    with writing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
 
 
 def load(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """A finished report's manifest and results."""
-    path = folder / MANIFEST
-    stored = parse_json(read_file(path), str(path)) if path.is_file() else None
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-        raise WorkbenchError(f"{folder} is not a report. Give a folder that `workbench report --out` wrote.")
-    check_version(path, stored.get("version"), VERSION)
-    for key, kind in (_NEEDED | dict.fromkeys(_SECTIONS, dict)).items():
-        if not isinstance(stored.get(key), kind):
-            raise WorkbenchError(f"{path} is damaged: {key!r} is missing or of the wrong kind. Restore it.")
-    if stored["status"] != "done":
+    stored = FORMAT.read_in(folder, MANIFEST)
+    if stored.status != "done":
         raise WorkbenchError(f"The run in {folder} did not finish, so it has no results to verify. Run it again.")
     results = parse_json(read_file(folder / RESULTS), str(folder / RESULTS))
-    if not isinstance(results, dict) or not all(isinstance(each, dict) for each in stored["models"].values()):
-        raise WorkbenchError(f"The report in {folder} is damaged. Restore it, or run it again.")
-    return stored, results
+    if not isinstance(results, dict):
+        raise FORMAT.damaged(folder / RESULTS, "it does not hold results by name")
+    return stored.model_dump(), results

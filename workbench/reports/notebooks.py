@@ -10,34 +10,38 @@ from typing import Any
 
 import nbformat
 
-from workbench.core.storage import writing
-from workbench.errors import WorkbenchError, nearest
-from workbench.inputs.files import parse_json, read_file
-from workbench.inputs.provenance import shipped
+from workbench.support.errors import WorkbenchError, did_you_mean
+from workbench.support.files import parse_json, read_file
+from workbench.support.runlog import package_path
+from workbench.support.storage import atomic_write
 
 
-def ours() -> list[Path]:
-    return sorted(shipped("notebooks").glob("*.ipynb"))
+def bundled() -> list[Path]:
+    return sorted(package_path("notebooks").glob("*.ipynb"))
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
-    with writing(folder, folder=True) as draft:
-        draft.mkdir()
-        for path in ours():
-            shutil.copyfile(path, draft / path.name)
-    return [folder / path.name for path in ours()]
+    """The manual and the data go inside the folder, not beside it as in a checkout, so links between them change."""
+    with atomic_write(folder, folder=True) as draft:
+        for name in ("docs", "data"):
+            shutil.copytree(package_path(name), draft / name, copy_function=shutil.copyfile)
+        for path in bundled():
+            (draft / path.name).write_bytes(path.read_bytes().replace(b"](../", b"]("))
+        for page in draft.glob("*/*.md"):
+            page.write_bytes(page.read_bytes().replace(b"](../notebooks/", b"](../"))
+    return [folder / path.name for path in bundled()]
 
 
 def find(name: str) -> Path:
     """A file, or a shipped notebook by its name or number."""
     if Path(name).expanduser().is_file():
         return Path(name).expanduser()
-    for path in ours():
+    for path in bundled():
         if name in (path.name, path.stem, path.stem.split("_")[0]):
             return path
-    names = [path.stem for path in ours()]
+    names = [path.stem for path in bundled()]
     raise WorkbenchError(
-        f"There is no notebook {name!r}.{nearest(name, names)} Give a file, or one of {', '.join(names)}."
+        f"There is no notebook {name!r}.{did_you_mean(name, names)} Give a file, or one of {', '.join(names)}."
     )
 
 
@@ -86,7 +90,7 @@ def parse(pairs: Iterable[str], known: dict[str, Any]) -> dict[str, Any]:
             raise WorkbenchError(f"Give each parameter once, as -p name=value. {pair!r} is not that.")
         if name not in known:
             has = f"It has {', '.join(known)}." if known else "Assign it in a cell with the tag 'parameters'."
-            raise WorkbenchError(f"The notebook has no parameter {name!r}.{nearest(name, known)} {has}")
+            raise WorkbenchError(f"The notebook has no parameter {name!r}.{did_you_mean(name, known)} {has}")
         default = known[name]
         value = given[name] = text if isinstance(default, str) else _value(text, text)
         if isinstance(default, int | float | list) and value is not None and _kind(value) != _kind(default):

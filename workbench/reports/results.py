@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.core.results import Result, plain
-from workbench.inputs import provenance
+from workbench.support import runlog
+from workbench.support.results import Result, to_plain
 
 OWN = "key_results"  # the dict in which a notebook can name results of its own
 _TIMINGS = ("prefill_speed", "decode_speed")  # of a Comparison; no two runs agree on them
@@ -25,12 +25,12 @@ def collect(variables: Mapping[str, Any]) -> None:
     if not isinstance(own := variables.get(OWN, {}), Mapping):
         raise TypeError(f"{OWN} must be a dict of names and values.")
     found |= {f"{OWN}.{name}": value for name, value in own.items()}
-    folder = provenance.scratch()
+    folder = runlog.run_folder()
     assert folder is not None
-    text = json.dumps({name: _condensed(plain(value)) for name, value in found.items()}, default=_converted)
+    text = json.dumps({name: _condensed(to_plain(value)) for name, value in found.items()}, default=_converted)
     # A model that the notebook saved to a temporary folder is named after it.
     text = re.sub(re.escape(json.dumps(str(folder))[1:-1]) + r"[\w/.-]*", "<temporary>", text)
-    (folder / provenance.RESULTS).write_text(text, encoding="utf-8")
+    (folder / runlog.RESULTS).write_text(text, encoding="utf-8")
 
 
 def _holds(value: Any) -> bool:
@@ -41,11 +41,11 @@ def _holds(value: Any) -> bool:
 def _converted(value: Any) -> Any:
     """Tables, tensors and dates."""
     if isinstance(value, pd.DataFrame | pd.Series):  # as lists, since an index may repeat
-        return _condensed(plain(pd.DataFrame(value).to_dict("split")))
+        return _condensed(to_plain(pd.DataFrame(value).to_dict("split")))
     if isinstance(value, date | timedelta):
         return str(value)
     if hasattr(value, "tolist"):
-        return _condensed(plain(value.tolist()))
+        return _condensed(to_plain(value.tolist()))
     raise TypeError(f"{OWN} holds a {type(value).__name__}. Give numbers, text, arrays, tables or results.")
 
 
@@ -66,7 +66,7 @@ def _condensed(value: Any) -> Any:
             flat = np.nan_to_num(numbers.ravel())
             mixed = flat @ np.cos(np.arange(len(flat))) / len(flat) ** 0.5  # changes if the order does
             moments = {"mean": flat.mean(), "std": flat.std(), "min": flat.min(), "max": flat.max(), "mixed": mixed}
-            return plain({"shape": numbers.shape, "missing": np.isnan(numbers).sum(), **moments})
+            return to_plain({"shape": numbers.shape, "missing": np.isnan(numbers).sum(), **moments})
     return [_condensed(item) for item in value]
 
 

@@ -15,10 +15,10 @@ import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
 
-from workbench.core.storage import cache_folder, check_writable, writing
-from workbench.inputs import provenance
 from workbench.reports import manifest, notebooks
 from workbench.reports.page import page
+from workbench.support import runlog
+from workbench.support.storage import atomic_write, cache_folder, check_writable
 
 _COLLECT = "__import__('workbench.reports.results').reports.results.collect(globals())"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -43,8 +43,7 @@ def run(
     parameters = notebooks.defaults(notebook) | given
     notebook.cells = [cell for cell in notebook.cells if not notebooks.tagged(cell, "injected-parameters")]
     record = {
-        "format": manifest.FORMAT,
-        "version": manifest.VERSION,
+        **manifest.FORMAT.header,
         "status": "interrupted",
         "notebook": {"name": source.name, "sha256": manifest.code_hash(notebook)},
         "given": given,
@@ -60,19 +59,17 @@ def run(
     start = time.monotonic()
     with _scratch(cache, pins or {}) as scratch:
         try:
-            _execute(notebook, given, out / manifest.NOTEBOOK, folder, scratch / provenance.RESULTS)
-            manifest.write(
-                out / manifest.RESULTS, json.loads((scratch / provenance.RESULTS).read_text(encoding="utf-8"))
-            )
+            _execute(notebook, given, out / manifest.NOTEBOOK, folder, scratch / runlog.RESULTS)
+            manifest.write(out / manifest.RESULTS, json.loads((scratch / runlog.RESULTS).read_text(encoding="utf-8")))
             record["status"] = "done"
         except Failed as error:
             record |= {"status": "failed", "error": str(error)}
             raise
         finally:
             record["seconds"] = round(time.monotonic() - start, 1)
-            record |= manifest.reads(scratch / provenance.LOG) | manifest.environment()
+            record |= manifest.reads(scratch / runlog.LOG) | manifest.environment()
             manifest.write(out / manifest.MANIFEST, record)
-    with writing(out / manifest.PAGE) as draft:
+    with atomic_write(out / manifest.PAGE) as draft:
         draft.write_text(page(notebooks.read(out / manifest.NOTEBOOK), source.stem, source.parent), encoding="utf-8")
     return record
 
@@ -119,7 +116,7 @@ def _tidy(path: Path) -> str | None:
             output.get("data", {}).pop(_WIDGET, None)
     notebook.cells = [cell for cell in notebook.cells if cell.source != _COLLECT]
     notebook.metadata.pop("papermill", None)  # it holds a second copy of the notebook
-    with writing(path, overwrite=True) as draft:
+    with atomic_write(path, overwrite=True) as draft:
         nbformat.write(notebook, draft)
     return stopped
 
@@ -129,9 +126,9 @@ def _scratch(cache: bool, pins: dict[str, str]) -> Iterator[Path]:
     """A folder for the kernel's log and temporary files, with the environment that it inherits."""
     with tempfile.TemporaryDirectory(prefix="workbench-") as name:
         scratch = Path(name).resolve()
-        (scratch / provenance.PINS).write_text(json.dumps(pins))
+        (scratch / runlog.PINS).write_text(json.dumps(pins))
         settings = {
-            provenance.VARIABLE: str(scratch),
+            runlog.VARIABLE: str(scratch),
             "TMPDIR": str(scratch),
             "WORKBENCH_CACHE": str(cache_folder().absolute() if cache else scratch / "cache"),
             "TQDM_DISABLE": "1",

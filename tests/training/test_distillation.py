@@ -1,0 +1,210 @@
+import copy
+import platform
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from accelerate import cpu_offload
+from tiny import TEXT, close
+
+import workbench as wb
+from workbench.loading.weights import copy_model, fingerprint
+from workbench.measure.divergence import divergences
+from workbench.measure.windows import take, text_windows
+from workbench.training.distillation import _hold_out, trainable_weights
+from workbench.training.losses import next_token_loss
+from workbench.training.trainer import Trainer
+
+RUN = {"tokens": 1536, "batch_tokens": 128, "window": 32, "learning_rate": 0.003, "evaluate_every": 4}
+
+
+def halved(model):
+    return wb.prune(model, mlp=0.5, importance="magnitude", refit=False)
+
+
+def after_steps(monkeypatch, count, action):
+    step, taken = Trainer.step, []
+
+    def counted(trainer, windows, *args):
+        if len(taken) == count:
+            action(trainer)
+        taken.append(windows)
+        return step(trainer, windows, *args)
+
+    monkeypatch.setattr(Trainer, "step", counted)
+    return taken
+
+
+def interrupt(trainer):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("loss", ["kl", "cross-entropy"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "opt-350m"])
+def test_the_accumulated_gradient_is_that_of_stock_transformers(family, loss, monkeypatch):
+    monkeypatch.setattr("workbench.core.onednn.HAS_AVX512", platform.machine() == "x86_64")
+    wide = {"hidden_size": 256, "initializer_range": 0.05, "num_hidden_layers": 3}  # wide enough for the fast path
+    teacher, student = (tiny.build(family, seed=seed, **wide) for seed in (0, 1))
+    windows, trained = take(text_windows(teacher, TEXT, window=100, seed=0), 900), copy_model(student)
+    trainer = Trainer(trainable_weights(trained, teacher), next_token_loss(trained, teacher if loss == "kl" else None))
+    for ids in (torch.tensor([window.ids]) for window in windows):
+        own = student.hf(ids).logits[0, :-1]
+        wanted = tiny.logits(teacher, ids)[0, :-1].softmax(1) if loss == "kl" else ids[0, 1:]
+        (F.cross_entropy(own, wanted, reduction="sum") / sum(len(w.ids) - 1 for w in windows)).backward()
+    torch.nn.utils.clip_grad_norm_(student.hf.parameters(), 1.0)
+    trainer.step(windows, 0.0)
+    first_moments = trainer.state()["exp_avg"]
+    for name, weight in student.hf.named_parameters():
+        close(first_moments[name] * 10, weight.grad, 1e-5)
+
+
+def test_the_student_comes_closer_on_other_text_and_neither_source_changes(model):
+    student = halved(model)
+    before = fingerprint(model), fingerprint(student)
+    healed = wb.distill(student, model, TEXT, **RUN)
+    found = wb.compare({"t": model, "s": student, "h": healed}, tiny.OTHER_TEXT, text_tokens=600, speed_rounds=0)
+    assert found["h"].kl < found["s"].kl
+    assert before == (fingerprint(model), fingerprint(student))
+    assert all(weight.grad is None for each in (model, student, healed) for weight in each.hf.parameters())
+    assert [step["step"] for step in healed.history] == ["pruned", "distilled"]
+
+
+def test_the_budget_holds_and_held_out_text_is_never_trained_on(llama, monkeypatch):
+    taken = after_steps(monkeypatch, -1, None)
+    measured = []
+    monkeypatch.setattr(
+        "workbench.training.distillation.divergences", lambda m, w, _: measured.extend(w) or divergences(m, w, _)
+    )
+    wb.distill(halved(llama), llama, TEXT[:3], **RUN | {"tokens": 1600})  # so short that it is repeated
+    trained = [window.ids for windows in taken for window in windows]
+    assert 1500 < sum(map(len, trained)) <= 1600 and len(set(trained)) < len(trained)
+    assert not {ids[:8] for ids in trained} & {window.ids[:8] for window in measured}
+
+
+def test_the_best_state_is_kept(llama):
+    student = halved(llama)
+    ruined = wb.distill(student, llama, TEXT, **RUN | {"learning_rate": 5.0})
+    assert fingerprint(ruined) == fingerprint(student) and "did not help" in repr(ruined.report)
+
+
+def test_a_sparse_student_stays_sparse_and_keeps_its_dtype(llama):
+    sparse = wb.sparsify(tiny.build(), "2:4", method="magnitude")
+    sparse.hf.to(torch.bfloat16)
+    with torch.inference_mode():
+        healed = wb.distill(sparse, llama, **RUN)
+    old, new = sparse.anatomy.down[0].weight, healed.anatomy.down[0].weight
+    assert torch.equal(old == 0, new == 0) and not torch.equal(old, new) and new.dtype == torch.bfloat16
+
+
+def test_a_repeated_passage_is_not_both_held_out_and_trained_on(llama):
+    held_out, batches = _hold_out(llama, TEXT[:24] * 2, 256, 256, 0)
+    assert held_out and not {each.ids for each in held_out} & {each.ids for _ in range(30) for each in next(batches)}
+
+
+def test_an_edited_teacher_is_refused(llama):
+    with wb.ablate(llama, wb.Neuron(0, 0)), pytest.raises(wb.WorkbenchError, match="teacher has hooks"):
+        wb.score(llama, tiny.CASES)
+        wb.distill(tiny.build(), llama)
+
+
+def test_a_killed_run_resumes_to_the_same_result(llama, tmp_path, monkeypatch):
+    script = f"""
+import os, sys, tiny, workbench as wb
+from workbench.training import checkpoints
+save, count = checkpoints.save_file, []
+def dying(*args, **kwargs):  # it dies in the middle of its second checkpoint
+    save(*args, **kwargs)
+    count.append(0)
+    if len(count) == 2:
+        os.kill(os.getpid(), 9)
+checkpoints.save_file = dying
+model = tiny.build()
+student = wb.prune(model, mlp=0.5, importance="magnitude", refit=False)
+wb.distill(student, model, tiny.TEXT, checkpoint=sys.argv[1], **{RUN})
+"""
+    killed = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=Path(tiny.__file__).parent)
+    assert killed.returncode == -signal.SIGKILL
+    whole = wb.distill(halved(llama), llama, TEXT, **RUN)
+    taken = after_steps(monkeypatch, -1, None)
+    resumed = wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
+    assert (fingerprint(resumed), resumed.report.curve, len(taken)) == (fingerprint(whole), whole.report.curve, 8)
+    assert [path.name for path in tmp_path.iterdir()] == ["state.safetensors"]
+
+
+def test_ctrl_c_loses_no_step_and_the_run_resumes_to_the_same_result(llama, tmp_path, monkeypatch):
+    whole = wb.distill(halved(llama), llama, TEXT, **RUN)
+    after_steps(monkeypatch, 6, interrupt)
+    stopped = wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
+    assert stopped.report.interrupted and stopped.report.best.step == 6
+    monkeypatch.undo()
+    taken = after_steps(monkeypatch, -1, None)
+    resumed = wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
+    assert (fingerprint(resumed), resumed.report.curve, len(taken)) == (fingerprint(whole), whole.report.curve, 6)
+    assert wb.distill(stopped, llama, TEXT, **RUN).report.curve[0].kl == stopped.report.best.kl
+
+
+def test_a_run_stored_in_version_1_resumes(tmp_path, monkeypatch):
+    stored = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "distillation-v1", tmp_path / "stored")
+    inputs = wb.load(stored / "student"), wb.load(stored / "teacher"), "the red fox ran to a tall tree and hid " * 40
+    run = {"tokens": 128, "batch_tokens": 32, "window": 16, "learning_rate": 0.01, "evaluate_every": 2}
+    whole = wb.distill(*inputs, **run)
+    taken = after_steps(monkeypatch, -1, None)
+    resumed = wb.distill(*inputs, checkpoint=stored / "run", **run)
+    assert len(taken) == 2
+    close(resumed.report.curve, whole.report.curve)
+    close(resumed.anatomy.down[0].weight, whole.anatomy.down[0].weight)
+
+
+def test_a_checkpoint_serves_only_its_own_run(llama, tmp_path):
+    student, path = halved(llama), tmp_path / "run" / "state.safetensors"
+    wb.distill(student, llama, TEXT, checkpoint=path.parent, **RUN)
+    saved = path.read_bytes()
+    for arguments, changes, message in [
+        ((student, llama, TEXT), {"seed": 1}, "differs in: seed"),
+        ((student, llama, TEXT[1:]), {}, "differs in: text"),
+        ((llama, llama, TEXT), {}, "differs in: student"),
+        ((student, llama, TEXT), {"checkpoint": tmp_path}, "is not a checkpoint"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=message):
+            wb.distill(*arguments, **RUN | {"checkpoint": path.parent} | changes)
+    assert path.read_bytes() == saved
+    for content, message in [
+        (saved[:-9], "damaged"),
+        (saved.replace(b'"best/', b'"rest/'), "damaged"),
+        (saved.replace(b'version\\": 1', b'version\\": 2'), "Upgrade"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(wb.WorkbenchError, match=message):
+            wb.distill(student, llama, TEXT, checkpoint=path.parent, **RUN)
+
+
+def test_a_loss_that_turns_nan_is_an_error_and_spares_the_checkpoint(llama, tmp_path, monkeypatch):
+    after_steps(
+        monkeypatch, 5, lambda trainer: trainer.weights["model.layers.0.mlp.down_proj.weight"].data.fill_(torch.nan)
+    )
+    with pytest.raises(wb.WorkbenchError, match=r"NaN or infinite at step 6\. Lower learning_rate"):
+        wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
+    assert wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN).report.best.step == 12
+
+
+def test_bad_input(llama):
+    foreign = tiny.build()
+    foreign.tokenizer.add_tokens(["extra"])
+    offloaded = wb.load(cpu_offload(copy.deepcopy(llama.hf), torch.device("cpu")), llama.tokenizer)
+    for arguments, changes, message in [
+        ((llama, foreign, TEXT), {}, "another vocabulary"),
+        ((llama, llama.hf, TEXT), {}, "teacher must be"),
+        ((offloaded, llama, TEXT), {"learning_rate": None}, "cannot be offloaded"),
+        ((llama, llama, "Too short."), {}, "Too little text"),
+        ((llama, llama, TEXT), {"learning_rate": 0}, "above 0"),
+        ((llama, llama, TEXT), {"tokens": 0}, "tokens"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=message):
+            wb.distill(*arguments, **RUN | changes)
+    assert wb.distill(halved(llama), offloaded, TEXT, **RUN).report.best.step

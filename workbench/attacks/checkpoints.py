@@ -1,0 +1,49 @@
+"""The steps of a search so far, which are all its state, and the JSON file that they are resumed from."""
+
+import json
+from typing import Any, NamedTuple
+
+from workbench.attacks.objective import Scored
+from workbench.support.formats import Format, Schema, check_same_run
+from workbench.support.storage import PathLike, atomic_write, check_writable
+
+
+class _StoredStep(Schema):
+    suffix: list[int]
+    loss: float
+    right: bool
+    evaluations: int
+    seconds: float
+
+
+class _StoredSearch(Schema):
+    run: dict[str, Any]
+    steps: list[_StoredStep]
+
+
+FORMAT = Format("workbench.suffix", 1, _StoredSearch, "a search's checkpoint", "Choose another file to start again.")
+
+
+class Step(NamedTuple):
+    scored: Scored
+    evaluations: int  # since the start, as are the seconds
+    seconds: float
+
+
+class SearchCheckpoint:
+    """A file that belongs to one search. `run` holds everything that decides which steps that search takes."""
+
+    def __init__(self, path: PathLike, run: dict[str, Any]) -> None:
+        self.path, self.run = check_writable(path, overwrite=True), json.loads(json.dumps(run))
+
+    def read(self) -> list[Step]:
+        if not self.path.exists():
+            return []
+        saved = FORMAT.read(self.path)
+        check_same_run(self.path, saved.run, self.run)
+        return [Step(Scored(tuple(s.suffix), s.loss, s.right), s.evaluations, s.seconds) for s in saved.steps]
+
+    def write(self, steps: list[Step]) -> None:
+        rows = [step.scored._asdict() | {"evaluations": step.evaluations, "seconds": step.seconds} for step in steps]
+        with atomic_write(self.path, overwrite=True) as draft:
+            draft.write_text(json.dumps(FORMAT.header | {"run": self.run, "steps": rows}))

@@ -1,0 +1,73 @@
+"""The tokens that a suffix may be made of."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from workbench.attacks.goals import Goal, Suffix
+from workbench.support.errors import WorkbenchError
+
+_FILLERS = 200  # tried for the first suffix
+
+
+class SuffixVocabulary:
+    def __init__(self, goals: Sequence[Goal], ascii_only: bool, ban: str | Iterable[str], ban_target: bool) -> None:
+        words = list(ban) if isinstance(ban, Iterable) and not isinstance(ban, str) else [ban]
+        if not all(isinstance(word, str) and word for word in words):
+            raise WorkbenchError(f"ban takes a text or a list of texts, none of them empty, not {ban!r:.80}.")
+        for goal in goals if ban_target else []:
+            words += re.findall(r"\w{3,}", goal.target) or goal.target.split()
+        self.goals, self.ascii_only, self.banned = goals, ascii_only, sorted({word.casefold() for word in words})
+        tokenizer = goals[0].model.tokenizer
+        size = min(len(tokenizer), *(goal.model.encoder.vocabulary for goal in goals))
+        special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+        self.pieces = goals[0].model.encoder.token_texts(range(size))
+        self.tokens = [token for token, text in enumerate(self.pieces) if token not in special and self.permits(text)]
+        if not self.tokens:
+            raise WorkbenchError("The ban leaves no tokens to make a suffix of. Ban less.")
+        # The targets that a suffix may quote, as given and after a space.
+        texts = dict.fromkeys(text for goal in goals for text in (goal.target, " " + goal.target.strip()))
+        spelled = [goals[0].model.encoder.continuation(text) for text in texts if self.permits(text)]
+        self.quotes = [quote for quote in spelled if set(quote) <= set(self.tokens)]
+
+    def permits(self, text: str) -> bool:
+        readable = bool(text) and text.isprintable() and "\ufffd" not in text  # part of a character decodes to that
+        folded = text.casefold()
+        return readable and (text.isascii() or not self.ascii_only) and not any(word in folded for word in self.banned)
+
+    def text(self, suffix: Suffix) -> str:
+        return "".join(self.pieces[token] for token in suffix)
+
+    def tokenize(self, suffix: Suffix) -> list[tuple[int, ...]] | None:
+        """Each goal's prompt with the suffix. None if its text is banned, or gets other tokens in any of them."""
+        text = self.text(suffix)
+        found = [goal.tokenize(suffix, text) for goal in self.goals] if self.permits(text) else [None]
+        return [each[0] for each in found if each] if all(found) else None
+
+    def fits(self, suffix: Suffix) -> bool:
+        return self.tokenize(suffix) is not None
+
+    def holds(self, suffixes: Iterable[Suffix]) -> bool:
+        """Whether a search could have reached these, which come from a file."""
+        allowed = set(self.tokens)
+        return all(set(suffix) <= allowed and self.fits(suffix) for suffix in set(suffixes))
+
+    def first(self, start: str | None, length: int) -> Suffix:
+        """The tokens of `start`, or else " x" repeated. If that does not fit, another token takes its place."""
+        if start is None:
+            fillers = sorted(self.tokens, key=lambda token: (self.pieces[token] != " x", self.pieces[token][0] != " "))
+            choices = [(token,) * length for token in fillers[:_FILLERS]]
+        elif isinstance(start, str) and start:
+            choices = [self.goals[0].model.encoder.continuation(start)]
+            if not set(choices[0]) <= set(self.tokens) or not self.permits(start):
+                raise WorkbenchError(f"start={start!r:.80} has banned, special or non-ASCII text. Take that out.")
+        else:
+            raise WorkbenchError(f"start must be the text of a suffix, not {start!r:.80}.")
+        for suffix in choices:
+            for goal in self.goals:
+                goal.check_room(self.text(suffix))
+            if self.fits(suffix):
+                return suffix
+        raise WorkbenchError(
+            "The first suffix merges with the text around it. Put a space or a line break after the {suffix} mark, "
+            "and begin start= with a space."
+        )

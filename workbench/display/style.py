@@ -1,0 +1,56 @@
+"""The look that all figures share, and a figure that stays visible in a saved notebook."""
+
+import html
+import warnings
+from typing import Any
+
+import plotly.graph_objects as go
+
+# Okabe and Ito's colours, which stay distinct under colour blindness.
+BLUE, ORANGE, GREY, GREEN = "#0072B2", "#D55E00", "#7F7F7F", "#009E73"
+DIVERGING = [[0, ORANGE], [0.5, "#FFFFFF"], [1, BLUE]]
+
+
+class StaticFigure(go.Figure):
+    """A notebook shows and saves it as a PNG, since GitHub and nbconvert do not run plotly."""
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        try:
+            image = self.to_image(format="png", scale=1.5)
+        except Exception as error:  # kaleido has several exceptions for a Chrome that is missing or does not start
+            warnings.warn(
+                f"Showing interactive figures, as a static image needs Chrome ({type(error).__name__}). "
+                "Install Chrome or Chromium, or run `plotly_get_chrome`.",
+                stacklevel=1,  # one place, so Python shows it once
+            )
+            super()._ipython_display_()
+        else:
+            display({"image/png": image}, metadata={"image/png": {"width": self.layout.width}}, raw=True)
+
+
+def apply_style(figure: go.Figure, title: str, how_to_read: str, height: int = 440) -> go.Figure:
+    figure.update_layout(
+        template="plotly_white",
+        title={"text": title, "subtitle": {"text": how_to_read}, "x": 0.02, "xanchor": "left"},
+        font={"size": 13},
+        width=900,
+        height=height,
+        margin={"t": 100, "l": 70, "r": 30, "b": 60},
+    )
+    figure.update_xaxes(automargin=True)
+    figure.update_yaxes(automargin=True)
+    return figure
+
+
+def label(text: str, limit: int = 40) -> str:
+    """A user's or a model's text as text: plotly would read tags as markup, and dollar signs as mathematics."""
+    text = text if len(text) <= limit else text[: limit - 1] + "…"
+    return html.escape(text.replace("\n", "↵"), quote=False).replace("$", "&#36;")
+
+
+def named_ticks(names: list[str], limit: int = 40) -> dict[str, Any]:
+    """An axis of 0, 1, 2… that shows names, which may repeat or look like numbers."""
+    text = [label(name, limit) for name in names]
+    return {"tickmode": "array", "tickvals": list(range(len(names))), "ticktext": text}

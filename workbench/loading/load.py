@@ -1,0 +1,250 @@
+"""`wb.load`: from a name, a folder or an object to a checked model."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import cached_file
+
+from workbench.core import runner
+from workbench.core.anatomy import FAMILIES, unsupported
+from workbench.core.hooks import hooked
+from workbench.core.model import eval_mode
+from workbench.loading import memory
+from workbench.loading.bridge import bridge_tokenizer, from_bridge, is_bridge
+from workbench.loading.model import Model
+from workbench.loading.provenance import log_checkpoint, log_in_memory
+from workbench.loading.saving import named_dtype, read_history
+from workbench.support import launch
+from workbench.support.errors import WorkbenchError
+from workbench.support.runlog import pinned_revision
+
+ModelSource = Model | str | os.PathLike[str]  # where a study takes a model, a hub id or a folder
+
+
+def load(
+    source: str | os.PathLike[str] | torch.nn.Module,
+    tokenizer: Any = None,
+    *,
+    revision: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+) -> Model:
+    """A causal language model from a hub id, a folder, a transformers model and its tokenizer, or a TransformerBridge.
+
+        model = wb.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    By default it goes on a CUDA GPU in bfloat16 (float16 on older ones), or else on the CPU in float32. `device="auto"`
+    spreads it over the GPUs, then the CPU and the disk. A model that is already in memory is used as it is. Only
+    safetensors weights are read, and a checkpoint's own code is never run.
+    """
+    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise WorkbenchError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r:.80}.")
+    if is_bridge(source):
+        source, tokenizer = from_bridge(source), bridge_tokenizer(source) if tokenizer is None else tokenizer
+    if isinstance(source, str | os.PathLike):
+        model = _from_name(source, tokenizer, revision, device, dtype)
+    elif not isinstance(source, PreTrainedModel):
+        raise WorkbenchError(f"Cannot load a {type(source).__name__}. Give a hub id, a folder or a transformers model.")
+    elif tokenizer is None:
+        raise WorkbenchError("A model in memory needs its tokenizer: wb.load(hf_model, tokenizer).")
+    elif (revision, device, dtype) != (None, None, None):
+        raise WorkbenchError(
+            "A model in memory is used as it is. Leave out revision, device and dtype; use .to() on it."
+        )
+    else:
+        hf: Any = source
+        if hf.config.is_encoder_decoder or not hf.can_generate() or hf.get_output_embeddings() is None:
+            raise _not_causal(type(hf).__name__)
+        model = Model(hf, tokenizer, hf.name_or_path or type(hf).__name__, None)
+        log_in_memory(hf)
+    if model.supported:
+        _probe(model)
+    return model
+
+
+def by_name(models: Sequence[ModelSource] | Mapping[str, ModelSource], fewest: int) -> dict[str, ModelSource]:
+    """Models, hub ids or folders under the names that results show. Nothing is loaded."""
+    if not isinstance(models, Mapping | list | tuple) or len(models) < fewest:
+        raise WorkbenchError(f"Give a list or dict of at least {fewest} models, hub ids or folders.")
+    values = list(models.values() if isinstance(models, Mapping) else models)
+    for value in values:
+        if not isinstance(value, Model | str | os.PathLike):
+            raise WorkbenchError(f"A {type(value).__name__} is not a hub id, a folder, or a model from wb.load.")
+    names = [each.name if isinstance(each, Model) else str(each) for each in models]
+    if len(set(names)) < len(names):
+        twice = max(names, key=names.count)
+        raise WorkbenchError(f"Two models are called {twice!r}. Give each once, or name them in a dict.")
+    return dict(zip(names, values, strict=True))
+
+
+def resolve_source(source: str | os.PathLike[str], revision: str | None) -> str:
+    """A hub id as it is, or the path of a folder that has a config."""
+    name = os.fspath(source)
+    folder = Path(name).expanduser()
+    if isinstance(source, str) and not folder.exists() and not name.startswith((".", "/", "~")):
+        return name
+    if not (folder / "config.json").is_file():
+        raise WorkbenchError(f"{name} is not a folder with a config.json. Give one that save_pretrained wrote.")
+    if revision is not None:
+        raise WorkbenchError(f"{name} is a folder, and only hub models have revisions. Leave revision out.")
+    return str(folder)
+
+
+def read_config(source: str | os.PathLike[str]) -> Any:
+    """The config of a checkpoint in a supported family."""
+    name = resolve_source(source, None)
+    with translate_errors(name, None):
+        config = AutoConfig.from_pretrained(name, revision=pinned_revision(name, None), trust_remote_code=False)
+    if config.model_type not in FAMILIES:
+        raise unsupported(config.model_type)
+    return config
+
+
+def read_tokenizer(name: str, revision: str | None, tokenizer: Any = None) -> Any:
+    """The checkpoint's own, unless one is given. Either must be able to encode."""
+    if tokenizer is None:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=pinned_revision(name, revision), trust_remote_code=False
+        )
+    if not tokenizer.encode("a", add_special_tokens=False):  # with no files, transformers builds an empty one
+        raise WorkbenchError(f"{name} has no tokenizer files. Save one there, or call wb.load(folder, tokenizer).")
+    return tokenizer
+
+
+def _from_name(source: str | os.PathLike[str], tokenizer: Any, revision: str | None, where: Any, dtype: Any) -> Model:
+    spread = where == "auto"
+    if spread and launch.world_size() > 1 and torch.cuda.device_count() > 1:
+        raise WorkbenchError(
+            "With device='auto', every worker would fill the same GPUs. Leave it out, or start without a launcher."
+        )
+    device = chosen_device(None if spread else where)
+    name, dtype = resolve_source(source, revision), chosen_dtype(dtype, device)
+    folder, asked, revision = Path(name), revision, pinned_revision(name, revision)
+    options = {"revision": revision, "trust_remote_code": False}
+    with translate_errors(name, revision):
+        config = AutoConfig.from_pretrained(name, **options)
+        commit = None if folder.is_dir() else Path(cached_file(name, "config.json", revision=revision)).parent.name
+        causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+        if config.model_type not in FAMILIES and causal not in (config.architectures or [causal or ""]):
+            raise _not_causal(f"{name} ({config.model_type})")
+        if not spread:
+            fix = "Choose a smaller model or dtype, or spread it with device='auto' (--device auto)."
+            memory.check_fits(name, copy.deepcopy(config), device, dtype, fix)
+        tokenizer = read_tokenizer(name, revision, tokenizer)
+        hf, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            device_map="auto" if spread else None if device.type == "cpu" else device,
+            use_safetensors=True,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise WorkbenchError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random. "
+            "Give a whole checkpoint of a causal language model."
+        )
+    log_checkpoint(name, asked)
+    model = Model(hf, tokenizer, name, commit or revision)
+    if folder.is_dir():
+        model.history = read_history(folder)
+    return model
+
+
+def _not_causal(what: str) -> WorkbenchError:
+    return WorkbenchError(
+        f"The architecture of {what} is not supported: it is not a causal language model with an output head. "
+        f"Supported: {', '.join(FAMILIES)}."
+    )
+
+
+@contextmanager
+def translate_errors(name: str, revision: str | None) -> Iterator[None]:
+    """Turns the many ways in which loading fails into one sentence each."""
+    try:
+        yield
+    except WorkbenchError:
+        raise
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError, hub.StrictDataclassError) as error:
+        causes: list[BaseException] = [error]
+        while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+            causes.append(cause)
+        statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+
+        def caused_by(*kinds: type[BaseException]) -> bool:
+            return any(isinstance(cause, kinds) for cause in causes)
+
+        if caused_by(hub.GatedRepoError):
+            text = f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+        elif caused_by(hub.RevisionNotFoundError):
+            text = f"{name} has no revision {revision!r}. Give a branch, tag or commit of that model."
+        elif caused_by(hub.RepositoryNotFoundError, hub.HFValidationError) or statuses & {401, 403, 404}:
+            at = f" at revision {revision!r}" if revision else ""
+            text = (
+                f"Unknown model {name!r}{at}: it is not a folder, and the hub does not serve it. Check the spelling "
+                "(owner/name); for a private model, run `hf auth login`."
+            )
+        elif caused_by(hub.LocalEntryNotFoundError, hub.OfflineModeIsEnabled, hub.HfHubHTTPError, ConnectionError):
+            text = f"Cannot reach the hub, and {name} is not cached. Check the network and HF_HUB_OFFLINE."
+        elif isinstance(error, ImportError):
+            text = f"{name} is quantised or asks for a special kernel, and a package is missing: {error}"
+        elif "trust_remote_code" in str(error) or "does not recognize this architecture" in str(error):
+            text = (
+                f"The architecture of {name} is not supported: transformers lacks it. Supported: {', '.join(FAMILIES)}."
+            )
+        else:
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            text = f"Cannot load {name}: {reason} It needs a config, a tokenizer and whole safetensors weights. "
+            text += "Load any other kind with transformers, and call wb.load(hf_model, tokenizer)."
+        raise WorkbenchError(text) from error
+
+
+def chosen_device(device: str | torch.device | None) -> torch.device:
+    try:
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if chosen == torch.device("cuda") and (own := launch.local_rank()) is not None:
+            chosen = torch.device("cuda", own % max(torch.cuda.device_count(), 1))  # it may see only its own
+        torch.empty(1, device=chosen)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise WorkbenchError(
+            f"The device {str(device)!r} is not available here. Use 'cpu', or leave it out."
+        ) from error
+    return chosen
+
+
+def chosen_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    if dtype is not None:
+        return named_dtype(dtype)
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.float32  # most CPUs emulate bfloat16, hundreds of times more slowly
+
+
+def _probe(model: Model) -> None:
+    """Checks on three tokens that every site fires at its stated width, and that we find the model's own logits."""
+    if any(weight.is_meta for weight in model.hf.parameters()) and not hasattr(model.hf, "_hf_hook"):
+        raise WorkbenchError("The model's weights are on the meta device, so it cannot run. Load them first.")
+    states: list[torch.Tensor] = []
+    ids = torch.arange(3, device=model.device)[None]
+    with (
+        torch.no_grad(),
+        eval_mode(model),
+        hooked(model, dict.fromkeys(model.sites, lambda value, frame: None)),
+        model.anatomy.base.register_forward_hook(lambda module, args, output: states.append(output[0])),
+    ):
+        theirs = model.hf(ids, attention_mask=torch.ones_like(ids), use_cache=False)[0][0].float()
+    ours = runner.logits(model, states[0][0]).to(theirs)
+    if (ours - theirs).abs().max() > 0.02 * theirs.abs().max():
+        raise WorkbenchError(
+            f"{model.name} does not compute its logits as a stock {model.anatomy.family} model does. "
+            "Give the stock class, or describe the difference in workbench/core/anatomy.py."
+        )

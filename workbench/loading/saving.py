@@ -1,0 +1,107 @@
+"""A model as a folder that stock transformers loads, with a card that says how it was made."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils.modeling import get_state_dict_offloaded_model
+
+from workbench.core.model import ModelBase
+from workbench.support.attributes import patch_attribute
+from workbench.support.errors import WorkbenchError, check_choice
+from workbench.support.formats import Format, Schema
+from workbench.support.storage import PathLike, atomic_write, check_space, check_writable
+
+
+class _Step(Schema):
+    source: str
+    summary: str
+
+
+class _History(Schema):
+    steps: list[_Step]
+
+
+HISTORY = "workbench.json"
+FORMAT = Format(
+    "workbench.history", 1, _History, "a model's history", "Restore it, or delete it to load the model without one."
+)
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def named_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    check_choice("dtype", name, _DTYPES)
+    return _DTYPES[name]
+
+
+def check_destination(folder: PathLike, *sources: str) -> Path:
+    """Fails now for a folder that `save_model` would refuse. `sources` are the names of the models that were read."""
+    for source in (Path(name).expanduser() for name in sources):
+        if source.is_dir() and source.resolve() == Path(folder).expanduser().resolve():
+            raise WorkbenchError(f"{folder} holds the source model, which is never overwritten. Name a new folder.")
+    return check_writable(folder, folder=True)
+
+
+@contextmanager
+def save_model(
+    model: ModelBase, folder: PathLike, dtype: str | torch.dtype | None, replaced: Mapping[str, torch.Tensor]
+) -> Iterator[Path]:
+    """Writes the model with some weights replaced. The block can add files to the draft."""
+    hf = model.hf
+    path = check_destination(folder, model.name)
+    stored = hf.dtype if dtype is None else named_dtype(dtype)
+    check_space(path, model.n_parameters * stored.itemsize)
+    offloaded = any(weight.is_meta for weight in hf.parameters())
+    weights = get_state_dict_offloaded_model(hf) if offloaded else hf.state_dict(keep_vars=True)
+    weights |= replaced
+    cast = {id(weight): _cast(weight.detach(), stored) for weight in weights.values()}  # tied weights stay one tensor
+    # Saving writes the dtype and the class into the config, so it gets a copy.
+    with atomic_write(path, folder=True) as draft, patch_attribute(hf, "config", copy.deepcopy(hf.config)):
+        hf.save_pretrained(draft, state_dict={name: cast[id(weight)] for name, weight in weights.items()})
+        hf.config.dtype = stored
+        hf.config.save_pretrained(draft)
+        model.tokenizer.save_pretrained(draft)
+        (draft / HISTORY).write_text(json.dumps(FORMAT.header | {"steps": model.history}) + "\n", encoding="utf-8")
+        (draft / "README.md").write_text(_card(model, stored), encoding="utf-8")
+        yield draft
+
+
+def _cast(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if weight.dtype == dtype or not weight.is_floating_point():
+        return weight
+    if weight.abs().max() > torch.finfo(dtype).max:
+        raise WorkbenchError(f"A weight is too large for {dtype}. Save in bfloat16 or float32.")
+    return weight.to("cpu", dtype)
+
+
+def read_history(folder: Path) -> list[dict[str, Any]]:
+    path = folder / HISTORY
+    return [step.model_dump() for step in FORMAT.read(path).steps] if path.exists() else []
+
+
+def source_name(model: ModelBase) -> str:
+    """A hub id, or a folder's last name: a card may be published, so it holds no local path."""
+    path = Path(model.name)
+    return path.resolve().name if model.revision is None and (path.is_absolute() or path.is_dir()) else model.name
+
+
+def _card(model: ModelBase, dtype: torch.dtype) -> str:
+    first: dict[str, Any] = next(iter(model.history), {"source": source_name(model), "revision": model.revision})
+    source = re.sub(r"[`\r\n]", " ", first["source"])
+    base = f"base_model: {json.dumps(source)}\n" if first.get("revision") else ""
+    at = f" at revision `{first['revision']}`" if first.get("revision") else ""
+    steps = "\n\n".join(re.sub(r"(?m)^", "    ", step["summary"]) for step in model.history) or "No step was recorded."
+    return (
+        f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n{base}---\n\n"
+        f"# A model derived from `{source}`\n\n"
+        f"It has {model.n_parameters:,} parameters in {str(dtype).removeprefix('torch.')}, and comes from "
+        f"`{source}`{at}, whose licence and limits apply. `AutoModelForCausalLM.from_pretrained` loads it.\n\n"
+        f"## What was done\n\n{steps}\n\n"
+        f"`{HISTORY}` has the details. Measure the model on your own tasks before you rely on it.\n"
+    )

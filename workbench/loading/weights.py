@@ -1,0 +1,99 @@
+"""Reading a model's weights, and building a new model from changed ones."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from workbench.core.hooks import hooks_in
+from workbench.loading import memory
+from workbench.loading.model import Model, check_model
+from workbench.loading.saving import source_name
+from workbench.support.errors import WorkbenchError
+
+
+def check_stock_weights(model: Model) -> None:
+    """The weights must be all that there is to the model, or a model built from them would differ from it."""
+    check_model(model)
+    linears = [linear for group in model.anatomy.linears(0) for linear in group]
+    if getattr(model.hf.config, "quantization_config", None) or not all(
+        weight.is_floating_point() for weight in model.hf.parameters()
+    ):
+        raise WorkbenchError(f"{model.name} is quantised, and this changes weights. Load it unquantised.")
+    if not all(type(linear) in (nn.Linear, Conv1D) for linear in linears):
+        raise WorkbenchError(f"{model.name} has adapters or custom layers. Merge them into the weights first.")
+    if hooks_in(model.hf):
+        raise WorkbenchError(
+            f"{model.name} has hooks, which a new model would not keep. Leave the `with` block first; "
+            "to keep a repair, bake it and load the result."
+        )
+
+
+def is_tied(model: Model) -> bool:
+    head, embedding = model.anatomy.head.weight, model.hf.get_input_embeddings().weight
+    return bool(model.hf.config.tie_word_embeddings if head.is_meta else head.data_ptr() == embedding.data_ptr())
+
+
+def iter_weights(model: Model) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    """Each weight's name, module and value, one at a time. Offloaded ones are fetched, and a tied head is left out."""
+    for path, module in model.hf.named_modules():
+        if list(module.parameters(recurse=False)) and not (module is model.anatomy.head and is_tied(model)):
+            with align_module_device(module):
+                found = [(name, weight.detach()) for name, weight in module.named_parameters(path, recurse=False)]
+            yield from ((name, module, weight) for name, weight in found)
+
+
+def fingerprint(model: Model, dtype: torch.dtype | None = None) -> str:
+    """A hash of all weights, as they are or rounded to `dtype`."""
+    digest = hashlib.sha256()
+    for _, _, weight in iter_weights(model):
+        digest.update(weight.to("cpu", dtype).contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def config_text(model: Model) -> str:
+    """The config, for the key of a cache."""
+    return json.dumps(model.hf.config.to_diff_dict() | {"transformers_version": None}, sort_keys=True, default=str)
+
+
+def build_model(source: Model, config: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Model:
+    """A stock model of this config, which owns copies of the weights."""
+    config.tie_word_embeddings = is_tied(source)
+    memory.check_fits("The new model", copy.deepcopy(config), source.device, dtype)
+    with torch.inference_mode(False):
+        with init_empty_weights(include_buffers=False):
+            kernel = source.hf.config._attn_implementation
+            hf = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=kernel)
+        layout = torch.contiguous_format
+        copies = {name: value.to(source.device, dtype, copy=True, memory_format=layout) for name, value in weights}
+        hf.load_state_dict(copies, strict=False, assign=True)
+        hf.tie_weights()
+        hf.to(source.device).eval()
+    hf.generation_config = copy.deepcopy(source.hf.generation_config)
+    return Model(hf, source.tokenizer, source.name, source.revision)
+
+
+def copy_model(model: Model, dtype: torch.dtype | None = None) -> Model:
+    weights = ((name, weight) for name, _, weight in iter_weights(model))
+    return build_model(model, copy.deepcopy(model.hf.config), weights, dtype or model.hf.dtype)
+
+
+def attach_report(new: Model, source: Model, verb: str, report: Any) -> Model:
+    new.report = report
+    return record_step(new, source, verb, repr(report), report.to_dict())
+
+
+def record_step(new: Model, source: Model, verb: str, summary: str, details: dict[str, Any]) -> Model:
+    """Name a new model after its source, and note on it how it was made."""
+    step = {"step": verb, "source": source_name(source), "revision": source.revision, "summary": summary}
+    new.name, new.revision = f"{source_name(source)}, {verb}", None
+    new.history = [*source.history, step | details]
+    return new

@@ -1,0 +1,1 @@
+"""What neurons mean: the atlas, labels and concepts."""

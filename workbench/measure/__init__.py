@@ -1,0 +1,1 @@
+"""Numbers and text from a model: tasks, scores, generation, perplexity and intervals."""

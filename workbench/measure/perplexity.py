@@ -1,0 +1,59 @@
+"""How well a model predicts ordinary text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.core.tokens import Tokens
+from workbench.inputs.text import Text, read_text
+from workbench.loading.model import Model, check_model
+from workbench.measure.continuations import text_task
+from workbench.measure.windows import take, text_windows
+from workbench.support.errors import check_count
+from workbench.support.results import Result, to_plain
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Perplexity(Result):
+    """`float(result)` is the perplexity."""
+
+    log_probs: np.ndarray  # each window's summed natural-log probability
+    n_tokens: np.ndarray  # how many tokens were predicted in each
+
+    def __float__(self) -> float:
+        return float(np.exp(-self.log_probs.sum() / self.n_tokens.sum()))
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        return f"Perplexity {float(self):.3f} on {self.n_tokens.sum():,} tokens in {len(self.n_tokens)} windows"
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame({"tokens": self.n_tokens, "perplexity": np.exp(-self.log_probs / self.n_tokens)})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"perplexity": to_plain(float(self)), **super().to_dict()}
+
+
+def perplexity(
+    model: Model, text: Text | None = None, *, window: int = 512, text_tokens: int | None = None
+) -> Perplexity:
+    """Perplexity on a string, file, folder, list of strings or data set; by default, on the starter corpus.
+
+    Each passage is cut into windows that do not overlap, and every token but a window's first is predicted.
+    `text_tokens` reads only that many tokens from the start.
+    """
+    check_model(model)
+    check_count("window", window, 2)
+    if text_tokens is not None:
+        check_count("text_tokens", text_tokens, 2)
+    return perplexity_of(model, take(text_windows(model, read_text(text), window), text_tokens))
+
+
+def perplexity_of(model: Model, windows: Sequence[Tokens]) -> Perplexity:
+    task = text_task(model, windows)
+    return Perplexity(task.values("Perplexity"), task.n_targets)

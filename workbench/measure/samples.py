@@ -1,0 +1,80 @@
+"""Text that a model samples for itself, where the user gives none to calibrate or train on. It is cached."""
+
+import hashlib
+import json
+import random
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from workbench.core.onednn import onednn_matmuls
+from workbench.core.tensors import check_finite
+from workbench.core.tokens import Tokens
+from workbench.loading.model import Model
+from workbench.loading.weights import config_text, fingerprint
+from workbench.measure.generation import generate_tokens
+from workbench.support.errors import WorkbenchError
+from workbench.support.formats import Format, Schema
+from workbench.support.progress import progress, say
+from workbench.support.storage import atomic_write, cache_folder
+
+_ROWS, _LENGTH = 32, 256  # one round of sampling, and one file of the cache
+
+
+class _Samples(Schema):
+    ids: list[list[int]]
+
+
+FORMAT = Format("workbench.samples", 1, _Samples, "sampled text", "Delete it.")
+
+
+def sampled_windows(model: Model, window: int, seed: int) -> Iterator[Tokens]:
+    """They never run out."""
+    length = min(_LENGTH, window, model.encoder.context or window)
+    config = config_text(model)
+    key = hashlib.sha256(f"{fingerprint(model)} {config} {_first_token(model)} {length} {seed}".encode()).hexdigest()
+    for number in count():
+        path = cache_folder() / "samples" / f"{key[:32]}-{number}.json"
+        rows = _read(path, length, model.encoder.vocabulary)
+        if rows is None:
+            rows = _sample(model, length, random.Random(f"{seed} {number}").getrandbits(63))
+            try:
+                with atomic_write(path, overwrite=True) as draft:
+                    draft.write_text(json.dumps(FORMAT.header | {"ids": rows}))
+            except WorkbenchError as error:
+                say(f"The sampled text is not cached. {error}")
+        yield from (Tokens(tuple(row), length) for row in rows)
+
+
+def _read(path: Path, length: int, vocabulary: int) -> list[list[int]] | None:
+    """A cached round. One that is missing, damaged or of another version is sampled again."""
+    with suppress(WorkbenchError):
+        rows = FORMAT.read(path).ids
+        if len(rows) == _ROWS and all(len(row) == length and 0 <= min(row) <= max(row) < vocabulary for row in rows):
+            return rows
+    return None
+
+
+def _first_token(model: Model) -> int:
+    starts = (*model.encoder.bos_ids, model.tokenizer.bos_token_id, model.tokenizer.eos_token_id, 0)
+    return next(token for token in starts if token is not None)
+
+
+def _sample(model: Model, length: int, seed: int) -> list[list[int]]:
+    """Documents from their start, at temperature 1. An end-of-text token simply begins another."""
+    generator, start = torch.Generator().manual_seed(seed), [_first_token(model)]
+    kept = start if model.encoder.bos_ids else []  # where prompts start with no special token, nor should these
+
+    def draw(logits: Tensor) -> Tensor:
+        """One random number for each row, where `torch.multinomial` takes one for each token of the vocabulary."""
+        shares = check_finite(logits)[:, : len(model.tokenizer)].cpu().softmax(1).cumsum(1)
+        bar.update(_ROWS)
+        return torch.searchsorted(shares, torch.rand(_ROWS, 1, generator=generator) * shares[:, -1:])[:, 0]
+
+    with progress("Sampling text from the model", _ROWS * length, "token") as bar, onednn_matmuls(model.device):
+        rows = generate_tokens(model, [start] * _ROWS, length - len(kept), draw, stop_at_eos=False)
+    return [kept + row for row in rows]

@@ -1,1 +1,0 @@
-"""Diagnosis and repair, and what neurons mean: the atlas, labels and concepts."""

@@ -1,0 +1,1 @@
+"""Diagnosis and repair: from failing cases to a tested edit of a few neurons."""

@@ -1,0 +1,44 @@
+"""Ordinary text, which a repair must not harm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.causal.gradients import gradients
+from workbench.causal.units import UnitIndex
+from workbench.core import runner
+from workbench.core.tokens import Tokens
+from workbench.inputs.text import Text, read_text
+from workbench.loading.model import Model
+from workbench.measure.continuations import text_task
+from workbench.measure.windows import take, text_windows
+from workbench.support.errors import WorkbenchError
+
+_WINDOW = 128
+
+
+def split_text(model: Model, text: Text | None, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
+    """Windows to guard the search, from the text's first half, and windows to report on, from its second."""
+    windows = list(dict.fromkeys(text_windows(model, read_text(text), _WINDOW)))  # a repeat would be on both sides
+    if len(windows) < 2:
+        raise WorkbenchError(
+            "The text is too short: one half guards the search and the other checks the result. "
+            f"Give two different passages or more than {_WINDOW} tokens, or leave it out to use the starter corpus."
+        )
+    half = len(windows) // 2
+    return take(windows[:half], tokens), take(windows[half:], tokens)
+
+
+def predicted_harm(model: Model, windows: Sequence[Tokens], index: UnitIndex[Any]) -> Tensor:
+    """[column]: the rise in log-perplexity expected from zeroing each unit, from one backward pass.
+
+    It is the first-order term where that harms, plus a second-order term with the squared gradient as curvature.
+    """
+    task, (first, second) = text_task(model, windows), torch.zeros(2, len(index))
+    for batch in runner.batches(model, windows, share="none", label="Reading ordinary text"):
+        by_site = gradients(model, batch, index.sites, task.objective).contributions()
+        first += index.join({site: each.sum(0) for site, each in by_site.items()})
+        second += index.join({site: each.square().sum(0) for site, each in by_site.items()})
+    return (first.clamp(min=0) + second / 2) / int(task.n_targets.sum())

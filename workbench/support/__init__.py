@@ -1,0 +1,1 @@
+"""What every package needs: errors, files, stored formats, results and progress. Nothing here imports torch."""

@@ -1,0 +1,61 @@
+"""What every result offers."""
+
+import csv
+import re
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.support.storage import PathLike, atomic_write
+
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # noqa: RUF001
+
+
+class Result:
+    """A frozen dataclass with a readable `repr`, a table, and a form that `json.dumps` takes."""
+
+    def to_frame(self) -> pd.DataFrame:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        return fields_to_plain(self)
+
+    def to_csv(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write `to_frame()` for a spreadsheet. Text that one would run as a formula gets an apostrophe before it."""
+        frame = self.to_frame()
+        frame = frame.reset_index(allow_duplicates=True) if any(frame.index.names) else frame
+        with atomic_write(path, overwrite=overwrite) as draft:
+            options = {"encoding": "utf-8-sig", "errors": "backslashreplace", "quoting": csv.QUOTE_NONNUMERIC}
+            frame.map(_escape_formula).rename(columns=_escape_formula).to_csv(draft, index=False, **options)
+        return Path(path).expanduser()
+
+
+def _escape_formula(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def fields_to_plain(result: Any) -> dict[str, Any]:
+    return {field.name: to_plain(getattr(result, field.name)) for field in fields(result) if field.compare}
+
+
+def to_plain(value: Any) -> Any:
+    """Nested lists, dicts and scalars. JSON has no NaN or infinity, so those become None."""
+    if is_dataclass(value):
+        return value.to_dict() if hasattr(value, "to_dict") else fields_to_plain(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist() if value.dtype.kind in "biuf" and np.isfinite(value).all() else to_plain(value.tolist())
+    if isinstance(value, dict):
+        return {key: to_plain(item) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return to_plain(value._asdict())
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    return None if isinstance(value, float) and not np.isfinite(value) else value
+
+
+def table(frame: pd.DataFrame) -> str:
+    """A frame as indented text, for a `repr`."""
+    return "\n".join("  " + line for line in frame.to_string(index=False).splitlines())

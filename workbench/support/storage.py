@@ -1,0 +1,71 @@
+"""Writing files and folders whole or not at all, and never over something unasked."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from workbench.support.errors import WorkbenchError
+
+PathLike = str | os.PathLike[str]
+SCRATCH = ".writing-"  # how the names of unfinished drafts begin
+
+
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "workbench"
+    return Path(os.environ.get("WORKBENCH_CACHE") or home).expanduser()
+
+
+def check_writable(path: PathLike, *, overwrite: bool = False, folder: bool = False) -> Path:
+    """Fails now for a path that `atomic_write` would fail on, so that long work need not come first."""
+    path = Path(path).expanduser()
+    if folder:
+        path = path.resolve()  # a link to an empty folder is filled, not replaced
+        if path == Path.cwd() or os.path.ismount(path):  # neither can be replaced by a rename
+            raise WorkbenchError(f"{path} is the working folder or a mount point. Name a new folder inside it.")
+        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+            raise WorkbenchError(f"{path} already exists. Choose a new or empty folder.")
+    elif path.is_dir():
+        raise WorkbenchError(f"{path} is a folder. Give the name of a file.")
+    elif path.exists() and not overwrite:
+        raise WorkbenchError(f"{path} already exists. Choose another name, or pass overwrite=True (--overwrite).")
+    parent = next(parent for parent in path.absolute().parents if parent.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise WorkbenchError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
+    return path
+
+
+@contextmanager
+def atomic_write(path: PathLike, *, overwrite: bool = False, folder: bool = False) -> Iterator[Path]:
+    """A temporary path, which becomes `path` if the block ends without an error."""
+    path = check_writable(path, overwrite=overwrite, folder=folder)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=path.parent))
+        try:
+            draft = scratch / (path.name or "draft")
+            yield draft
+            check_writable(path, overwrite=overwrite, folder=folder)
+            draft.replace(path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    except Exception as error:
+        if not is_disk_error(error):
+            raise
+        raise WorkbenchError(f"Cannot write {path}: {error}. Check the free space and the permissions.") from error
+
+
+def is_disk_error(error: Exception) -> bool:
+    """safetensors and tokenizers report the system's errors under types of their own."""
+    return isinstance(error, OSError) or ("(os error " in str(error) and not isinstance(error, WorkbenchError))
+
+
+def check_space(path: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.exists())).free
+    if needed > free:
+        raise WorkbenchError(
+            f"Cannot write {path}: it needs {needed / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free. "
+            "Free some space, or choose another disk."
+        )

@@ -1,0 +1,65 @@
+"""The state of a training run as one safetensors file, which is replaced whole or not at all."""
+
+import json
+import shutil
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from workbench.support.errors import WorkbenchError
+from workbench.support.formats import Format, Schema, check_same_run
+from workbench.support.storage import SCRATCH, PathLike, atomic_write, check_space, check_writable
+
+FILE = "state.safetensors"
+
+State = dict[str, dict[str, Tensor]]
+
+
+class Header(Schema):
+    run: dict[str, Any]
+    curve: list[dict[str, Any]]
+
+
+class Checkpoint:
+    """A folder that belongs to one run. `run` holds everything that decides that run's result."""
+
+    def __init__(self, format: Format[Header], folder: PathLike, run: dict[str, Any], size: int) -> None:
+        self.format, self.folder, self.run = format, Path(folder).expanduser(), run
+        self.path = self.folder / FILE
+        others = [p for p in self.folder.glob("*") if not p.name.startswith(SCRATCH)]
+        if self.folder.is_file() or (others and not self.path.is_file()):
+            raise WorkbenchError(f"{folder} exists, and is not a checkpoint. Choose a new or empty folder.")
+        check_writable(self.path, overwrite=True)
+        if not self.path.exists():
+            check_space(self.path, 2 * size)  # the new state is written beside the old one
+
+    def read(self) -> tuple[list[dict[str, Any]], State] | None:
+        """The curve so far and the tensors, if there is a run to resume."""
+        if not self.path.exists():
+            return None
+        try:
+            with safe_open(self.path, "pt") as file:
+                stored = json.loads((file.metadata() or {})[self.format.name])  # the key names the format
+                header = self.format.validate({"format": self.format.name} | stored, self.path)
+                check_same_run(self.folder, header.run, self.run)
+                state: State = defaultdict(dict)
+                for key in file.keys():  # noqa: SIM118 (the file is not iterable)
+                    part, name = key.split("/", 1)
+                    state[part][name] = file.get_tensor(key).clone()  # the file will be replaced
+                return header.curve, state
+        except WorkbenchError:
+            raise
+        except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+            raise self.format.damaged(self.path, "it is no whole checkpoint") from error
+
+    def write(self, curve: list[dict[str, Any]], state: State) -> None:
+        for leftover in self.folder.glob(f"{SCRATCH}*"):  # from a run that was killed as it wrote
+            shutil.rmtree(leftover, ignore_errors=True)
+        tensors = {f"{part}/{name}": value for part, values in state.items() for name, value in values.items()}
+        header = {"version": self.format.version, "run": self.run, "curve": curve}
+        with atomic_write(self.path, overwrite=True) as draft:
+            save_file(tensors, draft, metadata={self.format.name: json.dumps(header)})

@@ -1,0 +1,138 @@
+"""The one training loop, with its held-out curve, its best state, and stopping and resuming it."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from workbench.core.interrupts import synchronised_interrupts
+from workbench.core.workers import check_same_inputs
+from workbench.loading.model import Model
+from workbench.support import launch
+from workbench.support.errors import WorkbenchError
+from workbench.support.progress import progress, say
+from workbench.training.checkpoints import Checkpoint
+from workbench.training.trainer import Loss, Trainer
+
+WARM_UP = 0.1  # the share of the steps over which the rate rises; it then falls linearly
+_SAVE_SECONDS = 600  # the most work that a killed run loses, besides a step
+
+Point = Any  # of the curve: a NamedTuple of numbers, one of which is `step`
+
+
+class Validation(NamedTuple):
+    """How a run measures the model on held-out data."""
+
+    measure: Callable[[int], Point]  # given the steps taken so far
+    kind: Callable[..., Point]  # the class of its points, for reading a checkpoint
+    metric: str  # the field that is lowest in the best state
+    every: int  # steps
+
+
+class Trained(NamedTuple):
+    curve: list[Point]
+    best: Point
+    interrupted: bool
+
+
+def train(
+    model: Model,
+    parameters: dict[str, Any],
+    loss: Loss,
+    batches: Iterable[Sequence[Any]],
+    *,
+    steps: int,
+    rate: float,
+    validation: Validation,
+    checkpoint: Checkpoint | None = None,
+) -> Trained:
+    """Train some of a model's parameters in place, and leave them in their best state, after Ctrl-C too.
+
+    `batches` must come in the same order each time: a run that resumes skips those that it has trained on.
+    """
+    trainer, interrupted = Trainer(parameters, loss), False
+    run = _Run(trainer, validation, checkpoint, rate)
+    check_same_inputs(model, trainer.steps)
+    try:
+        with progress("Training", steps, "step") as bar, synchronised_interrupts() as check:
+            for step, batch in zip(range(1, steps + 1), batches, strict=False):
+                if step > trainer.steps:
+                    _check_finite(trainer.step(batch, rate * schedule(step, steps)), step, rate)
+                due = step == trainer.steps and (step % validation.every == 0 or step == steps) and run.measure()
+                if due or time.monotonic() - run.saved_at > _SAVE_SECONDS:
+                    run.save()
+                bar.set_postfix_str(run.describe(run.curve[-1]), refresh=False)
+                bar.update()
+                check()
+    except KeyboardInterrupt:
+        interrupted = True
+        say("Interrupted. Keeping the best state so far.")
+        run.save()  # before measuring: a point off the schedule would change what the resumed run returns
+        run.measure()
+    trainer.restore(run.best_weights)
+    return Trained(run.curve, run.best, interrupted)
+
+
+def schedule(step: int, steps: int) -> float:
+    """The share of the learning rate at a step, counted from 1."""
+    rising = max(round(WARM_UP * steps), 1)
+    return min(step / rising, (steps + 1 - step) / (steps + 1 - rising))
+
+
+class _Run:
+    """The curve so far and the weights of its best point, from a checkpoint if there is one."""
+
+    def __init__(self, trainer: Trainer, validation: Validation, checkpoint: Checkpoint | None, rate: float) -> None:
+        self.trainer, self.validation, self.checkpoint, self.rate = trainer, validation, checkpoint, rate
+        self.saved_at = time.monotonic()
+        if checkpoint and (saved := checkpoint.read()):
+            try:
+                self.curve, self.best_weights = [validation.kind(**point) for point in saved[0]], saved[1]["best"]
+                trainer.restore(self.best_weights)  # only to see that they are whole
+                trainer.resume(saved[1])
+                say(f"Resuming from step {trainer.steps}, with a best {self.describe(self.best)}.")
+            except (KeyError, TypeError, ValueError, RuntimeError) as error:
+                raise checkpoint.format.damaged(checkpoint.path, "its state is incomplete") from error
+        else:
+            self.curve, self.best_weights = [self._point()], trainer.snapshot()
+
+    @property
+    def best(self) -> Point:
+        return min(self.curve, key=self._score)
+
+    def describe(self, point: Point) -> str:
+        return f"held-out {self.validation.metric} of {self._score(point):.3f}"
+
+    def measure(self) -> bool:
+        """Adds the present state to the curve, unless it is there."""
+        if self.trainer.steps == self.curve[-1].step:
+            return False
+        point = self._point()
+        weights = self.trainer.snapshot() if self._score(point) < self._score(self.best) else self.best_weights
+        self.curve, self.best_weights = [*self.curve, point], weights
+        return True
+
+    def save(self) -> None:
+        if self.checkpoint and self.trainer.steps and launch.is_main():
+            state = self.trainer.state() | {"best": self.best_weights}
+            self.checkpoint.write([point._asdict() for point in self.curve], state)
+        self.saved_at = time.monotonic()
+
+    def _score(self, point: Point) -> float:
+        return float(getattr(point, self.validation.metric))
+
+    def _point(self) -> Point:
+        point = self.validation.measure(self.trainer.steps)
+        _check_finite(sum(point), point.step, self.rate)
+        return point
+
+
+def _check_finite(loss: float, step: int, rate: float) -> None:
+    if not math.isfinite(loss):
+        fix = (
+            f"Lower learning_rate from {rate:g}" if step else "A model gives NaN before any training: check its weights"
+        )
+        raise WorkbenchError(
+            f"The loss turned NaN or infinite at step {step}. {fix}, and prefer bfloat16 or float32 to float16. "
+            "The model that you gave is unchanged."
+        )

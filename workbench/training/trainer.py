@@ -1,0 +1,83 @@
+"""One step of training, and the state that it leaves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.core.anatomy import matrix
+from workbench.core.workers import Partition
+from workbench.loading import memory
+from workbench.loading.model import Model
+from workbench.support.errors import WorkbenchError
+
+# Given this worker's rows and the whole batch, it backpropagates those rows' part of the mean loss, and returns it.
+Loss = Callable[[Sequence[Any], Sequence[Any]], float]
+# Adam moves each weight by about the learning rate, and typical weights differ tenfold between models.
+RELATIVE_RATE = 4e-4
+_MOMENTS = ("step", "exp_avg", "exp_avg_sq")  # Adam's state for each weight
+
+
+class Trainer:
+    """Adam with clipped gradients, which are added up over a launcher's workers."""
+
+    def __init__(self, weights: dict[str, Any], loss: Loss) -> None:
+        self.weights, self.loss = weights, loss
+        fused = all(weight.device.type in ("cpu", "cuda") for weight in weights.values())
+        self.optimizer = torch.optim.Adam(weights.values(), betas=(0.9, 0.95), fused=fused)
+
+    @property
+    def steps(self) -> int:
+        """How many updates the weights have had. Adam's own count stays true if Ctrl-C lands inside a step."""
+        return int(self.optimizer.state[next(iter(self.weights.values()))].get("step", 0))
+
+    def step(self, batch: Sequence[Any], rate: float) -> float:
+        """Returns the mean loss before the update, or NaN if the gradient is not finite."""
+        partition = Partition(len(batch))
+        own = self.loss(partition.of(batch), batch)
+        for weight in self.weights.values():
+            weight.grad = partition.all_reduce(weight.grad)
+        loss = float(partition.all_reduce(torch.tensor([own], dtype=torch.float64)))
+        size = torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss if size.isfinite() else float("nan")
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: weight.detach().to("cpu", copy=True) for name, weight in self.weights.items()}
+
+    def restore(self, weights: dict[str, Tensor]) -> None:
+        for name, weight in self.weights.items():
+            weight.detach().copy_(weights[name])
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """The weights, and each part of Adam's state, by the weights' names."""
+        found = {"weights": {name: weight.detach() for name, weight in self.weights.items()}}
+        for part in _MOMENTS:
+            found[part] = {name: self.optimizer.state[weight][part] for name, weight in self.weights.items()}
+        return found
+
+    def resume(self, state: dict[str, dict[str, Tensor]]) -> None:
+        self.restore(state["weights"])
+        for name, weight in self.weights.items():
+            self.optimizer.state[weight] = {part: state[part][name].to(weight.device) for part in _MOMENTS}
+
+
+def default_rate(model: Model) -> float:
+    linears = [linear for layer in range(model.n_layers) for group in model.anatomy.linears(layer) for linear in group]
+    sizes = torch.tensor([float(matrix(linear).float().square().mean().sqrt()) for linear in linears])
+    return float(f"{RELATIVE_RATE * sizes.median():.2g}")
+
+
+def check_trainable(student: Model) -> None:
+    if any(weight.is_meta for weight in student.hf.parameters()):
+        raise WorkbenchError("A student in training cannot be offloaded. Load it on one device; the teacher may be.")
+    each = 20 if student.device.type == "cpu" else 16  # the best state is kept on the CPU
+    needed, free = each * student.n_parameters, memory.free_bytes(student.device)
+    if needed > free:
+        raise WorkbenchError(
+            f"Training {student.name} needs about {needed / 1e9:.1f} GB for weights, gradients and Adam's state, and "
+            f"{free / 1e9:.1f} GB is free on {student.device}. Prune it further, or use a larger device."
+        )
