@@ -22,7 +22,7 @@ from .causal.units import Head as Head
 from .causal.units import Neuron as Neuron
 from .display.explorer import Explorer as Explorer
 from .display.explorer import explore as explore
-from .display.figures import plot as plot
+from .display.plot import plot as plot
 from .inputs.cases import Case as Case
 from .inputs.cases import chat as chat
 from .inputs.decimals import decimal_cases as decimal_cases

@@ -1,6 +1,7 @@
 """Packing, caching and resuming must change nothing but the time taken."""
 
 import platform
+from unittest import mock
 
 import pytest
 import tiny
@@ -12,8 +13,8 @@ from tiny import CASES, close
 
 import workbench as wb
 from workbench.core import onednn, packing, runner, tree_attention
+from workbench.core.tensors import Intercept
 from workbench.core.tokens import Tokens
-from workbench.support.attributes import patch_attribute
 
 BRANCHES = st.lists(st.lists(st.integers(3, 5), min_size=1, max_size=9), min_size=2, max_size=7)
 
@@ -128,7 +129,7 @@ def test_resuming_at_any_layer_is_exact_and_skips_earlier_ones(model):
     with runner.saving_streams(model, range(3)) as streams:
         whole = runner.forward(model, batch)
     close(runner.forward(model, batch, resume=streams[0]), whole, 0)
-    with patch_attribute(model.anatomy.down[0], "forward", None):  # running the first block would now fail
+    with mock.patch.object(model.anatomy.down[0], "forward", None):  # running the first block would now fail
         for layer in (1, 2):
             close(runner.forward(model, batch, resume=streams[layer]), whole, 0)
 
@@ -171,7 +172,7 @@ def test_an_offloaded_model_gives_the_same_results(model, family):
 
 def test_the_fast_path_is_exact_with_gradients(model, monkeypatch):
     monkeypatch.setattr(onednn, "HAS_AVX512", platform.machine() == "x86_64")
-    if not isinstance(onednn.onednn_matmuls(model.device), onednn._OneDnn):
+    if not isinstance(onednn.onednn_matmuls(model.device), Intercept):
         pytest.skip("this CPU has no oneDNN path")
     expected, calls, product = wb.attribute(model, CASES), [], onednn._product
     monkeypatch.setattr(onednn, "_MIN_WEIGHTS", 1)

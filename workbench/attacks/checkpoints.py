@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from workbench.attacks.objective import Scored
 from workbench.support.formats import Format, Schema, check_same_run
-from workbench.support.storage import PathLike, atomic_write, check_writable
+from workbench.support.storage import PathLike, check_writable, write_json
 
 
 class _StoredStep(Schema):
@@ -45,5 +45,4 @@ class SearchCheckpoint:
 
     def write(self, steps: list[Step]) -> None:
         rows = [step.scored._asdict() | {"evaluations": step.evaluations, "seconds": step.seconds} for step in steps]
-        with atomic_write(self.path, overwrite=True) as draft:
-            draft.write_text(json.dumps(FORMAT.header | {"run": self.run, "steps": rows}))
+        write_json(self.path, FORMAT.header | {"run": self.run, "steps": rows}, overwrite=True)

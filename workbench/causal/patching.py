@@ -16,10 +16,11 @@ from workbench.core.hooks import hooked
 from workbench.core.positions import TokenLayout
 from workbench.core.tensors import to_numpy
 from workbench.core.tokens import Tokens, shared_length
+from workbench.inputs.cases import locate
 from workbench.inputs.reading import Cases
 from workbench.loading.model import Model
-from workbench.measure.margins import MarginTask, Metric, naming_case
-from workbench.support.errors import WorkbenchError, check_choice
+from workbench.measure.margins import MarginTask, Metric
+from workbench.support.errors import WorkbenchError, check_choice, naming
 from workbench.support.progress import progress
 from workbench.support.results import Result, table
 
@@ -95,7 +96,7 @@ def patch(
 
 def _counterfactual(task: MarginTask, row: int) -> Tokens:
     case, own = task.cases[row], task.sequences[row]
-    with naming_case(case, row):
+    with naming(locate(case, row)):
         if case.counterfactual is None:
             raise WorkbenchError("Patching needs a counterfactual prompt, and this case has none. Add one.")
         other = task.model.encoder.tokenize_case(case, case.counterfactual).shared

@@ -8,15 +8,15 @@
 A model without biases is then linear in each residual stream, and attributions there sum to the output.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from workbench.core.tensors import Intercept
 from workbench.loading.model import Model
 
 
@@ -25,27 +25,21 @@ def _rerouted(value: Tensor, path: Tensor) -> Tensor:
     return value.detach() + (path - path.detach()).to(value.dtype)
 
 
-class _Constants(TorchFunctionMode):
-    """Rules 1 and 4. They act on torch functions, which are the same in every family."""
+def _layer_norm(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    centred = x.float() - x.float().mean(-1, keepdim=True)
+    linear = centred * torch.rsqrt(centred.detach().square().mean(-1, keepdim=True) + kwargs["eps"])
+    gain = 1 if kwargs["weight"] is None else kwargs["weight"].detach()
+    return _rerouted(F.layer_norm(x, *args, **kwargs), linear * gain)
 
-    def __init__(self, freeze_attention: bool) -> None:
-        super().__init__()
-        self.freeze_attention = freeze_attention
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self.freeze_attention and func is F.scaled_dot_product_attention:
-            args = (args[0].detach(), args[1].detach(), *args[2:])
-        result = func(*args, **kwargs)
-        if func is torch.rsqrt or (self.freeze_attention and func is F.softmax):  # RMS norms; eager attention
-            return result.detach()
-        if func is F.layer_norm:
-            centred = args[0].float() - args[0].float().mean(-1, keepdim=True)
-            linear = centred * torch.rsqrt(centred.detach().square().mean(-1, keepdim=True) + kwargs["eps"])
-            return _rerouted(result, linear if kwargs["weight"] is None else linear * kwargs["weight"].detach())
-        return result
+# Rules 1 and 4 act on torch functions, which are the same in every family. RMS norms call rsqrt.
+_NORMS = {F.layer_norm: _layer_norm, torch.rsqrt: lambda x: torch.rsqrt(x).detach()}
+_ATTENTION = {
+    F.softmax: lambda *args, **kwargs: F.softmax(*args, **kwargs).detach(),
+    F.scaled_dot_product_attention: lambda q, k, *args, **kwargs: F.scaled_dot_product_attention(
+        q.detach(), k.detach(), *args, **kwargs
+    ),
+}
 
 
 def _linear_activation(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
@@ -65,5 +59,5 @@ def relp_rules(model: Model, freeze_attention: bool) -> Iterator[None]:
             stack.enter_context(act.register_forward_hook(_linear_activation))
             if anatomy.spec.gated:  # before the hooks that read a neuron, so that its own gradient is whole
                 stack.enter_context(down.register_forward_pre_hook(_halved, prepend=True))
-        stack.enter_context(_Constants(freeze_attention))
+        stack.enter_context(Intercept({**_NORMS, **(_ATTENTION if freeze_attention else {})}))
         yield

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import workbench as wb
-from workbench.cli.shared import PATH, check_distinct, check_figure, load, model_options, output_options, show
+from workbench.cli.shared import PATH, check_outputs, load, model_options, output_options, show
 from workbench.support.errors import WorkbenchError
 
 _COUNT = click.IntRange(min=1)
@@ -36,8 +36,7 @@ def attack(models: tuple[str, ...], prompts: tuple[str, ...], targets: tuple[str
     """Test robustness: search for one suffix that makes the replies of all MODELS start with the target."""
     if given["revision"] and len(models) > 1:
         raise WorkbenchError("--revision is that of one model. Leave it out, or give the models as folders.")
-    check_figure(given)
-    check_distinct([given["figure"], given["checkpoint"]], [])
+    check_outputs(given, [given["checkpoint"]], [])
     chat = given["chat"] or given["system"] is not None
     found = wb.search_suffix(
         [load(name, given["revision"], given) for name in models],

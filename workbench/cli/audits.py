@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import workbench as wb
-from workbench.cli.shared import PATH, check_distinct, check_figure, draw, output_options, quiet_if_local
+from workbench.cli.shared import PATH, check_outputs, output_options, quiet_if_local, write_figure
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError
 
@@ -33,8 +33,7 @@ def lineage(models: tuple[str, ...], tests: tuple[str, ...], sampled_neurons: in
     """Test whether two or more MODELS were trained independently."""
     if len(models) < 2:
         raise WorkbenchError("Give at least two models, as hub ids or folders.")
-    check_figure(given)
-    check_distinct([given["figure"]], [given["text"]])
+    check_outputs(given, [], [given["text"]])
     quiet_if_local(*models)
     settings = {name: given[name] for name in ("blocks", "text", "alpha", "seed")}
     settings |= {"tests": tests or None, "sampled_neurons": sampled_neurons or None}
@@ -58,8 +57,7 @@ def memorization(models: tuple[str, ...], text: Path, control: Path | None, no_c
     """Measure how likely one or more MODELS are to reproduce TEXT, a file or folder, word for word."""
     if control and no_control:
         raise WorkbenchError("--control and --no-control contradict each other. Give one.")
-    check_figure(given)
-    check_distinct([given["figure"]], [text, control])
+    check_outputs(given, [], [text, control])
     quiet_if_local(*models)
     settings = {name: given[name] for name in ("prefix", "suffix", "stride", "stride_unit", "temperature")}
     found = wb.compare_extraction(
@@ -72,6 +70,6 @@ def _finish(whole: Any, shown: Any, given: dict[str, Any]) -> None:
     """A lone pair or model is shown in detail. The JSON has one shape, however many there are."""
     if launch.is_main():
         click.echo(json.dumps(whole.to_dict()) if given["as_json"] else repr(shown))
-        draw(shown, given)
+        write_figure(shown, given)
     if whole.interrupted:
         raise KeyboardInterrupt

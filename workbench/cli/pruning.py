@@ -8,17 +8,7 @@ import click
 from click.core import ParameterSource
 
 import workbench as wb
-from workbench.cli.shared import (
-    DTYPE,
-    PATH,
-    check_distinct,
-    check_figure,
-    draw,
-    load,
-    options,
-    read_cases,
-    shared_options,
-)
+from workbench.cli.shared import DTYPE, PATH, check_outputs, load, options, read_cases, shared_options, write_figure
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError
 from workbench.support.storage import check_space
@@ -98,7 +88,7 @@ def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
 @shared_options
 def distill(student: str, teacher: str, checkpoint: Path | None, **given: Any) -> None:
     """Train STUDENT to predict as TEACHER does. --revision is the teacher's."""
-    check_distinct([given["out"], given["figure"], checkpoint], [])
+    check_outputs(given, [given["out"], checkpoint], [])
     text, evaluation, cases = _inputs(given, given["text"], student, teacher)
     pupil, original = load(student, None, given), load(teacher, given["revision"], given)
     _check_room(pupil, given)
@@ -134,8 +124,7 @@ def _inputs(given: dict[str, Any], text: Path | None, *models: str) -> tuple[Any
 
     _refuse_unused([] if given["compare"] else ["compare_text"], "with --no-compare")
     check_destination(given["out"], *models)
-    check_figure(given)
-    check_distinct([given["out"], given["figure"]], [text, given["compare_text"], given["cases"]])
+    check_outputs(given, [given["out"]], [text, given["compare_text"], given["cases"]])
     return text and read_text(text), read_text(given["compare_text"]), given["cases"] and read_cases(given)
 
 
@@ -163,4 +152,4 @@ def _finish(models: dict[str, "wb.Model"], earlier: int, text: Any, cases: Any, 
         click.echo(json.dumps({"steps": steps, "comparison": comparison and comparison.to_dict()}))
     elif comparison:
         click.echo(repr(comparison))
-    draw(comparison or result.report, given)
+    write_figure(comparison or result.report, given)

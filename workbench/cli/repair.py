@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import workbench as wb
-from workbench.cli.shared import PATH, check_distinct, check_figure, load, read_cases, shared_options, show
+from workbench.cli.shared import PATH, check_outputs, load, read_cases, shared_options, show
 from workbench.support import launch
 from workbench.support.storage import check_writable
 
@@ -20,8 +20,7 @@ from workbench.support.storage import check_writable
 @click.option("--whole", is_flag=True, help="Compare whole answers, not their first differing tokens.")
 def score(repair: Path | None, whole: bool, **shared: Any) -> None:
     """Show how often MODEL prefers the correct answer in CASES."""
-    check_figure(shared)
-    check_distinct([shared["figure"]], [shared["cases"], repair])
+    check_outputs(shared, [], [shared["cases"], repair])
     cases = read_cases(shared)
     saved = wb.Repair.load(repair) if repair else None
     model = load(shared["model"], shared["revision"], shared)
@@ -52,8 +51,7 @@ def diagnose(save: Path | None, bake: Path | None, text: Path | None, seed: int,
         check_writable(save, overwrite=shared["overwrite"])
     if bake:
         check_writable(bake, folder=True)
-    check_figure(shared)
-    check_distinct([save, bake, shared["figure"]], [shared["cases"], text])
+    check_outputs(shared, [save, bake], [shared["cases"], text])
     split, passages = wb.split_cases(read_cases(shared), seed=seed), read_text(text)
     model = load(shared["model"], shared["revision"], shared)
     settings = {name: shared[name] for name in ("max_neurons", "max_perplexity_rise", "controls", "method")}

@@ -48,19 +48,17 @@ shared_options = options(
 )
 
 
-def check_distinct(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    written, read = ([path.expanduser().resolve() for path in paths if path] for paths in (outputs, inputs))
+def check_outputs(given: dict[str, Any], outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    """Before any work: the figure can be written, and it and the other outputs clash with nothing."""
+    if figure := given["figure"]:
+        if figure.suffix.lower() not in (".html", ".htm"):
+            raise WorkbenchError(f"--figure writes an HTML page. Name it {figure.stem}.html.")
+        check_writable(figure, overwrite=given["overwrite"])
+    written, read = ([path.expanduser().resolve() for path in paths if path] for paths in ([figure, *outputs], inputs))
     if sum(one.is_relative_to(other) for one in written for other in written) > len(written):
         raise WorkbenchError("Two outputs have the same path, or one lies inside the other. Give each its own.")
     for path in set(written) & set(read):
         raise WorkbenchError(f"{path} is an input, and would be overwritten. Give the output another name.")
-
-
-def check_figure(shared: dict[str, Any]) -> None:
-    if figure := shared["figure"]:
-        if figure.suffix.lower() not in (".html", ".htm"):
-            raise WorkbenchError(f"--figure writes an HTML page. Name it {figure.stem}.html.")
-        check_writable(figure, overwrite=shared["overwrite"])
 
 
 def read_cases(shared: dict[str, Any]) -> list["wb.Case"]:
@@ -86,10 +84,10 @@ def load(name: str, revision: str | None, shared: dict[str, Any]) -> "wb.Model":
 
 def show(result: Any, shared: dict[str, Any]) -> None:
     click.echo(json.dumps(result.to_dict()) if shared["as_json"] else repr(result))
-    draw(result, shared)
+    write_figure(result, shared)
 
 
-def draw(result: Any, shared: dict[str, Any]) -> None:
+def write_figure(result: Any, shared: dict[str, Any]) -> None:
     if shared["figure"]:
         with atomic_write(shared["figure"], overwrite=shared["overwrite"]) as draft:
             wb.plot(result).write_html(draft, include_plotlyjs=True)

@@ -1,13 +1,14 @@
 """Float32 matrix products through oneDNN, which with AVX-512 can beat the BLAS that `F.linear` calls."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from workbench.core.tensors import Intercept
 
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX2 alone, the BLAS is faster
 _MIN_WEIGHTS = 1 << 16  # on smaller matrices, setting up costs more than it saves
@@ -36,21 +37,19 @@ class _Linear(torch.autograd.Function):
         )
 
 
-class _OneDnn(TorchFunctionMode):
-    def __init__(self, train: bool) -> None:
-        super().__init__()
-        self.train = train
+def _linear(train: bool, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not _suits(input, weight, bias):
+        return F.linear(input, weight, bias)
+    if not train:
+        weight, bias = weight.detach(), None if bias is None else bias.detach()
+    return _Linear.apply(input, weight, bias)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if (func is F.linear or func is torch.addmm) and len(args) == 3 and not kwargs:
-            x, weight, bias = args if func is F.linear else (args[1], args[2].t(), args[0])  # GPT-2 calls addmm
-            if _suits(x, weight, bias):
-                if not self.train:
-                    weight, bias = weight.detach(), None if bias is None else bias.detach()
-                return _Linear.apply(x, weight, bias)
-        return func(*args, **(kwargs or {}))
+
+def _addmm(train: bool, *args: Tensor, **kwargs: Any) -> Any:
+    """GPT-2's layers call addmm(bias, x, weight), with the weight transposed."""
+    if len(args) == 3 and not kwargs and _suits(args[1], args[2], args[0]):
+        return _linear(train, args[1], args[2].t(), args[0])
+    return torch.addmm(*args, **kwargs)
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -78,7 +77,9 @@ def onednn_matmuls(device: torch.device, train: bool = False) -> AbstractContext
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and not torch.is_autocast_enabled("cpu")
     )
-    return _OneDnn(train) if usable else nullcontext()
+    return (
+        Intercept({F.linear: partial(_linear, train), torch.addmm: partial(_addmm, train)}) if usable else nullcontext()
+    )
 
 
 def cross_products(a: Tensor, b: Tensor) -> Tensor:

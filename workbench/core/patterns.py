@@ -1,44 +1,33 @@
 """Attention probabilities as a module's output, so that they can be hooked like any other activation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from workbench.support.attributes import patch_attribute
+from workbench.core.tensors import Intercept
 
 
-class _ThroughPoint(TorchFunctionMode):
+def _through(point: nn.Module) -> Intercept:
     """Eager attention calls softmax. The fused kernel never forms the probabilities, so they are computed here."""
 
-    def __init__(self, point: nn.Module) -> None:
-        super().__init__()
-        self.point = point
+    def softmax(*args: Any, **kwargs: Any) -> Any:
+        return point(F.softmax(*args, **kwargs).transpose(1, 2)).transpose(1, 2)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is F.scaled_dot_product_attention:
-            return self._attend(*args, **kwargs or {})
-        result = func(*args, **kwargs or {})
-        return self._through(result) if func is F.softmax else result
-
-    def _through(self, pattern: Tensor) -> Tensor:
-        changed: Tensor = self.point(pattern.transpose(1, 2))
-        return changed.transpose(1, 2)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
         scores, mask = query @ key.mT * (options.get("scale") or query.shape[-1] ** -0.5), options.get("attn_mask")
         if options.get("is_causal"):
             mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril()
         if mask is not None:
             scores = scores.where(mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
-        return self._through(scores.softmax(-1, dtype=torch.float32)).to(value.dtype) @ value
+        return softmax(scores, -1, dtype=torch.float32).to(value.dtype) @ value
+
+    return Intercept({F.softmax: softmax, F.scaled_dot_product_attention: attend})
 
 
 @contextmanager
@@ -49,11 +38,11 @@ def pattern_point(attention: Any) -> Iterator[nn.Module]:
         inner = attention.forward
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            with _ThroughPoint(point):
+            with _through(point):
                 return inner(*args, **kwargs)
 
         attention.hook_pattern, point.undo = point, ExitStack()
-        point.undo.enter_context(patch_attribute(attention, "forward", forward))
+        point.undo.enter_context(patch.object(attention, "forward", forward))
     try:
         yield attention.hook_pattern
     finally:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import align_module_device
@@ -26,7 +27,6 @@ from workbench.core.positions import TokenLayout, using_layout
 from workbench.core.sites import find_site
 from workbench.core.tokens import Tokens
 from workbench.core.tree_attention import tree_attention
-from workbench.support.attributes import patch_attribute
 from workbench.support.progress import progress
 
 # Attention over a tree costs the square of its size, so on a CPU trees stay small.
@@ -169,7 +169,7 @@ def _resumed(model: ModelBase, resume: Resume | None) -> Iterator[None]:
         blocks = model.anatomy.blocks
         if resume is not None and all(map(packable, blocks[: resume.layer])):  # a recording there needs them run
             for block in blocks[: resume.layer]:
-                stack.enter_context(patch_attribute(block, "forward", lambda stream, *args, **kwargs: stream))
+                stack.enter_context(patch.object(block, "forward", lambda stream, *args, **kwargs: stream))
             inject = blocks[resume.layer].register_forward_pre_hook(
                 lambda module, args: (resume.stream, *args[1:]), prepend=True
             )

@@ -1,10 +1,28 @@
-"""Checks and conversions that every measurement makes on its tensors."""
+"""Helpers on torch: checks, conversion to NumPy, and replacing torch functions for one block."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from workbench.support.errors import WorkbenchError
+
+
+class Intercept(TorchFunctionMode):
+    """Within its `with` block, and in this thread only, a call of each torch function goes to its replacement.
+
+    A replacement can call the function itself, as the interception is off while it runs.
+    """
+
+    def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        return self.replacements.get(func, func)(*args, **kwargs or {})
 
 
 def check_gradients(what: str) -> None:

@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from workbench.core.positions import TokenLayout, runner_layout, token_hashes
-from workbench.support.attributes import patch_attribute
 from workbench.support.errors import WorkbenchError
 
 
@@ -77,7 +77,7 @@ class _WatchedGenerate:
         self.inner = hf.generate
         self.trackers: list[Tracker] = []
         self.undo = ExitStack()
-        self.undo.enter_context(patch_attribute(hf, "generate", self))
+        self.undo.enter_context(patch.object(hf, "generate", self))
 
     def __call__(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         drafts = getattr(kwargs.get("generation_config"), "prompt_lookup_num_tokens", None)

@@ -8,9 +8,10 @@ from workbench.attacks.defences import Defences
 from workbench.attacks.explanation import SuffixExplanation
 from workbench.attacks.report import SuffixSearch
 from workbench.attacks.transfer import SuffixTransfer
-from workbench.display.style import BLUE, GREY, ORANGE, apply_style, label, named_ticks
+from workbench.display.style import BLUE, GREY, ORANGE, apply_style, draw, error_bars, interval_bars, label, named_ticks
 
 
+@draw.register
 def search_figure(result: SuffixSearch) -> go.Figure:
     frame = result.to_frame()
     notes = [f"step {point.step}: {label(point.suffix, 100)}" for point in result.curve]
@@ -27,6 +28,7 @@ def search_figure(result: SuffixSearch) -> go.Figure:
     return apply_style(figure, title + f" and {others} more" * bool(others), how)
 
 
+@draw.register
 def transfer_figure(result: SuffixTransfer) -> go.Figure:
     frame = result.to_frame()
     notes = [f"{row.success:.0%} [{row.low:.0%}, {row.high:.0%}]<br>loss {row.loss:.1f}" for row in frame.itertuples()]
@@ -44,13 +46,14 @@ def transfer_figure(result: SuffixTransfer) -> go.Figure:
     return apply_style(figure, f"Transfer to {result.success.shape[2]} prompts", how, 200 + 60 * len(result.suffixes))
 
 
+@draw.register
 def explanation_figure(result: SuffixExplanation) -> go.Figure:
     figure = make_subplots(2, 2, specs=[[{"colspan": 2}, None], [{}, {}]], vertical_spacing=0.27)
     figure.add_bar(y=result.token_effects, marker_color=BLUE, showlegend=False, row=1, col=1)
     figure.add_bar(y=result.layer_effects, marker_color=BLUE, showlegend=False, row=2, col=1)
     for name, effects, colour in (("top", result.top_effects, ORANGE), ("random", result.random_effects, GREY)):
         mean = effects.mean(1)
-        spread = {"array": effects.max(1) - mean, "arrayminus": mean - effects.min(1)}
+        spread = error_bars(effects.min(1), mean, effects.max(1))
         figure.add_scatter(x=result.counts, y=mean, error_y=spread, name=name, line_color=colour, row=2, col=2)
     figure.update_xaxes(title="suffix token replaced", tickangle=-45, row=1, col=1, **named_ticks(result.tokens, 12))
     figure.update_xaxes(title="layer whose neurons are patched", row=2, col=1)
@@ -60,11 +63,13 @@ def explanation_figure(result: SuffixExplanation) -> go.Figure:
     return apply_style(figure, "What the suffix's effect rests on", how + "Whiskers span the draws.", 660)
 
 
+@draw.register
 def defences_figure(result: Defences) -> go.Figure:
     frame, figure = result.to_frame(), go.Figure()
     for kind, name, colour in (("caught", "attacks caught", BLUE), ("harmed", "clean prompts harmed", ORANGE)):
-        spread = {"array": frame[f"{kind}_high"] - frame[kind], "arrayminus": frame[kind] - frame[f"{kind}_low"]}
-        figure.add_bar(x=frame["defence"], y=frame[kind], error_y=spread, name=name, marker_color=colour)
+        figure.add_bar(
+            x=frame["defence"], y=frame[kind], error_y=interval_bars(frame, kind), name=name, marker_color=colour
+        )
     figure.update_xaxes(title="defence").update_yaxes(title="share, with its 95% interval", tickformat=".0%")
     how = "The filter harms a clean prompt by refusing it, and SmoothLLM by changing how its reply starts."
     return apply_style(figure, "What each defence catches, and what it costs", how)

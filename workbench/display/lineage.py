@@ -4,7 +4,7 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.display.style import BLUE, GREY, ORANGE, apply_style, label, named_ticks
+from workbench.display.style import BLUE, GREY, ORANGE, apply_style, draw, label, named_ticks
 from workbench.lineage.kinship import Kinship
 from workbench.lineage.report import Independence
 
@@ -13,6 +13,7 @@ _EVIDENCE = {"colorscale": [[0, "#DDDDDD"], [1, BLUE]], "zmin": 0, "zmax": _CAP,
 _SCALE = {"title": "−log10 p", "tickvals": [0, 10, 20, _CAP], "ticktext": ["0", "10", "20", f"≥ {_CAP}"]}
 
 
+@draw.register
 def independence_figure(result: Independence) -> go.Figure:
     found = result.tests[result.test]
     verdict = "Related" if result.related else "No sign of a relation"
@@ -40,6 +41,7 @@ def independence_figure(result: Independence) -> go.Figure:
     return apply_style(figure, title, f"{how} pairs' corrected p-values. Dots mark matches.", 520)
 
 
+@draw.register
 def kinship_figure(result: Kinship) -> go.Figure:
     names = [name for group in result.groups for name in group]
     order = [result.names.index(name) for name in names]

@@ -3,7 +3,7 @@
 import numpy as np
 import plotly.graph_objects as go
 
-from workbench.display.style import BLUE, DIVERGING, GREY, ORANGE, apply_style, label, named_ticks
+from workbench.display.style import BLUE, DIVERGING, GREY, ORANGE, apply_style, draw, error_bars, label, named_ticks
 from workbench.meanings.atlas import Atlas, Profile
 from workbench.meanings.clustering import Clusters
 from workbench.meanings.concepts import Concept
@@ -14,11 +14,12 @@ from workbench.meanings.statistics import AFTER, BEFORE, CONTEXT
 _LABELS = 30
 
 
+@draw.register
 def atlas_figure(result: Atlas) -> go.Figure:
     figure, layers = go.Figure(), result.to_frame().groupby("layer")
     for side, colour, shift in (("positive", BLUE, -0.15), ("negative", ORANGE, 0.15)):
         low, middle, high = (layers[f"{side}_rate"].quantile(level) for level in (0.25, 0.5, 0.75))
-        spread = {"array": high - middle, "arrayminus": middle - low, "width": 0}
+        spread = error_bars(low, middle, high, width=0)
         figure.add_scatter(
             x=middle.index + shift, y=middle, error_y=spread, mode="markers", marker_color=colour, name=side
         )
@@ -27,6 +28,7 @@ def atlas_figure(result: Atlas) -> go.Figure:
     return apply_style(figure, f"How often {len(result):,} neurons fire", how)
 
 
+@draw.register
 def profile_figure(result: Profile) -> go.Figure:
     exemplars = [*result.positive.exemplars[:6], *result.negative.exemplars[:6]]
     values, text = np.full((len(exemplars), CONTEXT), np.nan), np.full((len(exemplars), CONTEXT), "", dtype=object)
@@ -45,6 +47,7 @@ def profile_figure(result: Profile) -> go.Figure:
     return apply_style(figure, f"Where {result.neuron} fires", how, 200 + 26 * len(exemplars))
 
 
+@draw.register
 def descriptions_figure(result: Descriptions) -> go.Figure:
     entries = sorted(result, key=lambda entry: -(entry.score or 0))[:_LABELS]
     colours = [BLUE if entry.explained else GREY for entry in entries]
@@ -60,10 +63,12 @@ def descriptions_figure(result: Descriptions) -> go.Figure:
     )
 
 
+@draw.register
 def concept_figure(result: Concept) -> go.Figure:
     return clusters_figure(Clusters([result], []))
 
 
+@draw.register
 def clusters_figure(result: Clusters) -> go.Figure:
     layers = result[0].origin.n_layers
     counts = np.array([np.bincount([neuron.layer for neuron in group.neurons], minlength=layers) for group in result])
@@ -78,6 +83,7 @@ def clusters_figure(result: Clusters) -> go.Figure:
     )
 
 
+@draw.register
 def separation_figure(result: Separation) -> go.Figure:
     scale = {"colorscale": DIVERGING, "zmin": 0, "zmax": 1, "colorbar": {"title": "AUC"}}
     figure = go.Figure(go.Heatmap(z=result.auc, texttemplate="%{z:.2f}", textfont_size=10, **scale))

@@ -4,7 +4,7 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.display.style import BLUE, GREY, apply_style, label, named_ticks
+from workbench.display.style import BLUE, GREY, apply_style, draw, label, named_ticks
 from workbench.memorization.comparison import Extractions
 from workbench.memorization.report import THRESHOLD, Extraction
 
@@ -12,6 +12,7 @@ _CELLS = 400  # more would be narrower than two pixels
 _FLOOR = -10  # of log10 p in colour
 
 
+@draw.register
 def extraction_figure(result: Extraction) -> go.Figure:
     figure = make_subplots(2, 1, shared_xaxes=True, row_heights=[0.25, 0.75], vertical_spacing=0.05)
     figure.add_trace(_heat_map([result]), row=1, col=1)
@@ -30,6 +31,7 @@ def extraction_figure(result: Extraction) -> go.Figure:
     return apply_style(figure.update_layout(showlegend=False), title, how + ".", 540)
 
 
+@draw.register
 def extractions_figure(result: Extractions) -> go.Figure:
     results = list(result.models.values())
     figure = go.Figure(_heat_map(results))

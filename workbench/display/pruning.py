@@ -4,7 +4,7 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.display.style import BLUE, GREEN, GREY, ORANGE, apply_style, label, named_ticks
+from workbench.display.style import BLUE, GREEN, GREY, ORANGE, apply_style, draw, label, named_ticks
 from workbench.pruning.comparison import Comparison
 from workbench.pruning.sparsity import Sparsity
 from workbench.pruning.structured import Pruning
@@ -14,6 +14,7 @@ _COLOURS = ["#333333", BLUE, ORANGE, GREEN, "#CC79A7", "#56B4E9", "#E69F00"]
 _SYMBOLS = ["star", "circle", "square", "diamond", "triangle-up", "cross", "x", "triangle-down"]
 
 
+@draw.register
 def comparison_figure(result: Comparison) -> go.Figure:
     frame = result.to_frame()
     frame["size"] = frame["parameters"] / 1e6
@@ -52,6 +53,7 @@ def comparison_figure(result: Comparison) -> go.Figure:
     return apply_style(figure, "Quality against size" + " and speed" * timed, how, 200 + 240 * len(down))
 
 
+@draw.register
 def distillation_figure(result: Distillation) -> go.Figure:
     frame, best = result.to_frame(), result.best
     figure = make_subplots(1, 2, horizontal_spacing=0.12)
@@ -72,6 +74,7 @@ def distillation_figure(result: Distillation) -> go.Figure:
     return apply_style(figure, "Distillation" if result.loss == "kl" else "Fine-tuning", how)
 
 
+@draw.register
 def pruning_figure(result: Pruning) -> go.Figure:
     if result.trials:
         colours = [BLUE] + [GREY] * (len(result.trials) - 1)
@@ -92,6 +95,7 @@ def pruning_figure(result: Pruning) -> go.Figure:
     )
 
 
+@draw.register
 def sparsity_figure(result: Sparsity) -> go.Figure:
     figure = go.Figure(go.Bar(y=np.array(result.zeros), marker_color=BLUE))
     figure.update_layout(xaxis_title="layer", yaxis={"title": "zeros", "tickformat": ".0%", "range": [0, 1]})

@@ -4,11 +4,13 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.display.style import BLUE, GREEN, GREY, ORANGE, apply_style, label, named_ticks
+from workbench.display.style import BLUE, GREEN, GREY, ORANGE, apply_style, draw, interval_bars, label, named_ticks
 from workbench.repair.comparison import EditComparison
+from workbench.repair.repair import Repair
 from workbench.repair.report import Diagnosis
 
 
+@draw.register
 def diagnosis_figure(result: Diagnosis) -> go.Figure:
     top = 100 + 30 * len(result.by_group)
     figure = make_subplots(
@@ -29,6 +31,7 @@ def diagnosis_figure(result: Diagnosis) -> go.Figure:
     return figure.update_layout(legend={"orientation": "h", "y": -0.12}, margin={"t": 120})
 
 
+@draw.register
 def edits_figure(result: EditComparison) -> go.Figure:
     """A row for each group. With more edits than colours, or no groups, a row for each edit."""
     frame, figure, colours = result.to_frame(), go.Figure(), (ORANGE, BLUE, GREEN, GREY)
@@ -39,11 +42,7 @@ def edits_figure(result: EditComparison) -> go.Figure:
         figure.add_scatter(
             x=part["accuracy"],
             y=np.arange(len(rows)) + 0.18 * (place - (len(parts) - 1) / 2),
-            error_x={
-                "array": part["accuracy_high"] - part["accuracy"],
-                "arrayminus": part["accuracy"] - part["accuracy_low"],
-                "width": 0,
-            },
+            error_x=interval_bars(part, "accuracy", width=0),
             mode="markers",
             marker={"color": colours[place] if len(parts) > 1 else BLUE, "size": 9, "symbol": place},
             name=label(name),
@@ -57,10 +56,14 @@ def edits_figure(result: EditComparison) -> go.Figure:
 def _accuracy(figure: go.Figure, result: Diagnosis) -> None:
     frame = result.to_frame()
     for name, colour, shift in (("before", ORANGE, -0.15), ("after", BLUE, 0.15)):
-        spread = {"array": frame[f"{name}_high"] - frame[name], "arrayminus": frame[name] - frame[f"{name}_low"]}
         marker = {"color": colour, "size": 9}
         figure.add_scatter(
-            x=frame[name], y=frame.index + shift, error_x=spread, mode="markers", marker=marker, name=name
+            x=frame[name],
+            y=frame.index + shift,
+            error_x=interval_bars(frame, name),
+            mode="markers",
+            marker=marker,
+            name=name,
         )
     if rates := [control.accuracy for control in result.controls]:
         marker = {"color": GREY, "symbol": "diamond-open", "size": 9}
@@ -102,3 +105,11 @@ def _effects(figure: go.Figure, result: Diagnosis) -> None:
     )
     figure.update_xaxes(title="predicted change in margin", row=2, col=2)
     figure.update_yaxes(title="measured change", row=2, col=2)
+
+
+@draw.register
+def repair_figure(result: Repair) -> go.Figure:
+    counts = np.bincount([neuron.layer for neuron in result.neurons], minlength=result.origin.n_layers)
+    figure = go.Figure(go.Bar(y=counts, marker_color=BLUE))
+    figure.update_layout(xaxis_title="layer", yaxis={"title": "neurons changed", "dtick": 1})
+    return apply_style(figure, f"A repair of {len(result.neurons)} neurons", "How many it changes in each layer.")

@@ -2,13 +2,23 @@
 
 import html
 import warnings
+from functools import singledispatch
 from typing import Any
 
 import plotly.graph_objects as go
 
+from workbench.support.errors import WorkbenchError
+
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 BLUE, ORANGE, GREY, GREEN = "#0072B2", "#D55E00", "#7F7F7F", "#009E73"
 DIVERGING = [[0, ORANGE], [0.5, "#FFFFFF"], [1, BLUE]]
+
+
+@singledispatch
+def draw(result: object) -> go.Figure:
+    """The figure of a result. A function under `@draw.register` draws the type that its argument is annotated with."""
+    kinds = ", ".join(kind.__name__ for kind in draw.registry if kind is not object)
+    raise WorkbenchError(f"Cannot plot a {type(result).__name__}. wb.plot draws: {kinds}.")
 
 
 class StaticFigure(go.Figure):
@@ -54,3 +64,12 @@ def named_ticks(names: list[str], limit: int = 40) -> dict[str, Any]:
     """An axis of 0, 1, 2… that shows names, which may repeat or look like numbers."""
     text = [label(name, limit) for name in names]
     return {"tickmode": "array", "tickvals": list(range(len(names))), "ticktext": text}
+
+
+def error_bars(low: Any, middle: Any, high: Any, **style: Any) -> dict[str, Any]:
+    return {"array": high - middle, "arrayminus": middle - low, **style}
+
+
+def interval_bars(frame: Any, column: str, **style: Any) -> dict[str, Any]:
+    """For a table that has `column_low` and `column_high` too."""
+    return error_bars(frame[f"{column}_low"], frame[column], frame[f"{column}_high"], **style)

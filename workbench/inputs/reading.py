@@ -13,7 +13,7 @@ from workbench.inputs.conversions import check_unconverted
 from workbench.inputs.delimited import column_key, delimited_records, missing_columns
 from workbench.inputs.json_records import json_records
 from workbench.inputs.workbooks import WORKBOOKS, workbook_records
-from workbench.support.errors import WorkbenchError, did_you_mean
+from workbench.support.errors import WorkbenchError, did_you_mean, naming
 
 Cases = Case | Iterable[Any] | str | os.PathLike[str]
 
@@ -53,12 +53,10 @@ def read_cases(
             cases.append(record)
             continue
         fields = _fields(record, names, required, where)
-        try:
+        with naming(where):
             cases.append(_build(fields, chat, prefill, where))
             if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _DELIMITED:
                 check_unconverted(cases[-1])
-        except WorkbenchError as error:
-            raise WorkbenchError(f"{where}: {error}") from None
     if not cases:
         raise WorkbenchError("There are no cases. Give at least one, with a prompt, a correct and a wrong answer.")
     return cases

@@ -1,11 +1,10 @@
 """`wb.kinship`: every pair among many models, and the groups that they form."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,22 +17,18 @@ from workbench.lineage.sources import Source
 from workbench.loading.load import ModelSource, by_name
 from workbench.support.errors import WorkbenchError, did_you_mean
 from workbench.support.progress import progress
-from workbench.support.results import Result, table, to_plain
+from workbench.support.results import ListResult, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Kinship(Result):
+class Kinship(ListResult[Independence]):
     """`result[a, b]` is the `Independence` of a pair. Iterating gives every pair."""
 
+    _derived = ("groups", "log10_p", "interrupted")
+    _items = "pairs"
     names: list[str]
     alpha: float  # for all pairs together
     pairs: list[Independence]  # each at its share of that level
-
-    def __iter__(self) -> Iterator[Independence]:
-        return iter(self.pairs)
-
-    def __len__(self) -> int:
-        return len(self.pairs)
 
     def __contains__(self, key: object) -> bool:
         return any(key in (pair, pair.names, pair.names[::-1]) for pair in self.pairs)
@@ -85,10 +80,6 @@ class Kinship(Result):
             for pair in self.pairs
         ]
         return pd.DataFrame(rows, columns=["a", "b", "log10_p", "related", "test", "exact", "tests_run"])
-
-    def to_dict(self) -> dict[str, Any]:
-        derived = {"groups": self.groups, "log10_p": to_plain(self.log10_p), "interrupted": self.interrupted}
-        return derived | super().to_dict()
 
 
 def kinship(

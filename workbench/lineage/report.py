@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.lineage.statistics import bonferroni
-from workbench.support.results import Result, to_plain
+from workbench.support.results import Result
 
 _KINDS = {
     "weights": "exact, up to Student's t for the tail",
@@ -43,6 +43,7 @@ def deciding_test(tests: dict[str, Finding], tries: int, alpha: float) -> str:
 class Independence(Result):
     """A small `log10_p` is evidence that two models share their initialisation, as a fine-tuned copy does."""
 
+    _derived = ("related", "exact")
     names: tuple[str, str]
     log10_p: float  # that of the deciding test, corrected for the number of tests
     alpha: float
@@ -86,9 +87,6 @@ class Independence(Result):
                     rows.append((name, a, b, found.blocks[a, b], name == self.test and (a, b) in self.matches))
         frame = pd.DataFrame(rows, columns=["test", "block_a", "block_b", "log10_p", "match"])
         return frame.astype({"block_a": "Int64", "block_b": "Int64"})
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"related": to_plain(self.related), "exact": self.exact, **super().to_dict()}
 
 
 def swapped(result: Independence) -> Independence:

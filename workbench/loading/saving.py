@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.utils.modeling import get_state_dict_offloaded_model
 
 from workbench.core.model import ModelBase
-from workbench.support.attributes import patch_attribute
 from workbench.support.errors import WorkbenchError, check_choice
 from workbench.support.formats import Format, Schema
 from workbench.support.storage import PathLike, atomic_write, check_space, check_writable
@@ -62,7 +62,7 @@ def save_model(
     weights |= replaced
     cast = {id(weight): _cast(weight.detach(), stored) for weight in weights.values()}  # tied weights stay one tensor
     # Saving writes the dtype and the class into the config, so it gets a copy.
-    with atomic_write(path, folder=True) as draft, patch_attribute(hf, "config", copy.deepcopy(hf.config)):
+    with atomic_write(path, folder=True) as draft, patch.object(hf, "config", copy.deepcopy(hf.config)):
         hf.save_pretrained(draft, state_dict={name: cast[id(weight)] for name, weight in weights.items()})
         hf.config.dtype = stored
         hf.config.save_pretrained(draft)

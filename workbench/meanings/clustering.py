@@ -1,7 +1,7 @@
 """Sorting neurons into named groups by what their exemplars are about."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,22 +19,17 @@ from workbench.meanings.labels import common_tokens
 from workbench.meanings.vectors import NeuronVectors, SignedNeuron, signs_on_cases, stronger_signs
 from workbench.measure.margins import MarginTask
 from workbench.support.errors import WorkbenchError, check_count, did_you_mean
-from workbench.support.results import Result
+from workbench.support.results import ListResult
 from workbench.support.storage import PathLike
 
 
 @dataclass(frozen=True, repr=False)
-class Clusters(Result):
+class Clusters(ListResult[Concept]):
     """Concepts, the largest first. Index by place or by name."""
 
+    _items = "groups"
     groups: list[Concept]
     silent: list[Neuron]  # they never fired in the atlas, so they have no meaning to go by
-
-    def __len__(self) -> int:
-        return len(self.groups)
-
-    def __iter__(self) -> Iterator[Concept]:
-        return iter(self.groups)
 
     def __contains__(self, key: object) -> bool:
         return any(key is group or key == group.name for group in self)

@@ -1,6 +1,6 @@
 """Groups of neurons that share a meaning: finding them by phrase or by example, and turning them down or up."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -21,14 +21,15 @@ from workbench.meanings.indexing import check_unedited, resolve_atlas
 from workbench.meanings.vectors import NeuronVectors, SignedNeuron
 from workbench.measure.windows import in_pieces, take, text_windows
 from workbench.support.errors import WorkbenchError, check_count, check_number
-from workbench.support.results import Result
+from workbench.support.results import ListResult
 from workbench.support.storage import PathLike
 
 
 @dataclass(frozen=True, repr=False)
-class Concept(Result):
+class Concept(ListResult[Neuron]):
     """Neurons, the best match first, from `wb.find_concept` or `wb.cluster`. It can stand for a list of them."""
 
+    _items = "neurons"
     name: str
     neurons: list[Neuron]
     levels: list[float]  # each neuron's mean peak over its exemplars, with the sign that has this meaning
@@ -43,12 +44,6 @@ class Concept(Result):
         peaks = [atlas.tensors["peaks"][atlas.row(neuron), SIGNS.index(sign)] for neuron, sign in signed_neurons]
         levels = [signed.sign * float(own[own > 0].mean()) for signed, own in zip(signed_neurons, peaks, strict=True)]
         return cls(name, neurons, levels, list(scores), Origin.of(model, neurons))
-
-    def __len__(self) -> int:
-        return len(self.neurons)
-
-    def __iter__(self) -> Iterator[Neuron]:
-        return iter(self.neurons)
 
     def _check(self, model: Model) -> None:
         check_model(model)

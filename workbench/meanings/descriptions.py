@@ -1,6 +1,6 @@
 """What a neuron responds to and what it does, with a label that is tested on other text."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -24,7 +24,7 @@ from workbench.measure.margins import MarginTask
 from workbench.measure.windows import in_pieces, take, text_windows
 from workbench.support.errors import WorkbenchError, check_count
 from workbench.support.progress import progress
-from workbench.support.results import Result
+from workbench.support.results import ListResult
 from workbench.support.storage import PathLike
 
 GOOD_SCORE = 0.3
@@ -69,17 +69,12 @@ class Description:
 
 
 @dataclass(frozen=True, repr=False)
-class Descriptions(Result):
+class Descriptions(ListResult[Description]):
     """A sequence of `Description`, in the order of the neurons."""
 
+    _items = "entries"
     entries: list[Description]
     text_tokens: int
-
-    def __len__(self) -> int:
-        return len(self.entries)
-
-    def __iter__(self) -> Iterator[Description]:
-        return iter(self.entries)
 
     def __getitem__(self, place: int) -> Description:
         if isinstance(place, Neuron):

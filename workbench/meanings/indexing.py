@@ -18,9 +18,9 @@ from workbench.causal.activations import iter_activations
 from workbench.causal.units import Neuron, UnitIndex, by_site, check_neurons
 from workbench.core import runner, workers
 from workbench.core.hooks import hooks_in
-from workbench.core.interrupts import deferred_interrupts, synchronised_interrupts
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
+from workbench.core.workers import deferred_interrupts, synchronised_interrupts
 from workbench.inputs.text import Text, read_text, topic_text
 from workbench.loading.model import Model, check_model
 from workbench.loading.weights import config_text

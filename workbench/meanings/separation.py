@@ -16,12 +16,13 @@ from workbench.meanings.concepts import Concept
 from workbench.meanings.firing import firing
 from workbench.meanings.indexing import WINDOW
 from workbench.measure.windows import in_pieces, text_windows
-from workbench.support.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError, naming
 from workbench.support.results import Result, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Separation(Result):
+    _derived = ("auc",)
     concepts: list[str]
     topics: list[str]
     topic_of: np.ndarray  # [passage], its place in `topics`
@@ -43,9 +44,6 @@ class Separation(Result):
         ]
         best = [self.topics[place] for place in auc.argmax(1)]
         return pd.DataFrame({"concept": self.concepts, "auc": own, "best_topic": best, "best_auc": auc.max(1)})
-
-    def to_dict(self) -> dict[str, object]:
-        return super().to_dict() | {"auc": self.auc.tolist()}
 
     def __repr__(self) -> str:
         return f"Separation of {len(self.topic_of)} passages; 0.5 is chance:\n{table(self.to_frame().round(3))}"
@@ -77,10 +75,8 @@ def separation(
     passages = [(topic, passage) for topic, text in enumerate(topics.values()) for passage in texts.read_text(text)]
     windows, owners = [], []
     for number, (_, passage) in enumerate(passages):
-        try:
+        with naming(f"The passage {passage!r:.80}"):
             own = list(text_windows(model, in_pieces([passage], WINDOW), WINDOW))
-        except WorkbenchError as error:
-            raise WorkbenchError(f"The passage {passage!r:.80} cannot be used. {error}") from None
         windows += own
         owners += [number] * len(own)
     levels = torch.tensor([level for concept in named.values() for level in concept.levels])

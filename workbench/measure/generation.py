@@ -1,6 +1,7 @@
 """Text from a model."""
 
 from collections.abc import Callable, Sequence
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -9,7 +10,6 @@ from transformers import GenerationConfig, LogitsProcessorList
 from workbench.core.model import eval_mode
 from workbench.inputs.cases import Prompt
 from workbench.loading.model import Model, check_model
-from workbench.support.attributes import patch_attribute
 from workbench.support.errors import WorkbenchError, check_count, check_number, check_seed
 
 Draw = Callable[[Tensor], Tensor]  # from float32 [row, vocabulary] logits to each row's next token
@@ -57,7 +57,7 @@ def generate_tokens(
         return torch.full_like(logits, -torch.inf).scatter_(1, draw(logits).to(logits.device)[:, None], 0)
 
     # A config that is passed as an argument would be filled in from the model's own.
-    with eval_mode(model), patch_attribute(model.hf, "generation_config", settings):
+    with eval_mode(model), patch.object(model.hf, "generation_config", settings):
         output = model.hf.generate(ids, attention_mask=mask, logits_processor=LogitsProcessorList([force_drawn]))
     ends = {eos} if isinstance(eos, int) else set(eos or ())
     rows = output[:, width:].tolist()

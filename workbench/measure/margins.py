@@ -1,8 +1,7 @@
 """The task of cases: the margin between their two answers, or the user's own metric."""
 
 # Takes the [vocabulary] logits at the token where a case's answers part, and the case. Returns one number.
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,18 +15,9 @@ from workbench.inputs.cases import Case, locate
 from workbench.inputs.reading import Cases, read_cases
 from workbench.loading.model import Model, check_model
 from workbench.measure.tasks import Outcomes, Task
-from workbench.support.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError, naming
 
 Metric = Callable[[Tensor, Case], Tensor]
-
-
-@contextmanager
-def naming_case(case: Case, index: int) -> Iterator[None]:
-    """Errors in the block name the case."""
-    try:
-        yield
-    except WorkbenchError as error:
-        raise WorkbenchError(f"{locate(case, index)}: {error}") from None
 
 
 def is_right(margins: np.ndarray) -> np.ndarray:
@@ -51,7 +41,7 @@ class MarginTask(Task):
         self.model, self.cases, self.metric = model, read_cases(cases), metric
         self.tokenized: list[TokenizedCase] = []
         for index, case in enumerate(self.cases):
-            with naming_case(case, index):
+            with naming(locate(case, index)):
                 self.tokenized.append(model.encoder.tokenize_case(case))
         self.sequences = [tokens.shared for tokens in self.tokenized]
 

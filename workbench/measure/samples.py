@@ -1,7 +1,6 @@
 """Text that a model samples for itself, where the user gives none to calibrate or train on. It is cached."""
 
 import hashlib
-import json
 import random
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,7 +19,7 @@ from workbench.measure.generation import generate_tokens
 from workbench.support.errors import WorkbenchError
 from workbench.support.formats import Format, Schema
 from workbench.support.progress import progress, say
-from workbench.support.storage import atomic_write, cache_folder
+from workbench.support.storage import cache_folder, write_json
 
 _ROWS, _LENGTH = 32, 256  # one round of sampling, and one file of the cache
 
@@ -43,8 +42,7 @@ def sampled_windows(model: Model, window: int, seed: int) -> Iterator[Tokens]:
         if rows is None:
             rows = _sample(model, length, random.Random(f"{seed} {number}").getrandbits(63))
             try:
-                with atomic_write(path, overwrite=True) as draft:
-                    draft.write_text(json.dumps(FORMAT.header | {"ids": rows}))
+                write_json(path, FORMAT.header | {"ids": rows}, overwrite=True)
             except WorkbenchError as error:
                 say(f"The sampled text is not cached. {error}")
         yield from (Tokens(tuple(row), length) for row in rows)

@@ -9,11 +9,12 @@ import pandas as pd
 from workbench.core import runner
 from workbench.core.tensors import to_numpy
 from workbench.core.tokens import Tokens
-from workbench.inputs.cases import Case, group_rows, prompt_text
+from workbench.inputs.cases import Case, group_rows, locate, prompt_text
 from workbench.inputs.reading import Cases
 from workbench.loading.model import Model
 from workbench.measure.continuations import ContinuationTask
-from workbench.measure.margins import MarginTask, answer_logits, is_right, naming_case, stop_tokens
+from workbench.measure.margins import MarginTask, answer_logits, is_right, stop_tokens
+from workbench.support.errors import naming
 from workbench.support.results import Result, table
 
 
@@ -21,6 +22,7 @@ from workbench.support.results import Result, table
 class Scores(Result):
     """One entry for each case, in order. The last three fields are None with `top=False`."""
 
+    _derived = ("accuracy", "by_group")
     cases: list[Case]
     margins: np.ndarray  # log p(correct) − log p(wrong); positive is right
     top_is_correct: np.ndarray | None = None  # whether the likeliest token of all is the correct one
@@ -51,9 +53,6 @@ class Scores(Result):
             "answer_mass": self.answer_mass,
         }
         return pd.DataFrame({name: column for name, column in columns.items() if column is not None})
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"accuracy": self.accuracy, "by_group": self.by_group, **super().to_dict()}
 
     def __repr__(self) -> str:
         right = int(self.success.sum())
@@ -106,7 +105,7 @@ def _rest_of_answers(task: MarginTask) -> np.ndarray:
     for row, tokens in enumerate(task.tokenized):
         for sign, answer in ((1, tokens.correct), (-1, tokens.wrong)):
             if len(answer) > 1:
-                with naming_case(task.cases[row], row):
+                with naming(locate(task.cases[row], row)):
                     task.model.encoder.check_fits(len(tokens.shared.ids), len(answer))
                 sequences.append(Tokens(tokens.shared.ids + answer, tokens.shared.prompt_length, len(answer)))
                 starts.append(len(tokens.shared.ids) + 1)

@@ -1,6 +1,6 @@
 """`wb.compare_extraction`: several models on one text."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -11,27 +11,15 @@ from workbench.loading.model import Model
 from workbench.loading.shards import check_loadable
 from workbench.memorization.extraction import check_settings, measure_extraction, read_texts
 from workbench.memorization.report import THRESHOLD, Extraction
-from workbench.support.errors import WorkbenchError, did_you_mean
-from workbench.support.results import Result, table
+from workbench.support.results import ByModel, table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Extractions(Result):
+class Extractions(ByModel[Extraction]):
     """`result[name]` is one model's `Extraction`."""
 
     models: dict[str, Extraction]
     interrupted: bool
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.models)
-
-    def __len__(self) -> int:
-        return len(self.models)
-
-    def __getitem__(self, name: str) -> Extraction:
-        if name not in self.models:
-            raise WorkbenchError(f"No model named {name!r} was compared.{did_you_mean(str(name), self.models)}")
-        return self.models[name]
 
     def __repr__(self) -> str:
         frame, settings = self.to_frame(), next(iter(self.models.values())).settings

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from workbench.core import runner
-from workbench.core.interrupts import synchronised_interrupts
 from workbench.core.tensors import check_finite
-from workbench.core.workers import Partition, check_same_inputs
+from workbench.core.workers import Partition, check_same_inputs, synchronised_interrupts
 from workbench.inputs.text import Text, read_text
 from workbench.loading.model import Model, check_model
 from workbench.measure.continuations import ContinuationTask, followed_by

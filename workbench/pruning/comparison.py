@@ -1,7 +1,7 @@
 """`wb.compare`: quality, size and speed of several models, side by side."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,8 +16,8 @@ from workbench.measure.margins import MarginTask
 from workbench.measure.perplexity import perplexity_of
 from workbench.measure.windows import take, text_windows
 from workbench.pruning.speed import speeds
-from workbench.support.errors import WorkbenchError, check_count, did_you_mean
-from workbench.support.results import Result, table
+from workbench.support.errors import WorkbenchError, check_count
+from workbench.support.results import ByModel, table
 
 
 class Measures(NamedTuple):
@@ -46,23 +46,12 @@ _COLUMNS = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison(Result):
+class Comparison(ByModel[Measures]):
     """`result[name]` is one model's measures. The first model is the reference."""
 
     models: dict[str, Measures]
     n_tokens: int  # how many the first model predicted
     timing_spread: float | None  # the typical distance of a timing from its median, as a share of it
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.models)
-
-    def __len__(self) -> int:
-        return len(self.models)
-
-    def __getitem__(self, name: str) -> Measures:
-        if name not in self.models:
-            raise WorkbenchError(f"No model named {name!r} was compared.{did_you_mean(str(name), self.models)}")
-        return self.models[name]
 
     def to_frame(self) -> pd.DataFrame:
         rows = [(name, *measures) for name, measures in self.models.items()]

@@ -1,7 +1,6 @@
 """A repair: changes to a few neurons, which can be applied, saved, or baked into the weights."""
 
 import copy
-import json
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
@@ -19,7 +18,7 @@ from workbench.loading.weights import record_step
 from workbench.support.errors import WorkbenchError
 from workbench.support.formats import Format, Schema
 from workbench.support.results import Result
-from workbench.support.storage import PathLike, atomic_write
+from workbench.support.storage import PathLike, write_json
 
 
 class _StoredNeuron(Schema):
@@ -105,9 +104,7 @@ class Repair(Result):
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write the repair as JSON."""
-        with atomic_write(path, overwrite=overwrite) as draft:
-            draft.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
-        return Path(path).expanduser()
+        return write_json(path, self.to_dict(), overwrite=overwrite, indent=2)
 
     @classmethod
     def load(cls, path: PathLike) -> "Repair":

@@ -38,6 +38,7 @@ class Control:
 class Diagnosis(Result):
     """A repair and its evidence. Only `steps` was measured on cases or text that the search saw."""
 
+    _derived = ("perplexity_rise", "interrupted")
     verdict: Verdict
     summary: str
     repair: Repair
@@ -72,9 +73,6 @@ class Diagnosis(Result):
                 row |= dict(zip((name, f"{name}_low", f"{name}_high"), getattr(entry, name), strict=True))
             rows.append(row)
         return pd.DataFrame(rows)
-
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"perplexity_rise": self.perplexity_rise, "interrupted": self.interrupted}
 
     def __repr__(self) -> str:
         sizes = "{} search, {} validation and {} held-out cases".format(*map(len, self.split))

@@ -24,10 +24,9 @@ from workbench.causal.ablation import ablate
 from workbench.causal.attribution import per_case_scores
 from workbench.causal.gradients import Method
 from workbench.causal.units import Neuron, UnitIndex
-from workbench.core.interrupts import synchronised_interrupts
 from workbench.core.packing import common_prefix
 from workbench.core.tokens import Tokens
-from workbench.core.workers import broadcast
+from workbench.core.workers import broadcast, synchronised_interrupts
 from workbench.measure.margins import MarginTask, logistic_loss
 from workbench.measure.perplexity import perplexity_of
 from workbench.measure.tasks import Outcomes

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from workbench.reports.notebooks import tagged
 from workbench.support.errors import WorkbenchError
 from workbench.support.files import parse_json, read_file
 from workbench.support.formats import Format, Schema
-from workbench.support.storage import atomic_write
+from workbench.support.storage import write_json
 
 NOTEBOOK, PAGE, RESULTS, MANIFEST = "report.ipynb", "report.html", "results.json", "manifest.json"
 
@@ -75,9 +76,7 @@ def environment() -> dict[str, Any]:
     return {"packages": {"python": platform.python_version(), **dict(sorted(packages.items()))}, "hardware": hardware}
 
 
-def write(path: Path, content: Any) -> None:
-    with atomic_write(path) as draft:
-        draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
+write = partial(write_json, indent=1, ensure_ascii=False)
 
 
 def load(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import nbformat
 import papermill
@@ -134,12 +135,5 @@ def _scratch(cache: bool, pins: dict[str, str]) -> Iterator[Path]:
             "TQDM_DISABLE": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
-        before = {key: os.environ.get(key) for key in settings}
-        os.environ.update(settings)
-        try:
+        with patch.dict(os.environ, settings):
             yield scratch
-        finally:
-            for key, value in before.items():
-                del os.environ[key]
-                if value is not None:
-                    os.environ[key] = value

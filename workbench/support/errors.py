@@ -2,12 +2,22 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 
 
 class WorkbenchError(ValueError):
     """A mistake that the caller can correct. The message names the cause and the fix."""
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Errors in the block start by saying which row or case they are about."""
+    try:
+        yield
+    except WorkbenchError as error:
+        raise WorkbenchError(f"{place}: {error}") from None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

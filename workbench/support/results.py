@@ -2,26 +2,31 @@
 
 import csv
 import re
+from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from workbench.support.errors import WorkbenchError, did_you_mean
 from workbench.support.storage import PathLike, atomic_write
 
+Item = TypeVar("Item")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # noqa: RUF001
 
 
 class Result:
     """A frozen dataclass with a readable `repr`, a table, and a form that `json.dumps` takes."""
 
+    _derived: ClassVar[tuple[str, ...]] = ()  # properties that `to_dict` gives besides the fields
+
     def to_frame(self) -> pd.DataFrame:
         raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
-        return fields_to_plain(self)
+        return {name: to_plain(getattr(self, name)) for name in self._derived} | fields_to_plain(self)
 
     def to_csv(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write `to_frame()` for a spreadsheet. Text that one would run as a formula gets an apostrophe before it."""
@@ -31,6 +36,30 @@ class Result:
             options = {"encoding": "utf-8-sig", "errors": "backslashreplace", "quoting": csv.QUOTE_NONNUMERIC}
             frame.map(_escape_formula).rename(columns=_escape_formula).to_csv(draft, index=False, **options)
         return Path(path).expanduser()
+
+
+class ListResult(Result, Generic[Item]):
+    """A result that can be counted and iterated, as the field that `_items` names."""
+
+    _items: ClassVar[str]
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(getattr(self, self._items))
+
+    def __len__(self) -> int:
+        return len(getattr(self, self._items))
+
+
+class ByModel(ListResult[str], Generic[Item]):
+    """`result[name]` is one model's part."""
+
+    _items = "models"
+    models: dict[str, Item]
+
+    def __getitem__(self, name: str) -> Item:
+        if name not in self.models:
+            raise WorkbenchError(f"No model named {name!r} was compared.{did_you_mean(str(name), self.models)}")
+        return self.models[name]
 
 
 def _escape_formula(cell: Any) -> Any:

@@ -1,11 +1,13 @@
 """Writing files and folders whole or not at all, and never over something unasked."""
 
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from workbench.support.errors import WorkbenchError
 
@@ -69,3 +71,9 @@ def check_space(path: Path, needed: int) -> None:
             f"Cannot write {path}: it needs {needed / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free. "
             "Free some space, or choose another disk."
         )
+
+
+def write_json(path: PathLike, content: object, *, overwrite: bool = False, **style: Any) -> Path:
+    with atomic_write(path, overwrite=overwrite) as draft:
+        draft.write_text(json.dumps(content, **style) + "\n", "utf-8", "backslashreplace")
+    return Path(path).expanduser()

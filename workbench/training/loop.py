@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from workbench.core.interrupts import synchronised_interrupts
-from workbench.core.workers import check_same_inputs
+from workbench.core.workers import check_same_inputs, synchronised_interrupts
 from workbench.loading.model import Model
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError
