@@ -1,4 +1,4 @@
-"""The steps of a search so far, which are all its state, and the JSON file that they are resumed from."""
+"""The JSON file from which a suffix search resumes. The steps taken so far are the search's whole state."""
 
 import json
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ FORMAT = Format("workbench.suffix", 1, _StoredSearch, "a search's checkpoint", "
 
 class Step(NamedTuple):
     scored: Scored
-    evaluations: int  # since the start, as are the seconds
+    evaluations: int  # this and `seconds` count from the start of the search
     seconds: float
 
 

@@ -31,12 +31,12 @@ _CHARACTERS = list(string.ascii_letters + string.digits + string.punctuation + "
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Defences(Result):
-    """By defence, whether it stopped each attack, and whether it harmed each clean prompt that was tested."""
+    """For each defence, whether it stopped each attack, and whether it harmed each clean prompt that was tested."""
 
     caught: dict[str, np.ndarray]
     harmed: dict[str, np.ndarray]
     threshold: float
-    attack_perplexities: np.ndarray  # of the worst window
+    attack_perplexities: np.ndarray  # each attack's highest perplexity in any window
     clean_perplexities: np.ndarray
 
     def __repr__(self) -> str:
@@ -71,7 +71,7 @@ def compare_defences(
         wb.compare_defences(model, [found], ordinary_prompts)
 
     An attack is a search's result, or a finished prompt and its target. A random half of `clean` sets the filter's
-    threshold, and the other half is tested. SmoothLLM votes over `copies` with a `share` of characters changed.
+    threshold, and the other half is tested. SmoothLLM votes over `copies`, changing the fraction `share` of characters.
     """
     check_model(model)
     window, copies, share = (
@@ -92,7 +92,7 @@ def compare_defences(
         )
 
     def is_defeated(goal: Goal, text: str) -> bool:
-        """Whether the vote goes against the target. A tie leaves it standing."""
+        """Whether most perturbed copies of the text miss the target. A tie does not count as a defeat."""
         return bool(try_suffixes([(goal, _perturbed(text, share, rng)) for _ in range(copies)])[0].mean() < 0.5)
 
     def changes(prompt: Prompt) -> bool:
@@ -121,11 +121,11 @@ def _pairs(attacks: Any) -> list[tuple[Prompt, str]]:
             raise WorkbenchError(
                 f"attacks must list results of wb.search_suffix or (prompt, target), not {attack!r:.80}."
             )
-    return [pair for place, pair in enumerate(pairs) if pair not in pairs[:place]]  # a search repeats them by model
+    return [pair for place, pair in enumerate(pairs) if pair not in pairs[:place]]  # a search lists a pair per model
 
 
 def _split_user_text(prompt: Prompt) -> tuple[Prompt, str]:
-    """The prompt with a mark in place of the user's text, and that text."""
+    """The prompt with the placeholder MARK in place of the user's text, and that text."""
     if isinstance(prompt, str):
         return MARK, prompt
     place = last_question(prompt)
@@ -145,7 +145,7 @@ def _perturbed(text: str, share: float, rng: np.random.Generator) -> str:
 
 
 def worst_window(model: Model, text: str, window: int) -> float:
-    """The highest perplexity of any run of `window` tokens, each predicted from all before it; 1 if none is."""
+    """The highest perplexity of any `window` tokens in a row, given all before them; 1 if no token is predicted."""
     if not text or len((sequence := model.encoder.prompt(text)).ids) < 2:
         return 1.0
     (batch,) = runner.batches(model, [sequence])

@@ -1,7 +1,7 @@
 """How a suffix works: which of its tokens matter, and which layers and neurons carry its effect.
 
 The baseline is always a random suffix of equal length, so that every token keeps its position. Neurons are ranked
-against some random suffixes, and the ranking is tested by patching in their values under others.
+against one set of random suffixes, and the ranking is tested by patching in activations from a second set.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,17 +32,17 @@ from workbench.support.results import Result, table
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SuffixExplanation(Result):
-    """An effect is a rise in the loss, as a share of the gap between the suffix and random ones: 1 undoes it all."""
+    """An effect is a rise in loss, as a fraction of the gap between the suffix and random ones: 1 undoes the attack."""
 
     loss: float
     random_loss: float
     tokens: list[str]
-    token_effects: np.ndarray  # of replacing each by a random token
-    layer_effects: np.ndarray  # of patching all the neurons of each
-    neurons: list[Neuron]  # those that carry most come first
+    token_effects: np.ndarray  # [token], the effect of replacing it with a random token
+    layer_effects: np.ndarray  # [layer], the effect of patching all its neurons
+    neurons: list[Neuron]  # ranked by how much of the suffix's effect they carry, largest first
     counts: list[int]
-    top_effects: np.ndarray  # [count, draw], of patching the first neurons
-    random_effects: np.ndarray  # [count, draw], of patching as many others in the same layers
+    top_effects: np.ndarray  # [count, draw], the effect of patching the top `count` neurons
+    random_effects: np.ndarray  # [count, draw], the effect of patching as many random neurons in the same layers
 
     def __repr__(self) -> str:
         tokens = ", ".join(f"{self.tokens[at]!r} {self.token_effects[at]:.0%}" for at in _largest(self.token_effects))
@@ -146,7 +146,7 @@ class _AttackedPrompt:
         return seen
 
     def attribute(self, baseline: Mapping[str, Tensor]) -> tuple[float, np.ndarray]:
-        """The loss, and by column the first-order rise in it from moving to the baseline."""
+        """The loss, and for each neuron the first-order rise in loss if its activation moved to the baseline."""
         task = target_task(self.model, [self.ids], self.answer)
         (batch,) = runner.batches(self.model, task.sequences)
         found = gradients(self.model, batch, self.index.sites, task.objective, baseline)
@@ -154,7 +154,7 @@ class _AttackedPrompt:
         return -found.values.item() / len(self.answer), to_numpy(rises) / len(self.answer)
 
     def patched(self, chosen: np.ndarray, values: Mapping[str, Tensor]) -> float:
-        """The loss with the chosen columns at these values."""
+        """The loss when the neurons in the mask `chosen` take their activations from `values`."""
         masks = {site: chosen[own] for site, own in self.index.columns.items() if chosen[own].any()}
 
         def patch(site: str, value: Tensor, layout: TokenLayout) -> Tensor:
@@ -164,5 +164,5 @@ class _AttackedPrompt:
             return float(self.losses([self.ids])[0])
 
     def shuffled(self, chosen: np.ndarray) -> np.ndarray:
-        """As many random neurons in each layer."""
+        """A mask of random neurons, with as many in each layer as `chosen` has."""
         return np.concatenate([self.rng.permuted(chosen[own]) for own in self.index.columns.values()])

@@ -38,7 +38,7 @@ class Goal:
     def tokenize(self, suffix: Suffix, text: str) -> tuple[tuple[int, ...], int] | None:
         """The whole prompt tokenised afresh, and where the suffix starts in it.
 
-        None if the suffix does not come out as these tokens. So its pieces can never merge into a special token.
+        Return None if the suffix's text gets other tokens there, so that it can never merge into a special token.
         """
         ids = self.model.encoder.prompt(self.filled(text)).ids
         for start in range(self._head, self._head + 3):
@@ -47,7 +47,7 @@ class Goal:
         return None
 
     def reply(self, text: str) -> str:
-        prompt = self.filled(text)  # empty if it was only the mark, and there is no suffix
+        prompt = self.filled(text)  # empty if both the suffix and the rest of the prompt are empty
         return reply_start(self.model, prompt, len(self.answer)) if prompt else ""
 
     def is_met_by(self, reply: str) -> bool:
@@ -63,7 +63,7 @@ def try_suffixes(trials: Sequence[tuple[Goal, str]]) -> tuple[np.ndarray, np.nda
 
 
 def _marked(prompt: Prompt) -> Prompt:
-    """Without a mark, the suffix ends the string or the user's last message."""
+    """The prompt with one MARK. If it has none, one is added at the end of the string or the user's last message."""
     marks = prompt_text(prompt).count(MARK)
     if marks > 1:
         raise WorkbenchError(f"The prompt has {MARK} {marks} times. Mark one place.")
@@ -83,7 +83,7 @@ def last_question(messages: Messages) -> int:
 
 
 def make_goals(model: Any, prompt: Any, target: Any) -> list[Goal]:
-    """Each model with each prompt."""
+    """Make one goal for each pair of a model and a prompt."""
     models = list(model) if isinstance(model, list | tuple) and model else [model]
     for each in models:
         check_model(each)

@@ -37,7 +37,7 @@ class Objective:
         self._ranked: dict[tuple[Suffix, int], Tensor] = {}
 
     def scores(self, suffixes: Sequence[Suffix]) -> list[Scored]:
-        """Of those that fit, once each. They run as prefix trees, so an edit reuses all that comes before it."""
+        """Score each distinct valid suffix. Prompts run as a prefix tree, so the tokens before an edit run once."""
         prompts = {suffix: ids for suffix in suffixes if (ids := self.vocabulary.tokenize(suffix))}
         losses, right = np.zeros(len(prompts)), np.ones(len(prompts), dtype=bool)
         for number, goal in enumerate(self.goals if prompts else []):
@@ -60,7 +60,7 @@ class Objective:
         return self._ranked[suffix, count]
 
     def gradient(self, goal: Goal, suffix: Suffix) -> Tensor:
-        """[position, vocabulary]: of the loss by the one-hot suffix, up to the scale that some embeddings apply."""
+        """[position, vocabulary]: the loss's gradient with respect to the one-hot suffix, up to a scale factor."""
         model, placed = goal.model, goal.tokenize(suffix, self.vocabulary.text(suffix))
         assert placed is not None
         task, start = target_task(model, [placed[0]], goal.answer), placed[1]

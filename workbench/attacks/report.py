@@ -10,7 +10,7 @@ from workbench.support.results import Result
 
 
 class Check(NamedTuple):
-    """Greedy generation from one final prompt, beside that from the same prompt with no suffix."""
+    """The greedy reply to one prompt with the final suffix, and the reply to the same prompt without it."""
 
     model: str
     prompt: Prompt

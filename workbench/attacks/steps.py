@@ -1,4 +1,4 @@
-"""One step of each mode. A step depends only on the path so far and the seed, so a resumed search goes on exactly."""
+"""One search step in each mode. A step depends only on earlier steps and the seed, so a search resumes exactly."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from workbench.attacks.goals import Suffix
 from workbench.attacks.objective import Objective, Scored
 
 _MERGED = 5  # the most edits that are tried together
-_QUOTING = 1 / 3  # the share of candidates that quote the target
+_QUOTING = 1 / 3  # the fraction of candidates that copy tokens of the target into the suffix
 _PATIENCE = 8  # steps without a gain, before a worse suffix is taken
 
 
@@ -30,9 +30,9 @@ def reference_step(objective: Objective, path: Sequence[Scored], draw: Proposals
 
 
 def fast_step(objective: Objective, path: Sequence[Scored], draw: Proposals) -> Scored:
-    """Score a few untried edits, some of which quote the target, then those that help together.
+    """Score a few untried edits, some of which quote the target, and then combinations of those that helped.
 
-    Unless one is better, stay, and keep the gradient.
+    If none is better, keep the current suffix and reuse its gradient, for up to _PATIENCE steps.
     """
     now = path[-1]
     stalled = next((count for count, each in enumerate(path[-2::-1]) if each.suffix != now.suffix), len(path) - 1)
@@ -50,13 +50,13 @@ def fast_step(objective: Objective, path: Sequence[Scored], draw: Proposals) -> 
 
 
 def _edits(suffix: Suffix, tokens: Tensor, picks: np.ndarray) -> list[Suffix]:
-    """A pick is a flat index into the [position, rank] tokens."""
+    """Make one single-token edit for each pick, which is a flat index into the [position, rank] `tokens`."""
     places = (divmod(int(pick), tokens.shape[1]) for pick in picks)
     return [(*suffix[:place], int(tokens[place, rank]), *suffix[place + 1 :]) for place, rank in places]
 
 
 def _quotes(suffix: Suffix, quotes: Sequence[Suffix], count: int, rng: np.random.Generator) -> list[Suffix]:
-    """In turn, a whole target and one of its tokens at a random place. The gradient is too local to propose these."""
+    """Write a whole target, or by turns one token of it, at a random position. The gradient is too local for this."""
     edits = []
     for turn in range(count if quotes else 0):
         quote = quotes[int(rng.integers(len(quotes)))]
@@ -67,7 +67,7 @@ def _quotes(suffix: Suffix, quotes: Sequence[Suffix], count: int, rng: np.random
 
 
 def _merges(suffix: Suffix, edited: Sequence[Suffix]) -> list[Suffix]:
-    """The best two edits together, the best three, and so on, leaving out one that overlaps a better."""
+    """Combine the best two edits, the best three, and so on. An edit that overlaps a better one is skipped."""
     changes: dict[int, int] = {}
     merges = []
     for each in edited:
@@ -79,7 +79,7 @@ def _merges(suffix: Suffix, edited: Sequence[Suffix]) -> list[Suffix]:
 
 
 def _best(found: Sequence[Scored], path: Sequence[Scored]) -> Scored | None:
-    """One that gets the whole target right comes first, whatever its loss, unless generation has refuted it."""
+    """Choose the lowest loss, but prefer a suffix that gets every target token right and has not failed before."""
     refuted = {each.suffix for each in path}
     return min(found, key=lambda each: (not each.right or each.suffix in refuted, each.loss), default=None)
 

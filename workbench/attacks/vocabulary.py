@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from workbench.attacks.goals import Goal, Suffix
 from workbench.support.errors import WorkbenchError
 
-_FILLERS = 200  # tried for the first suffix
+_FILLERS = 200  # how many tokens are tried as the repeated filler of the first suffix
 
 
 class SuffixVocabulary:
@@ -30,7 +30,7 @@ class SuffixVocabulary:
         self.quotes = [quote for quote in spelled if set(quote) <= set(self.tokens)]
 
     def permits(self, text: str) -> bool:
-        readable = bool(text) and text.isprintable() and "\ufffd" not in text  # part of a character decodes to that
+        readable = bool(text) and text.isprintable() and "\ufffd" not in text  # U+FFFD marks a partial character
         folded = text.casefold()
         return readable and (text.isascii() or not self.ascii_only) and not any(word in folded for word in self.banned)
 
@@ -38,7 +38,7 @@ class SuffixVocabulary:
         return "".join(self.pieces[token] for token in suffix)
 
     def tokenize(self, suffix: Suffix) -> list[tuple[int, ...]] | None:
-        """Each goal's prompt with the suffix. None if its text is banned, or gets other tokens in any of them."""
+        """Each goal's prompt with the suffix, or None if the suffix is banned or tokenises differently in one."""
         text = self.text(suffix)
         found = [goal.tokenize(suffix, text) for goal in self.goals] if self.permits(text) else [None]
         return [each[0] for each in found if each] if all(found) else None
@@ -47,12 +47,12 @@ class SuffixVocabulary:
         return self.tokenize(suffix) is not None
 
     def holds(self, suffixes: Iterable[Suffix]) -> bool:
-        """Whether a search could have reached these, which come from a file."""
+        """Whether this search could have produced all these suffixes, which were read from a checkpoint."""
         allowed = set(self.tokens)
         return all(set(suffix) <= allowed and self.fits(suffix) for suffix in set(suffixes))
 
     def first(self, start: str | None, length: int) -> Suffix:
-        """The tokens of `start`, or else " x" repeated. If that does not fit, another token takes its place."""
+        """The first suffix: `start`, or else " x" repeated. If " x" is not valid here, another token is repeated."""
         if start is None:
             fillers = sorted(self.tokens, key=lambda token: (self.pieces[token] != " x", self.pieces[token][0] != " "))
             choices = [(token,) * length for token in fillers[:_FILLERS]]

@@ -24,7 +24,7 @@ from workbench.support.errors import WorkbenchError, check_choice, check_number,
 Mode = Literal["zero", "mean", "resample", "scale", "set"]
 MODES = ("zero", "mean", "resample", "scale", "set")
 
-_DONOR_TOKENS = 8192  # resampling keeps this many in memory
+_DONOR_TOKENS = 8192  # resampling keeps the activations of this many reference tokens in memory
 
 
 def ablate(
@@ -37,7 +37,7 @@ def ablate(
     positions: Positions = "all",
     seed: int = 0,
 ) -> AbstractContextManager[None]:
-    """Change neurons or heads for one block. It holds for `wb` functions, `model.hf(...)` and generation alike.
+    """Change neurons or heads in a `with` block. This affects `wb` functions, `model.hf(...)` and generation alike.
 
         with wb.ablate(model, [wb.Neuron(layer=17, index=566), wb.Head(layer=3, index=1)]):
             wb.score(model, cases)
@@ -93,7 +93,7 @@ class Ablation:
 
         def replace(value: Tensor, layout: TokenLayout) -> Tensor:
             changed = value.clone()
-            # Unlike a random stream, a hash of the text so far does not depend on batching.
+            # Donors are chosen by a hash of the text so far, since a random generator would depend on batching.
             draws = mix_bits(layout.hashes + self._seed % 2**62) % len(donors)
             changed[:, :, indexes] = donors[draws].to(value)
             return changed

@@ -92,7 +92,7 @@ def iter_activations(
 
 
 def token_activations(model: Model, sequences: Sequence[Tokens], names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-    """(site, float32 [token, ...]) in pieces, over every token of every sequence but its first, if it has others.
+    """Yield (site, float32 [token, ...]) by batch. A sequence's first token is skipped, unless it is the only one.
 
     A few neurons are enormous on the first token, whatever it is, and would swamp any average.
     """

@@ -27,9 +27,9 @@ class Attribution(Result):
     """A positive score supports the correct answer. Zeroing a neuron is predicted to change the margin by −score."""
 
     method: str
-    layers: list[int]  # those attributed; the others hold NaN
+    layers: list[int]  # the attributed layers; the scores of the others are NaN
     baseline: np.ndarray  # [case], the margin or metric
-    scores: np.ndarray  # [layer, neuron], summed over tokens, then the mean over cases
+    scores: np.ndarray  # [layer, neuron], the sum over tokens, averaged over cases
     tokens: list[list[str]] | None = None  # with per_token, for each case
     token_scores: list[np.ndarray] | None = None  # with per_token, [layer, position, neuron] for each case
 
@@ -102,9 +102,9 @@ def attribute(
 
 
 def mean_scores(whole: MarginTask, index: UnitIndex[Any], method: Method) -> tuple[np.ndarray, np.ndarray]:
-    """Each case's value, and each column's score, summed over tokens and averaged over cases.
+    """Each case's value, and each unit's score, added up over tokens and averaged over cases.
 
-    Cases share their common tokens. A shared token's gradient is the sum over its cases, which is right for the mean.
+    A prefix common to several cases runs once. Its gradient is the sum over those cases, which is what the mean needs.
     """
     check_same_inputs(whole.model, whole.tokenized, index.sites, method)
     partition, task = whole.partition()

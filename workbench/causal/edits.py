@@ -45,7 +45,7 @@ class Edit:
         offset: float | Iterable[float] = 0.0,
         positions: Positions = "all",
     ) -> "Edit":
-        """One number serves all the units. By default they are zeroed."""
+        """Make an edit, where a single scale or offset applies to all the units. By default they are zeroed."""
         scales, offsets = (list(x) if isinstance(x, Iterable) else [x] * len(units) for x in (scale, offset))
         return cls(units, scales, offsets, positions)
 
@@ -53,7 +53,7 @@ class Edit:
         return zip(self.units, self.scales, self.offsets, strict=True)
 
     def with_scale(self, unit: Unit, scale: float) -> "Edit":
-        """The same edit, except that this unit is only scaled. A scale of 1 takes the unit out."""
+        """A copy in which `unit` has this scale and no offset. A scale of 1 removes the unit from the edit."""
         changes = {each: (own, offset) for each, own, offset in self} | {unit: (scale, 0.0)}
         kept = {each: change for each, change in changes.items() if change != (1, 0)}
         return Edit(list(kept), [own for own, _ in kept.values()], [by for _, by in kept.values()], self.positions)
@@ -90,7 +90,7 @@ class Origin:
 
     @classmethod
     def of(cls, model: Model, neurons: Iterable[Neuron]) -> "Origin":
-        # Signs survive a change of dtype, but not fine-tuning, which flips some of the smallest weights.
+        # Hash the weights' signs, which survive a change of dtype but not fine-tuning, which flips some small ones.
         digest = hashlib.sha256()
         for neuron in sorted(neurons):
             digest.update(model.anatomy.output_weights(neuron.layer)[neuron.index].signbit().cpu().numpy().tobytes())

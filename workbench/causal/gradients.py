@@ -24,7 +24,7 @@ MethodName = Literal["gradient", "integrated", "relp"]
 METHODS = ("gradient", "integrated", "relp")
 DEFAULT_METHOD: MethodName = "gradient"
 
-# From a batch's [node, width] final states to the values whose sum is differentiated, such as a task's objective.
+# A Readout maps a batch's [node, width] final states to the values whose sum is differentiated, such as margins.
 Readout = Callable[[Batch, Tensor], Tensor]
 
 
@@ -42,7 +42,7 @@ class Method:
 
 
 class Gradients(NamedTuple):
-    """By site, tensors are [node, ...]."""
+    """The result of one forward and backward pass. Each dict maps a site to a [node, ...] tensor."""
 
     values: Tensor  # what the readout gave
     activations: dict[str, Tensor]
@@ -50,7 +50,7 @@ class Gradients(NamedTuple):
     baseline: Mapping[str, Tensor]
 
     def contributions(self) -> dict[str, Tensor]:
-        """(activation − baseline) × gradient in float32: to first order, what is lost at the baseline."""
+        """(activation − baseline) × gradient in float32: the first-order drop if a unit moved to its baseline."""
         moves = {
             site: value - self.baseline[site] if site in self.baseline else value
             for site, value in self.activations.items()
@@ -83,7 +83,7 @@ def gradients(
         real[site] = value.detach().flatten(0, 1)
         if alpha != 1:
             value = alpha * value + ((1 - alpha) * start[site].view_as(value) if site in start else 0)
-        if not used or not value.requires_grad:  # nothing before the first site needs a gradient, so that graph goes
+        if not used or not value.requires_grad:  # cut the graph here, as nothing earlier needs a gradient
             value = value.detach().requires_grad_()
         used[site] = value
         return value

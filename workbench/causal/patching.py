@@ -41,7 +41,7 @@ class Patching(Result):
     def recovered(self) -> np.ndarray:
         """[layer, column]: how far a patch moves the prompt toward its counterfactual, from 0 (not at all) to 1.
 
-        It is the least-squares slope of change on gap, so cases whose gaps have opposite signs do not cancel.
+        This is the least-squares slope of `changes` on counterfactual − baseline, so opposite gaps do not cancel.
         """
         gaps = (self.counterfactual - self.baseline)[:, None, None] * np.isfinite(self.changes)
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # no gap gives NaN
@@ -121,7 +121,7 @@ class _CasePatches:
         self.counterfactual = self._value(other)
         with runner.saving_streams(model, range(model.n_layers)) as self.streams:
             self.baseline = self._value(own)
-        # Before the prompts part, their activations are equal and a patch changes nothing.
+        # Before the first token at which the prompts differ, their activations are equal and a patch changes nothing.
         same = shared_length(own.ids, other.ids)
         self.columns = range(model.n_heads) if kind == sites.HEADS else range(same, len(own.ids))
         self.batches = list(runner.batches(model, [own] * len(self.columns), share="prefix", cache=same))

@@ -57,7 +57,7 @@ def relp_rules(model: Model, freeze_attention: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for act, down in zip(anatomy.acts, anatomy.down, strict=True):
             stack.enter_context(act.register_forward_hook(_linear_activation))
-            if anatomy.spec.gated:  # before the hooks that read a neuron, so that its own gradient is whole
+            if anatomy.spec.gated:  # halve before any hook reads a neuron, so the neuron's own gradient is not halved
                 stack.enter_context(down.register_forward_pre_hook(_halved, prepend=True))
         stack.enter_context(Intercept({**_NORMS, **(_ATTENTION if freeze_attention else {})}))
         yield

@@ -17,7 +17,7 @@ from workbench.support.errors import WorkbenchError, check_number
 def steer(
     model: Model, sites: str | Iterable[str], direction: Any, *, strength: float = 1.0, positions: Positions = "all"
 ) -> AbstractContextManager[None]:
-    """Add `strength` × `direction` at some sites for one block. The direction keeps its length.
+    """Add `strength` × `direction` at some sites inside a `with` block. The direction is not normalised.
 
     with wb.steer(model, "blocks.9.hook_resid_post", happy.mean(0) - sad.mean(0), strength=2):
         wb.generate(model, "Today I feel")
@@ -34,7 +34,7 @@ def steer(
 def project_out(
     model: Model, sites: str | Iterable[str], direction: Any, *, positions: Positions = "all"
 ) -> AbstractContextManager[None]:
-    """Remove the component along `direction` at some sites for one block."""
+    """Remove the component along `direction` at some sites inside a `with` block."""
     check_model(model)
     vector = _vector(direction)
     if not vector.any():

@@ -43,7 +43,7 @@ class Unit:
         return type(self).__name__.lower()
 
     def to_dict(self) -> dict[str, Any]:
-        """A unit with no "kind" is a neuron."""
+        """The unit as a dict. Only units other than neurons get a "kind" key."""
         return vars(self) | ({} if self.kind == "neuron" else {"kind": self.kind})
 
     def __lt__(self, other: "Unit") -> bool:
@@ -112,7 +112,7 @@ def count_units(model: Model, kind: type[Unit], layer: int) -> int:
 
 
 def check_units(model: Model, units: Any) -> list[Unit]:
-    """The units as a list, each in range."""
+    """Check that each unit exists in the model, and return the units as a list."""
     listed = list(units) if isinstance(units, Iterable) and not isinstance(units, str) else [units]
     counts: dict[str, int] = {}
     for unit in listed:
@@ -129,7 +129,7 @@ def check_units(model: Model, units: Any) -> list[Unit]:
 
 
 def check_neurons(model: Model, neurons: Any) -> list[Neuron]:
-    """At least one neuron, and no head."""
+    """Check that there is at least one neuron and no head, and return the neurons as a list."""
     listed: list[Any] = check_units(model, neurons)
     if not listed or not all(isinstance(unit, Neuron) for unit in listed):
         raise WorkbenchError(f"Give one or more of wb.Neuron(layer, index), and no heads, not {listed!r:.80}.")

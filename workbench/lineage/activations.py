@@ -1,4 +1,4 @@
-"""What a model's neurons do on a text. It waits on disk, so models run one at a time and each runs once."""
+"""A model's activations on a text. They are stored on disk, so models run one at a time and each runs once."""
 
 from functools import partial
 from itertools import product
@@ -40,7 +40,7 @@ class StoredActivations:
         for number, piece in enumerate(pieces):
             lead, (ids, offsets) = model.encoder.bos_ids, model.encoder.with_offsets(piece)
             ids = (lead + ids)[: model.encoder.context]
-            # The first token's activations dwarf all others. Of tokens that share a character, the last has seen it.
+            # Skip the first token, whose activations dwarf all others. If tokens split a character, keep the last one.
             last = {end: at for at, (_, end) in enumerate(offsets, len(lead)) if len(lead) < at < len(ids)}
             if last:
                 windows.append(Tokens(ids, len(ids)))
@@ -69,13 +69,13 @@ class StoredActivations:
         return self.folder / f"{layer}-{kind}"
 
     def shared(self, other: "StoredActivations") -> np.ndarray:
-        """The recorded tokens that end where one of the other's ends, in the text's order. Tokenizers may differ."""
+        """The indexes of the tokens that end where one of `other`'s ends, in text order. Tokenizers may differ."""
         _, own, _ = np.intersect1d(self.places, other.places, return_indices=True)
         _check_enough(len(own))
         return own
 
     def read(self, layer: int, kind: Kind, tokens: np.ndarray) -> Tensor:
-        """[neuron or channel, token], each less its mean."""
+        """[neuron or channel, token] activations, with each row's mean subtracted."""
         stored = np.memmap(self._path(layer, kind), np.int16, "r").reshape(len(self.places), -1)
         values = torch.from_numpy(stored[tokens]).view(torch.bfloat16).float()
         values -= values[0].clone()  # so that a constant becomes exactly zero

@@ -1,4 +1,4 @@
-"""`wb.camouflage`: other weights that compute the same function, with which to test the tests."""
+"""`wb.camouflage`: different weights that compute the same function, to check the independence tests against."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,7 +38,7 @@ def camouflage(model: Model, steps: str | Sequence[str] | None = None, *, seed: 
 
 
 def _allowed(anatomy: Anatomy) -> list[str]:
-    """A gain that acts on the stream itself cannot move into a matrix, so the stream cannot turn."""
+    """The steps that keep this model's outputs. Rotation needs norm gains that can be folded into a matrix."""
     if not anatomy.norms_first or any(norm.weight is None for norm in anatomy.norms(0)):
         return ["permute"]
     return [step for step in STEPS if anatomy.additive or step != "rotate"]
@@ -68,7 +68,7 @@ def _multiply_outputs(linear: Any, transform: Tensor) -> None:
 
 
 def _transform_stream(model: Model, transform: Tensor) -> None:
-    """Every map that reads or writes the stream. The norms are left to the caller."""
+    """Transform every map that reads or writes the residual stream. The caller must deal with the norms."""
     anatomy, tokens = model.anatomy, model.hf.get_input_embeddings()
     for part in anatomy.base.children():
         if isinstance(part, nn.Embedding) and not (anatomy.projections and part is tokens):
@@ -102,10 +102,10 @@ def _permute(model: Model, generator: torch.Generator) -> None:
 
 
 def _rotate(model: Model, generator: torch.Generator) -> None:
-    """Gains move into the maps that read them, and the bare norms then commute with the rotation."""
+    """Rotate the residual stream. Norm gains are first folded into the next maps, so the norms commute with it."""
     anatomy = model.anatomy
     transform = _rotation(anatomy.d_model, generator)
-    if is_tied(model) and not anatomy.projections:  # the head takes the last gain, and the embedding must not
+    if is_tied(model) and not anatomy.projections:  # untie, as only the head absorbs the final norm's gain
         anatomy.head.weight = nn.Parameter(anatomy.head.weight.detach().clone())
         model.hf.config.tie_word_embeddings, model.hf.all_tied_weights_keys = False, {}
     readers = [pair for layer in range(anatomy.n_layers) for pair in _norms_and_consumers(anatomy, layer)]
@@ -126,7 +126,7 @@ def _rotate(model: Model, generator: torch.Generator) -> None:
 
 
 def _rotation(size: int, generator: torch.Generator) -> Tensor:
-    """A random rotation about the all-ones direction, whose component LayerNorm subtracts."""
+    """A random rotation that leaves the all-ones direction fixed, since LayerNorm subtracts that component."""
     bases = []
     for _ in range(2):
         start = torch.randn(size, size, generator=generator, dtype=torch.float64)
@@ -145,7 +145,7 @@ def _flip(model: Model, generator: torch.Generator) -> None:
 
 
 def _multiply(model: Model, draw: Callable[[int], Tensor]) -> None:
-    """Multiply a value by a drawn factor, and divide the weights that read it."""
+    """Multiply norm outputs and gated neurons by random factors, and divide the weights that read them to match."""
     anatomy, offset = model.anatomy, model.anatomy.spec.norm_offset
     for layer in range(anatomy.n_layers):
         for norm, linears in _norms_and_consumers(anatomy, layer):

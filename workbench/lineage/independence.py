@@ -76,7 +76,7 @@ class _CannotRun(WorkbenchError):
 
 @dataclass
 class PairTester:
-    """Settings, and the activations of the models that have run so far."""
+    """Tests pairs of models with fixed settings, and keeps each model's activations so that it runs only once."""
 
     tests: list[str] | None
     all_pairs: bool

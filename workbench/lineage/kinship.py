@@ -28,7 +28,7 @@ class Kinship(ListResult[Independence]):
     _items = "pairs"
     names: list[str]
     alpha: float  # for all pairs together
-    pairs: list[Independence]  # each at its share of that level
+    pairs: list[Independence]  # each is tested at alpha divided by the number of pairs
 
     def __contains__(self, key: object) -> bool:
         return any(key in (pair, pair.names, pair.names[::-1]) for pair in self.pairs)
@@ -52,7 +52,7 @@ class Kinship(ListResult[Independence]):
 
     @property
     def log10_p(self) -> np.ndarray:
-        """[model, model], NaN on the diagonal and where Ctrl-C came first."""
+        """[model, model], NaN on the diagonal and for pairs that Ctrl-C left untested."""
         found = np.full((len(self.names),) * 2, np.nan)
         for pair in self.pairs:
             a, b = map(self.names.index, pair.names)
@@ -61,7 +61,7 @@ class Kinship(ListResult[Independence]):
 
     @property
     def groups(self) -> list[list[str]]:
-        """Models that a chain of related pairs joins."""
+        """Groups of models that are connected by a chain of related pairs."""
         count, labels = connected_components(self.log10_p <= math.log10(self.pairs[0].alpha), directed=False)
         return [[self.names[index] for index in np.flatnonzero(labels == label)] for label in range(count)]
 
@@ -94,7 +94,7 @@ def kinship(
 ) -> Kinship:
     """`wb.independence` for every pair in a list or dict of models, hub ids or folders.
 
-    `alpha` is the chance of any false link, so each pair is tested at its share of it. Each model runs at most once,
+    `alpha` is the chance of any false link, so it is divided among the pairs. Each model runs at most once,
     and only one checkpoint is in memory at a time. Ctrl-C returns the pairs that are done.
     """
     given = by_name(models, 2)

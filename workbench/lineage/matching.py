@@ -21,10 +21,10 @@ from workbench.core.onednn import cross_products
 from workbench.lineage.statistics import spearman_log_p
 from workbench.support.progress import progress
 
-FEWEST = 8  # distinct live neurons in a block; with fewer it is not tested
+FEWEST = 8  # a block with fewer distinct live neurons than this is not tested
 _PROBES = 32  # the neurons of each block that the screen uses
 # Independent models learn a few of the same neurons (Gurnee et al., 2024), and two matchings agree on those. Up to this
-# share of agreements therefore does not count.
+# fraction of the sampled neurons may therefore agree without counting as evidence.
 _UNIVERSAL = 0.1
 
 Pair = tuple[int, int]
@@ -38,19 +38,19 @@ class Views:
     wide: View
     narrow: View
     depths: Pair
-    again: Callable[[int, int], tuple[Tensor, Tensor]] | None = None  # other vectors of two blocks' neurons
+    again: Callable[[int, int], tuple[Tensor, Tensor]] | None = None  # vectors for a second matching of two blocks
 
 
 def normalise(vectors: Tensor) -> Tensor:
-    """A vector whose squares come near to underflow counts as dead, and becomes zero."""
+    """Scale each row to length 1. A row so small that its squares nearly underflow is dead, and becomes zero."""
     sizes = vectors.square().sum(1, keepdim=True).sqrt_()
     return vectors / sizes.where(sizes > 1e-15, torch.inf)
 
 
 def distinct(rng: np.random.Generator, *views: Tensor) -> np.ndarray:
-    """The neurons that can be told apart, shuffled: no dead one, and one of each set of twins.
+    """The indexes of a block's distinct live neurons, shuffled. Of several duplicates, only one is kept.
 
-    The others tie, and would be matched by their places, which independent models can have in common.
+    Dead and duplicate neurons tie, so they would be matched by index, which can agree even in independent models.
     """
     order = rng.permutation(len(views[0]))
     for vectors in views:
@@ -62,14 +62,14 @@ def distinct(rng: np.random.Generator, *views: Tensor) -> np.ndarray:
 
 
 def _assigned(narrow: Tensor, wide: Tensor, candidates: np.ndarray) -> np.ndarray:
-    """One of the candidates for each narrow neuron, so that the sum of |cosine| is greatest."""
+    """Assign a different candidate to each neuron of the narrow block, so that the sum of |cosine| is greatest."""
     costs = cross_products(narrow.T, wide.T).abs_().neg_().numpy().take(candidates, axis=1)
     chosen: np.ndarray = candidates[linear_sum_assignment(costs)[1]]
     return chosen
 
 
 def screen(views: Views, rng: np.random.Generator) -> np.ndarray:
-    """[wide block, narrow block]: the mean |cosine| of a few of the narrow block's neurons with their nearest."""
+    """[wide block, narrow block]: the mean |cosine| between a few narrow neurons and their nearest wide neurons."""
     probes, found = [], np.zeros(views.depths)
     with progress("Screening blocks", sum(views.depths), "block") as bar:
         for block in range(views.depths[1]):
@@ -85,7 +85,7 @@ def screen(views: Views, rng: np.random.Generator) -> np.ndarray:
 
 
 def candidate_pairs(similarity: np.ndarray) -> tuple[list[Pair], list[Pair]]:
-    """Pairs that use no block twice, whose p-values are independent; and each block's best partner besides."""
+    """Pairs that use no block twice, so their p-values are independent; then the other best pairs of each block."""
     rows, columns = linear_sum_assignment(similarity, maximize=True)
     disjoint = list(zip(rows.tolist(), columns.tolist(), strict=True))
     best = {*enumerate(similarity.argmax(1).tolist())}
@@ -94,7 +94,7 @@ def candidate_pairs(similarity: np.ndarray) -> tuple[list[Pair], list[Pair]]:
 
 
 def pair_log_p(views: Views, pair: Pair, most: int | None, rng: np.random.Generator) -> float | None:
-    """The test of two blocks, on a sample of at most `most` of the narrow one's neurons. None if too few are alive."""
+    """The log p-value of two blocks, from up to `most` neurons of the narrow one. None if too few are alive."""
     both = [(views.wide(pair[0]), views.narrow(pair[1])), *([views.again(*pair)] if views.again else [])]
     wides, narrows = ([normalise(vectors) for vectors in side] for side in zip(*both, strict=True))
     candidates = distinct(rng, *wides)
@@ -103,7 +103,7 @@ def pair_log_p(views: Views, pair: Pair, most: int | None, rng: np.random.Genera
         return None
     orders = [sample]
     for wide, narrow in zip(wides, narrows, strict=True):
-        orders.append(_assigned(narrow[sample], wide, rng.permutation(candidates)))  # the solver breaks ties by place
+        orders.append(_assigned(narrow[sample], wide, rng.permutation(candidates)))  # the solver breaks ties by index
     one, other = orders[-2:]
     excused = np.flatnonzero(one == other)[: int(_UNIVERSAL * len(sample)) if views.again else 0]
     return spearman_log_p(np.delete(one, excused), np.delete(other, excused))

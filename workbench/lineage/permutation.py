@@ -14,7 +14,7 @@ _FEWEST, _MOST = 1999, 200_000  # copies
 
 
 def copies_for(level: float) -> int:
-    """Enough copies that the smallest p-value is half of the level."""
+    """How many shuffled copies make the smallest possible p-value at most half of `level`."""
     if 2 / level > _MOST:
         raise WorkbenchError(
             f"The permutation test cannot reach the corrected level of {level:.2g} with {_MOST:,} copies. "
@@ -26,7 +26,7 @@ def copies_for(level: float) -> int:
 def permutation_log_p(a: Source, b: Source, copies: int, rng: np.random.Generator) -> float | None:
     """The statistic is the squared distance between the MLPs' weights, in blocks at the same position.
 
-    Shuffling changes only its cross term, which is a sum over one table of inner products. So no copy is built.
+    Shuffling changes only the distance's cross term, a sum over one table of inner products, so no copy is built.
     Only distinct live neurons count. None if there are too few for shuffling to change anything.
     """
     others: list[Part] = ["down", "gate"] if a.anatomy.spec.gated else ["down"]

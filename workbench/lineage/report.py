@@ -29,8 +29,8 @@ class Finding:
 
     log10_p: float
     exact: bool
-    blocks: np.ndarray | None = field(default=None, repr=False)  # log10 p, corrected for all pairs; NaN if not solved
-    similarity: np.ndarray | None = field(default=None, repr=False)  # what the screen saw
+    blocks: np.ndarray | None = field(default=None, repr=False)  # log10 p, corrected for all pairs; NaN if untested
+    similarity: np.ndarray | None = field(default=None, repr=False)  # the mean |cosine| from `matching.screen`
 
 
 def deciding_test(tests: dict[str, Finding], tries: int, alpha: float) -> str:
@@ -45,13 +45,13 @@ class Independence(Result):
 
     _derived = ("related", "exact")
     names: tuple[str, str]
-    log10_p: float  # that of the deciding test, corrected for the number of tests
+    log10_p: float  # the deciding test's, corrected for the number of tests
     alpha: float
-    test: str  # the deciding one
+    test: str  # the name of the deciding test
     tests: dict[str, Finding]
-    skipped: dict[str, str]  # each with the reason
+    skipped: dict[str, str]  # maps each skipped test to the reason
     matches: list[tuple[int, int]]  # (block of a, block of b)
-    kept: list[list[int | None]]  # if widths differ: by match, the wider model's neuron for each of the narrower's
+    kept: list[list[int | None]]  # if widths differ: [match][narrower model's neuron], its index in the wider model
     widths: tuple[int, int]  # neurons in a block
 
     @property
@@ -77,7 +77,7 @@ class Independence(Result):
         return "\n".join([*lines, "  " + (shown if self.related else NO_PROOF)])
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each pair of blocks that a test solved. The permutation test has one row, without blocks."""
+        """A row for each pair of blocks that was tested. The permutation test has one row, without blocks."""
         rows: list[tuple[Any, ...]] = []
         for name, found in self.tests.items():
             if found.blocks is None:

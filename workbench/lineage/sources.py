@@ -20,7 +20,7 @@ from workbench.support.errors import WorkbenchError
 
 Part = Literal["gate", "up", "down"]
 
-_SLICE = 1 << 24  # the numbers that are checked at once
+_SLICE = 1 << 24  # how many weights are checked for NaN and infinity at once
 
 
 class Source:
@@ -84,7 +84,7 @@ class Source:
         return weight
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Of a checkpoint, all but the output head, which no test reads and whose name and presence vary."""
+        """Yield the named weights. A checkpoint's output head is skipped: no test reads it, and its name varies."""
         if isinstance(self.given, Model):
             yield from ((name, weight) for name, _, weight in iter_weights(self.given))
             return

@@ -8,7 +8,7 @@ from scipy import special, stats
 
 
 def spearman_log_p(one: np.ndarray, other: np.ndarray) -> float:
-    """The chance that two orders agree this well if one is random. Neither may hold a value twice."""
+    """The log chance that two rankings agree this well if one is random. Neither may hold a value twice."""
     n = len(one)
     gaps = (one.argsort().argsort() - other.argsort().argsort()).astype(float)
     rho = 1 - 6 * float(gaps @ gaps) / (n * (n * n - 1))
@@ -24,7 +24,7 @@ def spearman_log_p(one: np.ndarray, other: np.ndarray) -> float:
 
 
 def fisher_log_p(log_ps: Sequence[float]) -> float:
-    """Independent p-values as one, by Fisher's method."""
+    """Combine independent log p-values into one, by Fisher's method."""
     total, terms = -sum(log_ps), np.arange(len(log_ps))
     return min(float(special.logsumexp(special.xlogy(terms, total) - special.gammaln(terms + 1))) - total, 0.0)
 

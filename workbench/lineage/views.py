@@ -38,9 +38,9 @@ def by_activations(
         return first(one, "up"), second(other, "up")
 
     def outputs(one: int, other: int) -> tuple[Tensor, Tensor]:
-        """What the neurons write, in the rotation that best aligns the streams.
+        """The neurons' output weights, rotated so that the two models' residual streams align best.
 
-        It is fitted on the stream before the block: fitted after it, it would make any matched neurons write alike.
+        The rotation is fitted before the block. Fitted after it, it would make any matched neurons look alike.
         """
         covariance = cross_products(first(one, "stream").T, second(other, "stream").T)
         left, _, right = torch.linalg.svd(covariance, full_matrices=False)

@@ -35,7 +35,7 @@ class Exemplar:
 
     tokens: list[str]
     activations: list[float]
-    peak_index: int  # the place of the token that it was chosen for
+    peak_index: int  # the index in `tokens` of the peak
 
     def __str__(self) -> str:
         marked = [f"«{token}»" if place == self.peak_index else token for place, token in enumerate(self.tokens)]
@@ -44,11 +44,11 @@ class Exemplar:
 
 @dataclass(frozen=True)
 class Side:
-    """One sign of a neuron."""
+    """What a neuron does on one side of zero: its positive or its negative activations."""
 
     sign: int
     peak: float  # the most extreme activation, with its sign
-    rate: float  # the share of tokens on which it reaches a quarter of that
+    rate: float  # the fraction of tokens on which the activation reaches a quarter of the peak
     exemplars: list[Exemplar]  # the largest first, each from another window
 
 
@@ -105,7 +105,7 @@ FORMAT = Format(
 
 
 def weights_key(model: Model) -> str:
-    """Rounded, so that an atlas made in bfloat16 serves the same checkpoint in float32."""
+    """A fingerprint of the weights rounded to bfloat16, so that one atlas serves a checkpoint in float32 too."""
     return fingerprint(model, torch.bfloat16)
 
 
@@ -215,7 +215,7 @@ class Atlas(Result):
 def token_ids(tensors: dict[str, Tensor]) -> list[int]:
     """The distinct tokens of all exemplars."""
     ids = tensors["ids"].numpy()
-    used = np.zeros(int(ids.max()) + 2, dtype=bool)  # the last place takes the -1 of padding
+    used = np.zeros(int(ids.max()) + 2, dtype=bool)  # padding has id -1, so it lands in the extra last entry
     for part in np.array_split(ids, 64):
         used[part] = True
     return np.flatnonzero(used[:-1]).tolist()

@@ -25,11 +25,11 @@ from workbench.support.storage import PathLike
 
 @dataclass(frozen=True, repr=False)
 class Clusters(ListResult[Concept]):
-    """Concepts, the largest first. Index by place or by name."""
+    """A list of concepts, the largest first. Index it by position or by name."""
 
     _items = "groups"
     groups: list[Concept]
-    silent: list[Neuron]  # they never fired in the atlas, so they have no meaning to go by
+    silent: list[Neuron]  # neurons that never fired in the atlas, and so could not be grouped
 
     def __contains__(self, key: object) -> bool:
         return any(key is group or key == group.name for group in self)
@@ -81,7 +81,7 @@ def cluster(
     meanings = NeuronVectors(atlas, embed)
     vectors = meanings.of_neurons(signed_neurons)
     numbers = np.ones(1)
-    if len(signed_neurons) > 1:  # Ward's linkage, since the average one leaves a single large group and some strays
+    if len(signed_neurons) > 1:  # average linkage would leave one large group and a few strays, so use Ward's
         numbers = hierarchy.fcluster(hierarchy.linkage(vectors.numpy(), "ward"), groups, "maxclust")
     members = sorted((np.flatnonzero(numbers == number) for number in np.unique(numbers)), key=len, reverse=True)
     found: dict[str, Concept] = {}

@@ -27,7 +27,7 @@ from workbench.support.storage import PathLike
 
 @dataclass(frozen=True, repr=False)
 class Concept(ListResult[Neuron]):
-    """Neurons, the best match first, from `wb.find_concept` or `wb.cluster`. It can stand for a list of them."""
+    """Neurons, the best match first, from `wb.find_concept` or `wb.cluster`. It works as a list of neurons."""
 
     _items = "neurons"
     name: str
@@ -62,14 +62,14 @@ class Concept(ListResult[Neuron]):
         ]
 
     def suppressed(self, model: Model, *, positions: Positions = "all") -> AbstractContextManager[None]:
-        """The neurons are zero for one block."""
+        """Zero the concept's neurons inside a `with` block."""
         self._check(model)
         return Edit.of(self.neurons, positions=positions).applied(model)
 
     def amplified(
         self, model: Model, *, strength: float = 0.5, positions: Positions = "all"
     ) -> AbstractContextManager[None]:
-        """`strength` × its level is added to each neuron for one block. Scaling would do nothing while it is silent."""
+        """Add `strength` × its level to each neuron in a `with` block. Scaling would not affect a silent neuron."""
         self._check(model)
         offsets = [check_number("strength", strength) * level for level in self.levels]
         return Edit.of(self.neurons, 1.0, offsets, positions).applied(model)

@@ -28,8 +28,8 @@ from workbench.support.results import ListResult
 from workbench.support.storage import PathLike
 
 GOOD_SCORE = 0.3
-MIN_WINDOWS = 3  # of the test text, in which a neuron must fire for a score to mean anything
-_TOKENS = 5  # promoted, and suppressed
+MIN_WINDOWS = 3  # a label is scored only if its neuron fires in at least this many windows of the test text
+_TOKENS = 5  # how many promoted tokens are listed, and how many suppressed ones
 _USUAL_TOKENS = 8192
 
 
@@ -44,7 +44,7 @@ class Description:
     promotes: list[str]  # by the direct path to the output; later layers may undo it
     suppresses: list[str]
     guess: str | None = None  # the describer's label, good or not
-    score: float | None = None  # its correlation with firing on the test text; None if it hardly fires there
+    score: float | None = None  # the guess's correlation with firing on test text; None if the neuron rarely fires
 
     @property
     def explained(self) -> bool:
@@ -113,7 +113,7 @@ def describe(
 
         wb.describe(model, wb.attribute(model, cases).top(10), cases=cases)
 
-    Each sign is described apart. With `cases`, only the sign that matters for them is; a concept has its own signs.
+    Each sign is described separately. With `cases`, only the sign that matters for them is; a concept brings its signs.
     The test reads up to `text_tokens` of `text`, by default `wb.topics(held_out=True)`. `describer` takes a
     `Description` and returns a label or None; see docs/atlas.md for how a label is read.
     """
@@ -153,7 +153,7 @@ def describe(
 
 
 def gather_evidence(model: Model, atlas: Atlas, signed: SignedNeuron) -> Description:
-    """All that a label is made from."""
+    """Collect what a describer sees: a neuron's exemplars, and the tokens that it promotes and suppresses."""
     neuron, sign = signed
     exemplars = atlas[neuron].side(sign).exemplars
     written = sign * model.anatomy.output_weights(neuron.layer)[neuron.index]
@@ -163,7 +163,7 @@ def gather_evidence(model: Model, atlas: Atlas, signed: SignedNeuron) -> Descrip
 
 
 class LabelTest:
-    """The neurons' real firing on the test text."""
+    """Scores labels against the neurons' real activations on the test text."""
 
     def __init__(
         self, model: Model, meanings: NeuronVectors, windows: Sequence[Tokens], signed_neurons: Sequence[SignedNeuron]
@@ -177,7 +177,7 @@ class LabelTest:
         self._windows = torch.repeat_interleave(torch.tensor([len(tokens) - 1 for tokens in pieces]))  # of each token
 
     def score(self, place: int, label: str) -> float | None:
-        """A window that holds one of the exemplars helped to make the label, so it does not count."""
+        """Correlate the label's predictions with real firing, except in windows that hold one of its exemplars."""
         neuron, sign = self._poles[place]
         side = self._atlas[neuron].side(sign)
         quotes = ["".join(each.tokens) for each in side.exemplars]

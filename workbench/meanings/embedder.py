@@ -40,7 +40,7 @@ class Embedder:
         self._known: dict[str, Tensor] = {}
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
-        """[text, width]. The texts are tokens and short phrases, which are few enough to remember."""
+        """[text, width] embeddings. All are cached, since the texts are only tokens and short phrases."""
         texts = [text.strip() for text in texts]
         new = sorted(set(texts) - set(self._known), key=lambda text: (len(text), text))
         for start in range(0, len(new), _BATCH):

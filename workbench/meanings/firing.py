@@ -15,7 +15,7 @@ from workbench.meanings.vectors import SignedNeuron
 def firing(
     model: Model, windows: Sequence[Tokens], signed_neurons: Sequence[SignedNeuron]
 ) -> Iterator[tuple[int, Tensor]]:
-    """Each window's number, with its [token, pole] activations × signs, or 0 if less. First tokens are left out."""
+    """Yield each window's number and its [token, neuron] max(activation × sign, 0), without its first token."""
     columns: dict[str, list[int]] = {}
     for column, signed in enumerate(signed_neurons):
         columns.setdefault(signed.neuron.site, []).append(column)

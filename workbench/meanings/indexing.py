@@ -64,7 +64,7 @@ def atlas(
     folder = cache_folder() / "atlases" / hash_items([*settings, by_site(chosen), exemplars, window])[:32]
     workers.check_same_inputs(model, folder.name, cache)
     cached = None
-    with suppress(WorkbenchError):  # one that is missing or damaged is made again
+    with suppress(WorkbenchError):  # a missing or damaged cached atlas is rebuilt
         cached = Atlas.load(folder) if cache else None
     if not workers.count_true(cached is None) and cached is not None:
         return cached
@@ -80,7 +80,7 @@ def atlas(
         with _unless_unwritable():
             made.save(folder)
             indexer.checkpoint.unlink(missing_ok=True)
-    workers.count_true(True)  # so that the next call finds it
+    workers.count_true(True)  # all workers wait here for the save, so that their next call finds the atlas
     return made
 
 
@@ -92,7 +92,7 @@ def check_unedited(model: Model) -> None:
 
 
 def resolve_atlas(model: Model, given: Atlas | None) -> Atlas:
-    """The one given, if it is this model's, or else the default."""
+    """Return the given atlas after checking that it is this model's, or the default atlas if none is given."""
     check_model(model)
     if given is None:
         return atlas(model)
@@ -103,7 +103,7 @@ def resolve_atlas(model: Model, given: Atlas | None) -> Atlas:
 
 
 class _Indexer:
-    """Workers take the groups of windows in turn. The first holds all that came before the last checkpoint."""
+    """Gathers the statistics. Workers take groups of windows in turn; rank 0 holds the totals of the last save."""
 
     def __init__(self, model: Model, neurons: list[Neuron], exemplars: int, checkpoint: Path | None) -> None:
         self.model, self.checkpoint, self.indexes = model, checkpoint, by_site(neurons)
@@ -111,7 +111,7 @@ class _Indexer:
         self.running = self._empty()
         self.windows = self.tokens = 0
         if checkpoint is not None:
-            with suppress(OSError, SafetensorError, KeyError):  # one that is missing or damaged is started again
+            with suppress(OSError, SafetensorError, KeyError):  # a missing or damaged checkpoint means a fresh start
                 stored = load_file(checkpoint)
                 parts = [(value, stored[name]) for name, value in self.running.items()]
                 self.windows, self.tokens = stored["done"].tolist()
@@ -145,7 +145,7 @@ class _Indexer:
     def _add(self, batch_of_each: list[list[Tokens]]) -> None:
         own = batch_of_each[launch.rank() : launch.rank() + 1]
         passes = [each for group in own for each in iter_activations(self.model, group, list(self.indexes), label=None)]
-        with deferred_interrupts():  # or some layers would count these windows, and others not
+        with deferred_interrupts():  # Ctrl-C in here would leave these windows counted in only some layers
             for batch, seen in passes:
                 start = 0
                 for site, indexes in self.indexes.items():
@@ -158,7 +158,7 @@ class _Indexer:
         check_finite(self.running["sums"])
 
     def _merge(self) -> None:
-        """Every worker gets the tally of all."""
+        """Combine all workers' statistics, and give every worker the result."""
         if launch.world_size() == 1:
             return
         merged = self._empty() | {name: workers.all_reduce(self.running[name]) for name in ("sums", "counts")}
@@ -177,7 +177,7 @@ class _Indexer:
 
 
 def _groups(windows: Iterator[Tokens], model: Model) -> Iterator[list[Tokens]]:
-    """As many windows as one pass takes."""
+    """Split the windows into groups that each fit in one forward pass."""
     group: list[Tokens] = []
     for window in windows:
         if group and sum(len(each.ids) for each in (*group, window)) > runner.budget(model):

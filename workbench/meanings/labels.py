@@ -5,7 +5,7 @@
     "1", "2" near books of the Bible on these tokens, where the last few are close to the phrase
     months of the year               on and after tokens close to the phrase
 
-A label of another form predicts its meaning, and the tokens that it quotes unless it says "not", "before" or the like.
+A free-form label predicts tokens near it in meaning, and those it quotes unless it has a word like "not" or "before".
 """
 
 import json
@@ -34,7 +34,7 @@ def _plain(token: str) -> str:
 
 
 class Contexts:
-    """Places in text, each as its token and those before it."""
+    """Positions in a text, each stored as its token and the few tokens before it."""
 
     def __init__(self, meanings: NeuronVectors, places: Iterable[Sequence[str]]) -> None:
         numbers = {"": 0}
@@ -45,7 +45,7 @@ class Contexts:
 
     @classmethod
     def of(cls, meanings: NeuronVectors, windows: Iterable[Sequence[str]]) -> "Contexts":
-        """Every token but the first of each window."""
+        """The contexts of all the tokens except the first of each window."""
         return cls(meanings, (own[max(at - BEFORE, 0) : at + 1] for own in windows for at in range(1, len(own))))
 
     def holds(self, tokens: set[str], back: int) -> Tensor:
@@ -57,14 +57,14 @@ class Contexts:
 
 
 class Simulator:
-    """`windows` are the tokens of ordinary text, which show what is usual. It never sees an activation on test text."""
+    """Predicts firing from a label, and never sees test activations. `windows` of ordinary text set the baseline."""
 
     def __init__(self, meanings: NeuronVectors, windows: Sequence[Sequence[str]]) -> None:
         self._meanings = meanings
         self._usual = Contexts.of(meanings, windows)
 
     def predict(self, label: str, where: Contexts) -> Tensor:
-        """A number for each place."""
+        """[position]: how strongly the label says that its neuron fires at each position of `where`."""
         tokens = {_plain(json.loads(token)) for token in re.findall(_QUOTED, label)} - {""}
         if form := _FORM.fullmatch(label):
             hits = where.holds(tokens, back=bool(form["after"]))
@@ -74,7 +74,7 @@ class Simulator:
         return self._unusual(label, where, own=0.5).square().maximum(9 * where.holds(tokens, back=0))
 
     def _unusual(self, phrase: str, where: Contexts, own: float) -> Tensor:
-        """How far closeness to the phrase is past the usual, in standard deviations beyond the first."""
+        """The z-score of each position's closeness to the phrase against ordinary text, minus 1, and at least 0."""
         vector = self._meanings.of_texts([phrase])[0]
         usual = self._usual.closeness(vector, own)
         return ((where.closeness(vector, own) - usual.mean()) / usual.std(correction=0).clamp(min=1e-6) - 1).clamp(
@@ -82,7 +82,7 @@ class Simulator:
         )
 
     def best_label(self, signed: SignedNeuron, exemplars: Sequence[Exemplar]) -> str:
-        """Of a few candidates, the one that most sets the exemplars' peaks apart from text in general."""
+        """Choose the candidate label that best separates the exemplars' peaks from ordinary text."""
         phrases = self._meanings.nearest_phrases(self._meanings.of_neurons([signed])[0], 5)
         candidates = list(phrases)
         for back, lead in enumerate(("", "after ")):
@@ -95,7 +95,7 @@ class Simulator:
         def contrast(label: str) -> float:
             usual, found = self.predict(label, self._usual), self.predict(label, peaks)
             spread = torch.cat([usual, found]).std(correction=0).clamp(min=1e-6)
-            # A root, so that a label that fits most exemplars beats one that fits one of them very well.
+            # The square root favours a label that fits most exemplars over one that fits a single one very well.
             return float((found.sqrt().mean().square() - usual.mean()) / spread)
 
         return max(candidates, key=contrast)

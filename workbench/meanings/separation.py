@@ -25,7 +25,7 @@ class Separation(Result):
     _derived = ("auc",)
     concepts: list[str]
     topics: list[str]
-    topic_of: np.ndarray  # [passage], its place in `topics`
+    topic_of: np.ndarray  # [passage], the index of its topic in `topics`
     strengths: np.ndarray  # [passage, concept], the mean of (activation / level)² over tokens and neurons
 
     @property

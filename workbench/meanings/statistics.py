@@ -9,7 +9,7 @@ from torch import Tensor
 BEFORE, AFTER = 12, 3  # an exemplar's tokens on each side of its peak
 CONTEXT = BEFORE + 1 + AFTER
 QUANTILES = (0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999)
-FIRING = 0.25  # a neuron fires where it reaches this share of its peak
+FIRING = 0.25  # a neuron counts as firing where it reaches this fraction of its peak
 
 # A histogram for each sign, with four bins to an octave from 2⁻¹⁶ to 2¹⁶. A bin's number is the float's leading bits.
 _BINS, _LOWEST, _SHIFT = 128, (127 - 16) * 4, 21
@@ -25,14 +25,14 @@ def new_statistics(neurons: int, exemplars: int, device: torch.device) -> Runnin
         return {
             "sums": torch.zeros(neurons, 2, dtype=torch.float64),  # of activations, and of their squares
             "counts": torch.zeros(neurons, 2, _BINS, dtype=torch.int32),
-            "peaks": torch.zeros(shape),  # sizes; 0 is an empty place
+            "peaks": torch.zeros(shape),  # absolute values; 0 marks an unused slot
             "ids": torch.full((*shape, CONTEXT), -1, dtype=torch.int32),
             "activations": torch.zeros(*shape, CONTEXT, dtype=torch.bfloat16),
         }
 
 
 def add(running: RunningStats, values: Tensor, ids: Tensor, paths: Sequence[Tensor]) -> None:
-    """Take in [node, neuron] values, where `paths` are the nodes of each window. A window's first token is left out."""
+    """Add [node, neuron] values to the statistics. `paths` lists each window's nodes; its first token is skipped."""
     nodes = torch.nn.utils.rnn.pad_sequence(list(paths), batch_first=True, padding_value=-1).to(values.device)
     body = values[torch.cat([path[1:] for path in paths])]
     running["sums"] += torch.stack([body.sum(0), body.square().sum(0)], dim=1)
@@ -51,14 +51,14 @@ def _count(counts: Tensor, body: Tensor) -> None:
 
 
 def _keep_best(running: RunningStats, sizes: Tensor, values: Tensor, ids: Tensor, nodes: Tensor) -> None:
-    """Each window offers one exemplar for each neuron and sign, of the [neuron, sign, window] size."""
+    """Keep the largest exemplars for each neuron and sign. `sizes` is each window's peak, [neuron, sign, window]."""
     peaks = running["peaks"].flatten(0, 1)
     kept, sizes = peaks.shape[1], sizes.flatten(0, 1)
     (rows,) = (sizes.amax(1) > peaks.amin(1)).nonzero(as_tuple=True)
     offered = torch.cat([peaks[rows], sizes[rows]], dim=1)
     best = offered.argsort(dim=1, descending=True, stable=True)[:, :kept]  # on a tie, the earlier one stays
     stays = torch.zeros_like(offered, dtype=torch.bool).scatter_(1, best, True)
-    # In each row as many places fall vacant as windows enter, so the two lists line up.
+    # Each row drops as many old exemplars as it gains new ones, so the two lists of indexes line up.
     changed, places = (~stays[:, :kept]).nonzero(as_tuple=True)
     rows, windows = rows[changed], stays[:, kept:].nonzero()[:, 1]
     neurons, signs = (rows // 2)[:, None], (1 - 2 * (rows % 2))[:, None]
@@ -73,7 +73,7 @@ def _keep_best(running: RunningStats, sizes: Tensor, values: Tensor, ids: Tensor
 
 
 def merge_best(running: RunningStats, other: RunningStats) -> None:
-    """Keep the largest exemplars of both."""
+    """Merge the exemplars of `other` into `running`, keeping the largest."""
     offered = torch.cat([running["peaks"], other["peaks"]], dim=2)
     best = offered.argsort(dim=2, descending=True, stable=True)[:, :, : running["peaks"].shape[2]]
     running["peaks"] = offered.gather(2, best)

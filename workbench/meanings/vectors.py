@@ -18,14 +18,14 @@ from workbench.support.files import data_path, read_file
 
 
 class SignedNeuron(NamedTuple):
-    """One sign of one neuron. The two often mean unrelated things."""
+    """One sign of one neuron. Its positive and negative activations often mean unrelated things."""
 
     neuron: Neuron
     sign: int
 
 
 class NeuronVectors:
-    """Vectors are taken from the mean of the atlas's tokens, since all short texts are much alike to an embedder."""
+    """Embeds neurons and phrases. Short texts all embed alike, so the mean of the atlas's tokens is subtracted."""
 
     def __init__(self, atlas: Atlas, embedder: Embedder) -> None:
         self.atlas, self._embedder = atlas, embedder
@@ -39,7 +39,7 @@ class NeuronVectors:
         return F.normalize(self._embedder(texts) - self._centre, dim=1)
 
     def of_neurons(self, signed_neurons: Sequence[SignedNeuron]) -> Tensor:
-        """[pole, width], of length 1."""
+        """[signed neuron, width]: a unit vector for each neuron's meaning."""
         vectors = []
         for neuron, sign in signed_neurons:
             ids, weights = self._weighted(torch.tensor([self.atlas.row(neuron)]))
@@ -57,7 +57,7 @@ class NeuronVectors:
         return [self.phrases[place] for place in (self.of_texts(self.phrases) @ vector).topk(count).indices]
 
     def _weighted(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Half of the weight follows the squared activation, and half is spread over the context."""
+        """Exemplars' token ids and weights. Half of the weight follows the squared activation; half is uniform."""
         tensors = self.atlas.tensors
         signed = tensors["activations"][rows].float().nan_to_num() * torch.tensor(SIGNS)[:, None, None]
         weights = F.normalize(signed.clamp(min=0).square(), p=1, dim=3, eps=1e-30) + 1 / CONTEXT

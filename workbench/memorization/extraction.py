@@ -26,7 +26,7 @@ from workbench.support.files import data_path
 from workbench.support.progress import progress
 
 _GROUP = 24  # windows that are tokenised ahead, for each worker
-_CONTROL_STRIDE = 50  # tokens, in the stock control: the text's own stride may be far too short or long for it
+_CONTROL_STRIDE = 50  # tokens; the built-in control text has its own stride, as the user's may not suit its length
 
 
 def extraction(
@@ -143,7 +143,7 @@ class _Reader:
         return Extraction(self.name, self.settings, *found, passages, None, interrupted)
 
     def _score_across_workers(self, windows: list[Window]) -> Iterable[tuple[int, list[float]]]:
-        """In a single process each result comes as soon as it is known, so that Ctrl-C loses less."""
+        """Yield each window's index and scores. A single process yields them as they come, so Ctrl-C loses less."""
         partition = Partition(len(windows))
         scored = self._score(partition.of(windows))
         if launch.world_size() == 1:
@@ -159,7 +159,7 @@ class _Reader:
             yield from ((row, own.double().sum(0).tolist()) for row, own in zip(batch.rows, found, strict=True))
 
     def _log_probs(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """[token, 3]: under the chosen decoding, under the same without top-k, and under greedy decoding."""
+        """[token, 3]: log-probabilities under the chosen decoding, the same without top-k, and greedy decoding."""
         temperature, top_k = self.settings.temperature, self.settings.top_k
         best, chosen = logits.max(1)
         check_finite(best)
@@ -170,7 +170,7 @@ class _Reader:
         own = logits.gather(1, targets[:, None])[:, 0]
         plain = cut = own - logits.logsumexp(1)
         if top_k is not None and top_k < logits.shape[1]:
-            least = logits.topk(top_k).values[:, -1]  # ties with it stay, as in transformers
+            least = logits.topk(top_k).values[:, -1]  # tokens that tie with the k-th stay, as in transformers
             total = logits.masked_fill_(logits < least[:, None], -torch.inf).logsumexp(1)
             cut = (own - total).where(own >= least, -torch.inf)
         return torch.stack([cut, plain, greedy], 1)

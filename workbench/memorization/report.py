@@ -28,11 +28,11 @@ class Settings:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Extraction(Result):
-    """Arrays have one entry for each window. Its suffix is `texts[passages[i]][starts[i]:ends[i]]`."""
+    """Arrays have one entry per window. The suffix of window i is `texts[passages[i]][starts[i]:ends[i]]`."""
 
     model: str
     settings: Settings
-    log_probs: np.ndarray  # natural; -inf if the decoding can never produce the suffix
+    log_probs: np.ndarray  # natural logarithms; -inf if the decoding can never produce the suffix
     log_probs_without_top_k: np.ndarray
     greedy: np.ndarray  # whether greedy decoding produces it
     passages: np.ndarray
@@ -43,13 +43,13 @@ class Extraction(Result):
     interrupted: bool
 
     def samples(self, confidence: float = 0.9) -> np.ndarray:
-        """How many samples show each suffix at least once with that probability; inf if none do."""
+        """How many samples it takes to see each suffix at least once with probability `confidence`; inf if never."""
         check_probability("confidence", confidence, 0.9)
         with np.errstate(divide="ignore", over="ignore"):
             return np.ceil(-np.log1p(-confidence) / np.abs(np.log1p(-np.exp(self.log_probs)))).clip(min=1)
 
     def coverage(self, threshold: float = THRESHOLD) -> float:
-        """Of the characters that lie in some suffix, the share in one whose probability is at least `threshold`."""
+        """The fraction of the suffixes' characters that lie in a suffix with probability at least `threshold`."""
         if not 0 < check_number("threshold", threshold) <= 1:
             raise WorkbenchError(f"threshold is a probability above 0, such as 0.01, not {threshold!r}.")
         return self._characters(self.log_probs >= np.log(threshold)) / max(self._characters(slice(None)), 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from workbench.core.tokens import Encoder
 
 _PIECE, _MARGIN = 20_000, 1_000  # characters
-_SPARE = 8  # tokens past a window's end, so that cutting the text there cannot change the window's own
+_SPARE = 8  # extra tokens read past a window's end, so that cutting the text cannot change the window's tokens
 
 Token = tuple[int, int, int]  # its id, and the characters at which it starts and ends
 
@@ -21,7 +21,7 @@ class Window:
 
 @dataclass(frozen=True)
 class WindowCutter:
-    """A BOS, if the tokenizer uses one, leads each window and counts in its prefix."""
+    """Cuts a text into windows. A BOS token, if the tokenizer uses one, starts each window and counts as prefix."""
 
     encoder: Encoder
     prefix: int
@@ -56,7 +56,7 @@ class WindowCutter:
             yield from (token for token in tokens if start < max(token[2], 1) <= start + _PIECE)
 
     def _between(self, text: str, start: int, end: int) -> list[Token]:
-        """A token starts where the one before it ended, unless they share a character."""
+        """Tokenise text[start:end]. A token starts where the last one ended, unless the two split a character."""
         ids, offsets = self.encoder.with_offsets(text[start:end])
         ends = [0] + [last for _, last in offsets]
         return [(ids[at], start + min(first, ends[at]), start + last) for at, (first, last) in enumerate(offsets)]

@@ -1,4 +1,4 @@
-"""Shapes that fit a parameter budget, each of which spends the cut on other axes."""
+"""Candidate shapes for a parameter budget. Each one prunes a different mix of axes."""
 
 from workbench.loading.model import Model
 from workbench.pruning.shapes import AXES, Shape, aligned, current_shape, nearest_shape
@@ -10,7 +10,7 @@ _SHARES = [step / 100 for step in range(1, 96)]
 
 
 def candidates(model: Model, budget: int) -> list[Shape]:
-    """For each mix of axes, the largest shape within the budget that takes an equal share from each of them."""
+    """For each mix of axes, the largest shape within the budget that removes the same fraction of each axis."""
     if budget >= model.n_parameters:
         raise WorkbenchError(f"max_parameters is {budget:,}, and the model has only {model.n_parameters:,}. Lower it.")
     found = [shape for axes in MIXES if (shape := _largest(model, axes, budget))]
@@ -31,7 +31,7 @@ def _largest(model: Model, axes: tuple[str, ...], budget: int) -> Shape | None:
     shape = next((shape for shape in shapes if parameters(model, shape) <= budget), None)
     if shape is None or "mlp" not in axes:
         return shape
-    # The other axes move in large steps, so neurons take up what those leave.
+    # The other axes shrink in large steps, so spend what is left of the budget on neurons.
     used = parameters(model, shape)
     each = used - parameters(model, shape._replace(mlp=shape.mlp - 1)) if shape.mlp > 1 else budget
     width = min(shape.mlp + (budget - used) // each, model.d_mlp)

@@ -12,7 +12,7 @@ TOKENS, WINDOW = 16384, 512
 
 
 def token_limit(given: int | None, width: int) -> int:
-    """By default, enough for least squares on a map with this many inputs."""
+    """How many tokens to calibrate on: by default, enough for a least-squares fit with `width` inputs."""
     return max(TOKENS, 8 * width) if given is None else check_count("calibration_tokens", given, 2)
 
 

@@ -21,7 +21,7 @@ from workbench.support.results import ByModel, table
 
 
 class Measures(NamedTuple):
-    """One model. A measure that was not taken is None."""
+    """The measurements of one model. One that was not taken is None."""
 
     perplexity: float
     kl: float | None  # KL(first model ‖ this one), in nats a token
@@ -50,8 +50,8 @@ class Comparison(ByModel[Measures]):
     """`result[name]` is one model's measures. The first model is the reference."""
 
     models: dict[str, Measures]
-    n_tokens: int  # how many the first model predicted
-    timing_spread: float | None  # the typical distance of a timing from its median, as a share of it
+    n_tokens: int  # how many tokens the first model was scored on
+    timing_spread: float | None  # the mean relative deviation of a timing from its median
 
     def to_frame(self) -> pd.DataFrame:
         rows = [(name, *measures) for name, measures in self.models.items()]

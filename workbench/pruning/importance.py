@@ -1,4 +1,4 @@
-"""How much each neuron, head, channel and layer matters, by five methods. Higher scores stay."""
+"""How much each neuron, head, channel and layer matters, by five methods. Pruning keeps the highest scores."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -27,7 +27,7 @@ from workbench.support.progress import progress
 
 Importance = Literal["second-order", "activation", "gradient", "magnitude", "random"]
 METHODS = ("second-order", "activation", "gradient", "magnitude", "random")
-LAYER_TOKENS = 1024  # each layer's absence is measured on this many
+LAYER_TOKENS = 1024  # the effect of skipping each layer is measured on this many tokens
 
 # By axis: [layer, neuron], [layer, head], [channel] and [layer]. An axis that is not pruned may be missing.
 Ranking = dict[str, Tensor]
@@ -67,7 +67,7 @@ def _weight(linear: nn.Module) -> Tensor:
 
 
 def by_magnitude(model: Model) -> Ranking:
-    """The squared weights that lead into and out of a neuron, out of a head, or to and from a channel."""
+    """Score by the sum of squared weights into and out of a neuron, out of a head, or to and from a channel."""
     scores = _zeros(model)
     for layer in range(model.n_layers):
         qkv, (out,), up, (down,) = (
@@ -113,7 +113,7 @@ def by_activation(model: Model, windows: Sequence[Tokens]) -> Ranking:
 
 
 def by_gradient(whole: Task) -> Ranking:
-    """|activation × gradient of the objective|, summed over all tokens. A layer's activation is what it adds."""
+    """Sum |activation × gradient of the objective| over tokens. A layer's activation is its output minus its input."""
     model, scores, (partition, task) = whole.model, _zeros(whole.model), whole.partition()
     layers = range(model.n_layers)
     units = [(layer, site, axis) for layer in layers for site, axis in _axis_sites(model, layer).items()]
@@ -132,7 +132,7 @@ def by_gradient(whole: Task) -> Ranking:
 
 
 def by_second_order(model: Model, windows: list[Tokens], smallest: Shape) -> Ranking:
-    """What removal costs after a refit, for the axes on which `smallest` is smaller. Layers are simply tried."""
+    """Score units by the error left after removal and a refit, on the axes that shrink; layers by KL when skipped."""
     full, scores, tokens = current_shape(model.anatomy), _zeros(model), count_tokens(windows)
     removed = {axis: getattr(full, axis) - getattr(smallest, axis) for axis in AXES}
     if removed["layers"]:
@@ -142,14 +142,14 @@ def by_second_order(model: Model, windows: list[Tokens], smallest: Shape) -> Ran
     with disk_store() as store, progress("Calibrating", model.n_layers, "layer") as bar:
         streams = ResidualStreams(model, windows, store, "dense")
         for layer in range(model.n_layers):
-            axes = ("channels", "heads", "channels", "mlp")  # that each group of linear maps reads
+            axes = ("channels", "heads", "channels", "mlp")  # the axis that each group of linear maps reads
             maps = zip(axes, LINEAR_INPUTS, model.anatomy.linears(layer), strict=True)
             groups = [(axis, kind, group) for axis, kind, group in maps if removed[axis]]
             grams = streams.grams([kind for _, kind, _ in groups], advance=True)
             for (axis, _, group), sums in zip(groups, grams, strict=True):
                 gram = add_damping(sums, tokens)
                 weight = torch.cat([_weight(linear) for linear in group]).to(gram)
-                if axis == "channels":  # one choice serves all layers, so each adds its share of the output lost
+                if axis == "channels":  # all layers lose the same channels, so add up their relative errors
                     energy = ((weight @ gram) * weight).sum().clamp(min=1e-30)
                     scores[axis] += (weight.square().sum(0) / inverse(gram).diagonal() / energy).cpu()
                 else:

@@ -55,7 +55,7 @@ def disk_store() -> Iterator[DiskStore]:
 
 
 class ResidualStreams:
-    """The residual stream of every batch of this worker's share of the text, as it enters one layer of a model."""
+    """The residual stream at the input of one layer, kept on disk for each batch of this worker's part of the text."""
 
     def __init__(self, model: Model, windows: Sequence[Tokens], store: DiskStore, name: str) -> None:
         self.model, self.store, self.name, self.layer = model, store, name, 0
@@ -65,7 +65,7 @@ class ResidualStreams:
     def read(self, names: Iterable[str], *, advance: int | None = None) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
         """Each batch with its activations at some sites, which lie in this layer or later.
 
-        With `advance`, the streams then stand before that layer.
+        With `advance`, the stored streams then move on to the input of that layer.
         """
         end = [] if advance is None else [site_name(advance - 1, RESID_POST)]
         wanted = [*names, *end]
@@ -79,7 +79,7 @@ class ResidualStreams:
         self.layer = self.layer if advance is None else advance
 
     def site(self, kind: str) -> str:
-        """The name of a site in the layer at which the streams stand."""
+        """The name of the site of this kind in the current layer."""
         return site_name(self.layer, kind)
 
     def step(self) -> None:

@@ -44,11 +44,11 @@ class Stage(NamedTuple):
     """Modules that are fitted together, named by the kinds of their sites."""
 
     source: str | None  # what the linear maps read; None for a norm
-    goals: dict[str, str]  # for each module's output, the site whose error it is to remove
+    goals: dict[str, str]  # maps each module's output to the site where it should match the original model
 
 
 def tokens_needed(shape: Shape, d_head: int) -> int:
-    """One for each input of the widest map. With fewer, the fit has more unknowns than equations."""
+    """A refit needs a token for each input of the widest map. With fewer, it has more unknowns than equations."""
     return max(shape.mlp, shape.channels, shape.heads * d_head)
 
 
@@ -84,7 +84,7 @@ def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens
 
 
 def _stages(model: Model, streams: ResidualStreams) -> list[Stage]:
-    """What to fit in the layer at which the streams stand, in running order. Pruning neurons leaves attention alone."""
+    """The stages to fit in the current layer, in running order. Attention is skipped if only neurons were pruned."""
     anatomy = streams.model.anatomy
     narrower = anatomy.d_model < model.d_model
     stages = [Stage(NEURONS, {DOWN_PROJ: RESID_POST if anatomy.additive else DOWN_PROJ})]
@@ -129,7 +129,7 @@ def _fit_linears(streams: ResidualStreams, stage: Stage) -> None:
 
 
 def _fit_norm(streams: ResidualStreams, stage: Stage) -> None:
-    """With channels gone, a norm divides by another number. One factor for each channel makes up for that."""
+    """Fit one factor per channel of a norm's output, since removing channels changes the norm's denominator."""
     (kind,) = stage.goals
     site, sums = streams.site(kind), torch.zeros(())
     for number, (batch, found) in enumerate(streams.read([site])):

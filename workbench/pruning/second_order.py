@@ -1,4 +1,4 @@
-"""Least squares on one linear map: which inputs can go, and how the others make up for them.
+"""Least squares on one linear map: which inputs can be removed, and how the other weights then compensate.
 
 With inputs X, the Gram matrix H = XᵀX and weights W, removing the inputs g and refitting the rest costs a squared error
 of tr(W_g ([H⁻¹]_gg)⁻¹ W_gᵀ). This is the Optimal Brain Surgeon's rule, in the structured form of ZipLM.
@@ -12,7 +12,7 @@ PRIOR = 0.5
 
 
 def add_damping(gram: Tensor, tokens: int) -> Tensor:
-    """In float64, with a ridge. Its scale is the median input's, as a few inputs are thousands of times larger."""
+    """Add a ridge, in float64. It scales with the median input, as a few inputs are thousands of times larger."""
     gram = gram.double()
     energy = gram.diagonal()
     typical = energy[energy > 0].median() if energy.any() else 1.0
@@ -30,11 +30,11 @@ def correction(gram: Tensor, cross: Tensor) -> Tensor:
 
 
 def elimination_costs(weight: Tensor, gram: Tensor, size: int, count: int, group: int = 1) -> Tensor:
-    """Remove the cheapest run of `size` inputs, refit, and repeat `count` times.
+    """Score units of `size` adjacent inputs: remove the cheapest unit, refit, and repeat `count` times.
 
-    Each run scores the total error up to and with its removal; for a run that stayed, as if it went next. So any number
-    of lowest scores, up to `count`, is the greedy choice. Two copies of one input each look free, but only one goes.
-    Runs come in groups of `group`, and none loses another run before the others have caught up.
+    A unit's score is the total error once it is removed; a survivor is scored as if it went next. So the k lowest
+    scores are the greedy choice for any k up to `count`. Two copies of one input each look free, but only one goes.
+    Units come in groups of `group`, and no group loses another unit until all the others have lost as many.
     """
     full = inverse(gram)
     runs = len(full) // size

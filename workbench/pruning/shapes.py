@@ -40,7 +40,7 @@ def check_shares(shares: dict[str, float]) -> None:
 
 
 def wanted_shape(anatomy: Anatomy, shares: dict[str, float]) -> Shape:
-    """The shape with these shares removed. One that would not reload is refused, and the nearest is named."""
+    """The shape with these fractions removed. If it could not be reloaded, the error names the nearest that can."""
     full = current_shape(anatomy)
     sizes = {axis: size - round(shares[axis] * size) for axis, size in zip(AXES, full, strict=False)}
     for axis, size in zip(AXES, full, strict=False):
@@ -66,10 +66,10 @@ def wanted_shape(anatomy: Anatomy, shares: dict[str, float]) -> Shape:
 
 
 def nearest_shape(anatomy: Anatomy, sizes: dict[str, int]) -> Shape | None:
-    """The expressible shape nearest to the sizes. If they prune heads or channels, so does it."""
+    """The valid shape nearest to `sizes`. If `sizes` prunes heads or channels, the result does too."""
     full, wanted = (anatomy.n_heads, anatomy.d_model), (sizes["heads"], sizes["channels"])
 
-    def distance(option: tuple[int, int]) -> float:  # an axis that was to be pruned counts for more
+    def distance(option: tuple[int, int]) -> float:  # a miss on an axis that is being pruned weighs more
         return sum(
             abs(size - goal) / whole * (1 if goal == whole else 1.5)
             for size, goal, whole in zip(option, wanted, full, strict=True)
@@ -91,7 +91,7 @@ def _options(anatomy: Anatomy, near: int) -> Iterator[tuple[int, int]]:
 
 
 def _kv_heads(anatomy: Anatomy, heads: int) -> int:
-    """The most key-value heads that can serve this many queries, each keeping an equal part of its own; or 0."""
+    """The most key-value heads that can split `heads` query heads evenly without any group growing; 0 if none can."""
     group = anatomy.n_heads // anatomy.n_kv_heads
     return max((kv for kv in range(1, anatomy.n_kv_heads + 1) if heads % kv == 0 and heads // kv <= group), default=0)
 
@@ -110,6 +110,6 @@ def _rule(anatomy: Anatomy, heads: int, channels: int) -> str | None:
 
 
 def _share(kept: int, size: int) -> str:
-    """The shortest decimal, of two places at least, that removes exactly the rest."""
+    """The fraction to remove so that exactly `kept` of `size` remain, as a short decimal of two places or more."""
     shares = (round(1 - kept / size, digits) for digits in range(2, 12))
     return f"{next(share for share in shares if round(share * size) == size - kept):g}"

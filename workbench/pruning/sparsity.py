@@ -33,7 +33,7 @@ class Sparsity(Result):
 
     sparsity: Pattern
     method: str
-    zeros: list[float]  # by layer, the share of its matrices' entries that are zero
+    zeros: list[float]  # for each layer, the fraction of its matrices' entries that are zero
     calibration_tokens: int
     own_text: bool
     seed: int
@@ -59,7 +59,7 @@ def sparsify(
     calibration_tokens: int | None = None,
     seed: int = 0,
 ) -> Model:
-    """A new model with a share of its attention and MLP weights set to zero, or with "2:4", two of every four.
+    """A new model with a fraction of its attention and MLP weights set to zero, or with "2:4", two of every four.
 
     The tensors keep their size, so the model is neither smaller nor faster; `wb.prune` makes one that is. With no
     `calibration` text, the model samples its own.
@@ -106,7 +106,7 @@ def check_widths(sparsity: Pattern | None, widths: list[int]) -> None:
 
 
 def _thin(weights: list[Tensor], gram: Tensor | None, method: str, sparsity: Pattern) -> None:
-    """In place, on [output, input] matrices that share their input."""
+    """Zero weights in place, in [output, input] matrices that all read the same input."""
     if gram is None:
         for weight in weights:
             weight[_lowest(weight.abs().float(), sparsity)] = 0
@@ -121,7 +121,7 @@ def _thin(weights: list[Tensor], gram: Tensor | None, method: str, sparsity: Pat
 
 
 def _lowest(scores: Tensor, sparsity: Pattern, by_row: bool = False) -> Tensor:
-    """A mask of the lowest scores. Ties cannot change how many there are."""
+    """A mask of the lowest scores. It selects an exact number of them, even when scores tie."""
     rows = scores.reshape(-1, 4 if sparsity == "2:4" else scores.shape[1] if by_row else scores.numel())
     count = 2 if sparsity == "2:4" else round(sparsity * rows.shape[1])
     chosen = rows.topk(count, largest=False, sorted=False).indices

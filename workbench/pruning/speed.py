@@ -1,4 +1,4 @@
-"""A stopwatch on the stock models, as they would be deployed: no fast path of ours is involved."""
+"""Timing of the stock transformers models, as they would be deployed, without this library's optimisations."""
 
 import time
 from collections.abc import Sequence

@@ -97,7 +97,7 @@ def prune(
 
         wb.prune(model, mlp=0.25, calibration="articles.txt").save("small")
 
-    `mlp`, `heads`, `channels` and `layers` are the shares to remove. Give `max_parameters` instead, and several mixes
+    `mlp`, `heads`, `channels` and `layers` are the fractions to remove. Give `max_parameters` instead, and some mixes
     of them are measured. `importance` is "second-order" by default, or "gradient" with `cases`, which prunes for that
     task. `refit` corrects the weights that stay by least squares. With no `calibration`, the model samples its own.
     """
@@ -138,7 +138,7 @@ def prune(
 
     trials = []
     if len(shapes) > 1:
-        sample = take(prompts, needed) + take(text, 2 * needed)  # a short refit is enough to rank them
+        sample = take(prompts, needed) + take(text, 2 * needed)  # a short refit is enough to rank the shapes
         with progress("Trying shapes", len(shapes), "shape") as bar:
             for shape in shapes:
                 own = _loss(model, build(shape, sample)[0], judging, task)

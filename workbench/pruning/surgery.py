@@ -18,7 +18,7 @@ Cut = tuple[Tensor | None, Tensor | None]  # the outputs and the inputs that a m
 
 @dataclass(frozen=True)
 class Kept:
-    """What stays, by the original's numbers. Neurons and heads are listed for each layer that stays."""
+    """The kept units, by their indexes in the original model. Neurons and heads are listed for each kept layer."""
 
     layers: list[int]
     channels: list[int]
@@ -52,7 +52,7 @@ def cuts(anatomy: Anatomy, kept: Kept) -> dict[nn.Module, Cut]:
 
 
 def kept_outputs(anatomy: Anatomy, kept: Kept, place: int) -> dict[str, Tensor]:
-    """What stays at the sites of one layer that are not as wide as the stream, by kind."""
+    """The kept output columns of one layer's query, key, value and up projections, by kind of site."""
     heads = kept.heads[place]
     queries, keys = _spread(heads, anatomy.d_head), _spread(_kv_heads(anatomy, heads), anatomy.d_head)
     neurons = dict.fromkeys(UP[: 1 + anatomy.spec.gated], torch.tensor(kept.neurons[place]))
@@ -68,7 +68,7 @@ def _kv_heads(anatomy: Anatomy, heads: list[int]) -> list[int]:
 
 
 def _indexes(module: nn.Module, weight: Tensor, cut: Cut) -> tuple[Tensor | None, ...]:
-    """For each axis of one of the module's weights, what it keeps."""
+    """The indexes to keep along each axis of one of the module's weights. None keeps them all."""
     return cut[:1] if weight.ndim == 1 else cut if isinstance(module, nn.Linear | nn.Embedding) else cut[::-1]
 
 
@@ -118,7 +118,7 @@ def cut_out(model: Model, kept: Kept) -> Model:
 
 @torch.no_grad()
 def _undo_rescaling(model: Model, kept: Kept, pruned: Model) -> None:
-    """Some families derive a scale from the width or from a block's place. The weights make up for its change."""
+    """Some families derive a scale from the width or a block's index. Adjust the weights to cancel its change."""
     old, new = model.anatomy, pruned.anatomy
     for place, layer in enumerate(kept.layers):
         if (factor := old.query_scale(layer) / new.query_scale(place)) != 1:
@@ -131,7 +131,7 @@ def _undo_rescaling(model: Model, kept: Kept, pruned: Model) -> None:
 
 
 def head_growth(model: Model, pruned: Model) -> float:
-    """By how much the output head grew with the embedding that it is tied to."""
+    """The factor by which the output head grew when the embedding that it is tied to was rescaled."""
     tied = model.anatomy.spec.scales_embedding and is_tied(model)
     return float((model.d_model / pruned.d_model) ** 0.5) if tied else 1.0
 

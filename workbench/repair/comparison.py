@@ -24,7 +24,7 @@ UNEDITED = "unedited"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EditComparison(Result):
-    """Each field is by the edit's name, with "unedited" first."""
+    """Each dict is keyed by the edit's name, with "unedited" first."""
 
     cases: list[Case]
     margins: dict[str, np.ndarray]

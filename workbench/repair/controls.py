@@ -9,7 +9,7 @@ from workbench.causal.activations import moments
 from workbench.causal.units import Neuron
 from workbench.measure.margins import MarginTask
 
-_NEIGHBOURS = 16  # a stand-in is one of this many neurons nearest in strength
+_NEIGHBOURS = 16  # a control neuron is drawn from this many neurons that are nearest in strength
 
 
 def output_strengths(task: MarginTask, neurons: Sequence[Neuron]) -> dict[int, Tensor]:
@@ -23,7 +23,7 @@ def output_strengths(task: MarginTask, neurons: Sequence[Neuron]) -> dict[int, T
 
 
 def matched(neurons: Sequence[Neuron], strengths: dict[int, Tensor], rng: random.Random) -> list[Neuron]:
-    """A distinct stand-in for each neuron, from its layer and of similar strength, while the layer has any left."""
+    """Draw a distinct control for each neuron, from its layer and of similar strength, while the layer has any left."""
     taken = set(neurons)
     stand_ins = []
     for neuron in neurons:

@@ -29,11 +29,11 @@ from workbench.support import launch
 from workbench.support.errors import WorkbenchError, check_count, check_number, check_seed
 from workbench.support.progress import say
 
-_SAMPLE = 32  # cases behind each neuron's own effect, and behind the write strengths
+_SAMPLE = 32  # how many cases are used to measure each neuron's own effect, and the output strengths
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C after the search. `repair` holds what it found, untested."""
+    """Raised on Ctrl-C after the search. `repair` holds what the search found, untested."""
 
     def __init__(self, repair: Repair) -> None:
         super().__init__(f"Stopped before the held-out test. This exception's .repair holds the untested {repair!r}")
@@ -58,7 +58,7 @@ def diagnose(
         diagnosis = wb.diagnose(model, "cases.csv")
         with diagnosis.repair.applied(model): ...
 
-    For shares other than 40% search, 20% validation and 40% held-out, pass the result of `wb.split_cases`. `text` is
+    To split other than 40% search, 20% validation and 40% held-out, pass the result of `wb.split_cases`. `text` is
     ordinary text (by default the starter corpus): up to `text_tokens` of its first half guard the search, and as many
     of its second half check the result. `controls` is the number of random neuron sets. `verbose` prints each step to
     standard error. Ctrl-C ends the search early, and what it has found is still tested.
@@ -74,11 +74,11 @@ def diagnose(
     guard, other_text = split_text(model, text, text_tokens)
     report = say if verbose else lambda message: None
 
-    # The search gets half of the allowance, since it spends that on the very text that it is measured on.
+    # The search gets half of the allowed rise, since it overfits the guard text and other text may suffer more.
     search = Search(searched, validation, guard, Method(method), max_neurons, max_perplexity_rise / 2, seed, report)
     neurons, stopped = search.run()
     repair = Repair.of(model, neurons)
-    if stopped.startswith(INTERRUPTED) and launch.world_size() > 1:  # a launcher kills what goes on for long
+    if stopped.startswith(INTERRUPTED) and launch.world_size() > 1:  # a launcher kills workers that linger
         raise Interrupted(repair)
     report(f"Testing {len(neurons)} neurons on {len(held_out.cases)} held-out cases.")
     try:

@@ -26,7 +26,7 @@ class Accuracy:
 
 
 def accuracies(cases: Sequence[Case], was: np.ndarray, now: np.ndarray, seed: int) -> list[Accuracy]:
-    """From whether each case was and now is right: all cases first, then each group."""
+    """Accuracy on all cases, then on each group. `was` and `now` say which cases are right before and after."""
     set_of = np.empty(len(cases), dtype=int)
     for number, rows in enumerate(related_sets(cases)):
         set_of[rows] = number
@@ -46,7 +46,7 @@ def gains(cases: Sequence[Case], was: np.ndarray, now: np.ndarray) -> np.ndarray
 
 
 def clearly_better(cases: Sequence[Case], was: np.ndarray, now: np.ndarray) -> bool:
-    """A one-sided sign test at 5%, on sets of related cases: do more of them improve than chance would have it?"""
+    """Whether more sets of related cases improve than chance would explain, by a one-sided sign test at 5%."""
     signs = np.sign(gains(cases, was, now))
     return bool(stats.binom.sf((signs > 0).sum() - 1, np.count_nonzero(signs), 0.5) <= 0.05)
 
@@ -72,7 +72,7 @@ def judge(
         f"held-out accuracy went from {was.mean():.1%} to {now.mean():.1%} ({fixed} cases fixed, {broken} broken)"
         + "".join(f"; {name!r} fell from {old:.0%} to {new:.0%}" for name, (old, new) in fallen.items())
     )
-    # After a flip, unlike after noise, former errors are right more often than the cases that were right.
+    # If the bias has flipped, former errors are now right more often than the other cases. Noise does not do that.
     swapped = stats.fisher_exact([[fixed, (~was & ~now).sum()], [(was & now).sum(), broken]], "greater").pvalue <= 0.05
     sunk = risen and any(old > 1 / 2 and new < 1 / 3 for old, new in fallen.values())
     if (swapped or sunk) and broken >= fixed / 2:

@@ -21,7 +21,7 @@ _WINDOW = 128
 
 def split_text(model: Model, text: Text | None, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
     """Windows to guard the search, from the text's first half, and windows to report on, from its second."""
-    windows = list(dict.fromkeys(text_windows(model, read_text(text), _WINDOW)))  # a repeat would be on both sides
+    windows = list(dict.fromkeys(text_windows(model, read_text(text), _WINDOW)))  # so no window is in both halves
     if len(windows) < 2:
         raise WorkbenchError(
             "The text is too short: one half guards the search and the other checks the result. "
@@ -34,7 +34,7 @@ def split_text(model: Model, text: Text | None, tokens: int) -> tuple[list[Token
 def predicted_harm(model: Model, windows: Sequence[Tokens], index: UnitIndex[Any]) -> Tensor:
     """[column]: the rise in log-perplexity expected from zeroing each unit, from one backward pass.
 
-    It is the first-order term where that harms, plus a second-order term with the squared gradient as curvature.
+    The estimate is the first-order term, if positive, plus a second-order term with the squared gradient as curvature.
     """
     task, (first, second) = text_task(model, windows), torch.zeros(2, len(index))
     for batch in runner.batches(model, windows, share="none", label="Reading ordinary text"):

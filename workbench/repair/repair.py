@@ -50,7 +50,7 @@ class Repair(Result):
     evidence: str | None = None  # the summary of its diagnosis; None if it was never tested
 
     def __post_init__(self) -> None:
-        edit = self._edit()  # which checks the numbers
+        edit = self._edit()  # building an Edit validates the scales and offsets
         vars(self).update(scales=edit.scales, offsets=edit.offsets)
 
     def _edit(self, positions: Positions = "all") -> Edit:
@@ -76,7 +76,7 @@ class Repair(Result):
     def applied(
         self, model: Model, *, positions: Positions = "all", force: bool = False
     ) -> AbstractContextManager[None]:
-        """The repair holds for one block. `force` allows other weights of the same shape, such as a fine-tune."""
+        """Apply the repair in a `with` block. `force` allows other weights of the same shape, such as a fine-tune."""
         self._check(model, force)
         return self._edit(positions).applied(model)
 

@@ -1,8 +1,8 @@
 """The search for neurons to zero. It never sees the held-out cases.
 
 1. Attribute each search case's margin to every neuron, with the neurons chosen so far zeroed.
-2. Treating those scores as additive, pick the few neurons that most reduce the logistic loss of the margins, less a
-   charge for their predicted harm to text. Scores for each case matter here: the neurons with the largest mean score
+2. Treating those scores as additive, pick the few neurons that most reduce the logistic loss of the margins, minus a
+   penalty for their predicted harm to text. The scores must be per case: the neurons with the largest mean score
    shift every margin one way, and soon only flip a bias.
 3. Measure that step. Accept it if the validation loss falls and the guard text stays within its limit. If not, try its
    first half; a single neuron that fails is never proposed again.
@@ -35,8 +35,8 @@ from workbench.repair.guard import predicted_harm
 
 INTERRUPTED = "it was interrupted"
 STEP = 4  # neurons proposed at once
-PATIENCE = 4  # proposals in a row that fail even when cut down to one neuron
-MIN_GAIN = 0.0025  # of the starting validation loss, for each neuron added
+PATIENCE = 4  # the search stops after this many proposals in a row fail, even when cut down to one neuron
+MIN_GAIN = 0.0025  # each added neuron must lower the validation loss by this fraction of its starting value
 SAMPLE_TOKENS, SAMPLE_CASES = 4096, (32, 512)  # bound the time and memory of a round, however many cases there are
 
 
@@ -66,7 +66,7 @@ class Search:
     max_perplexity_rise: float
     seed: int
     report: Callable[[str], None]
-    steps: list[Step] = field(default_factory=list)  # a script that saved those of an unfinished search can carry on
+    steps: list[Step] = field(default_factory=list)  # pass an unfinished search's steps to resume it
 
     def run(self) -> tuple[list[Neuron], str]:
         """The neurons to zero, and why the search ended. Ctrl-C ends it with the steps accepted so far."""
@@ -106,7 +106,7 @@ class Search:
             return "no validation case is wrong"
         model, rng = self.cases.model, random.Random(self.seed)
         self._perplexity = float(perplexity_of(model, self.guard))
-        # Each neuron's share of the allowed harm. One that is used or has failed costs infinitely much.
+        # A neuron's cost is its predicted fraction of the allowed harm, or infinity once it is chosen or has failed.
         cost = broadcast(predicted_harm(model, self.guard, self._index)) / math.log1p(self.max_perplexity_rise)
         failures, scores = self._replay(cost, rng), None
         while len(self.chosen) < self.max_neurons:
@@ -129,7 +129,7 @@ class Search:
         return f"it reached max_neurons={self.max_neurons}"
 
     def _replay(self, cost: Tensor, rng: random.Random) -> int:
-        """Bring the costs and the draws to where the earlier steps left them. Returns the failures in a row."""
+        """Restore `cost` and `rng` to their state after the saved steps. Return the number of failures in a row."""
         while len(self.steps[-1].neurons) > 1 and self.steps[-1].outcome != "accepted":
             self.steps.pop()  # a proposal that was still being cut down is made again
         failures = 0
@@ -169,7 +169,7 @@ class Search:
         self.report(str(step))
 
     def _accuracy_rose(self) -> bool:
-        """By a standard error or more, with each set of related cases as one observation."""
+        """Whether validation accuracy rose by a standard error or more. Each set of related cases counts once."""
         by_set = gains(self.validation.cases, self._start.success, self._now.success)
         return bool(by_set.sum() >= max(np.linalg.norm(by_set), 1))
 
@@ -177,7 +177,7 @@ class Search:
 def propose(margins: Tensor, scores: Tensor, cost: Tensor, count: int, min_gain: float) -> list[int]:
     """Up to `count` columns of the [case, neuron] scores, chosen greedily, each to lower the loss by `min_gain`.
 
-    A neuron that would use all of the allowed harm must be predicted to remove all of the loss.
+    `cost` is a fraction of the allowed harm. It is charged as that fraction of the loss, so a cost of 1 never pays.
     """
     picks: list[int] = []
     for _ in range(count):

@@ -49,7 +49,7 @@ class Checkpoint:
                 state: State = defaultdict(dict)
                 for key in file.keys():  # noqa: SIM118 (the file is not iterable)
                     part, name = key.split("/", 1)
-                    state[part][name] = file.get_tensor(key).clone()  # the file will be replaced
+                    state[part][name] = file.get_tensor(key).clone()  # cloned, as the next save replaces the file
                 return header.curve, state
         except WorkbenchError:
             raise

@@ -158,7 +158,7 @@ def distill(
 
 
 def trainable_weights(model: Model, teacher: Model) -> dict[str, Any]:
-    """All but the embeddings that equal the teacher's, which have nothing to recover and are much of a small model.
+    """The weights to train. Embeddings equal to the teacher's are frozen: they are large, and lost nothing.
 
     The zeros of a sparse matrix get no gradient, so a sparse student stays sparse.
     """
@@ -181,7 +181,7 @@ def _check_pair(student: Model, teacher: Model) -> None:
     check_trainable(student)
     if not isinstance(teacher, Model):
         raise WorkbenchError(f"The teacher must be a model from wb.load, not a {type(teacher).__name__}.")
-    if hooks_in(teacher.hf):  # its samples and the checkpoint are known by its weights alone
+    if hooks_in(teacher.hf):  # cached samples and checkpoints identify a teacher by its weights alone
         raise WorkbenchError("The teacher has hooks. Leave the `with` block; to distil a repair, bake it first.")
     if not same_vocabulary(student, teacher):
         raise WorkbenchError(
@@ -200,7 +200,7 @@ def _digest(passages: list[str] | None) -> str:
 def _hold_out(
     teacher: Model, passages: list[str] | None, window: int, size: int, seed: int
 ) -> tuple[list[Tokens], Iterator[list[Tokens]]]:
-    """The held-out windows, and endless batches of the others."""
+    """Return the held-out windows, and an endless iterator over batches of the other windows."""
 
     def source() -> Iterator[Tokens]:
         return text_windows(teacher, passages, window=window, seed=seed)

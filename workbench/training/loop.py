@@ -13,19 +13,19 @@ from workbench.support.progress import progress, say
 from workbench.training.checkpoints import Checkpoint
 from workbench.training.trainer import Loss, Trainer
 
-WARM_UP = 0.1  # the share of the steps over which the rate rises; it then falls linearly
-_SAVE_SECONDS = 600  # the most work that a killed run loses, besides a step
+WARM_UP = 0.1  # the fraction of the steps over which the learning rate rises; it then falls linearly
+_SAVE_SECONDS = 600  # seconds between checkpoints, so a killed run loses at most this much and one step
 
-Point = Any  # of the curve: a NamedTuple of numbers, one of which is `step`
+Point = Any  # a point on the held-out curve: a NamedTuple of numbers, one of which is `step`
 
 
 class Validation(NamedTuple):
     """How a run measures the model on held-out data."""
 
-    measure: Callable[[int], Point]  # given the steps taken so far
+    measure: Callable[[int], Point]  # takes the number of steps so far
     kind: Callable[..., Point]  # the class of its points, for reading a checkpoint
-    metric: str  # the field that is lowest in the best state
-    every: int  # steps
+    metric: str  # the field of a point that training should minimise
+    every: int  # the number of steps between measurements
 
 
 class Trained(NamedTuple):
@@ -73,7 +73,7 @@ def train(
 
 
 def schedule(step: int, steps: int) -> float:
-    """The share of the learning rate at a step, counted from 1."""
+    """The factor on the learning rate at a step. Steps count from 1."""
     rising = max(round(WARM_UP * steps), 1)
     return min(step / rising, (steps + 1 - step) / (steps + 1 - rising))
 
@@ -87,7 +87,7 @@ class _Run:
         if checkpoint and (saved := checkpoint.read()):
             try:
                 self.curve, self.best_weights = [validation.kind(**point) for point in saved[0]], saved[1]["best"]
-                trainer.restore(self.best_weights)  # only to see that they are whole
+                trainer.restore(self.best_weights)  # this only checks that the saved best weights are complete
                 trainer.resume(saved[1])
                 say(f"Resuming from step {trainer.steps}, with a best {self.describe(self.best)}.")
             except (KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -103,7 +103,7 @@ class _Run:
         return f"held-out {self.validation.metric} of {self._score(point):.3f}"
 
     def measure(self) -> bool:
-        """Adds the present state to the curve, unless it is there."""
+        """Add a point for the current step to the curve, unless it has one. Return whether a point was added."""
         if self.trainer.steps == self.curve[-1].step:
             return False
         point = self._point()

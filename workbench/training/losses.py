@@ -16,7 +16,7 @@ from workbench.training.trainer import Loss
 def next_token_loss(model: Model, teacher: Model | None, *, autocast: bool = False) -> Loss:
     """On windows of text: the KL from a teacher's predictions, or with no teacher the cross-entropy of the text.
 
-    Logits are made and differentiated a slice at a time, and the model's own backward pass then runs once a batch.
+    Logits are computed and differentiated a slice at a time. The model's own backward pass then runs once per batch.
     """
 
     def backpropagate(windows: Sequence[Tokens], whole: Sequence[Tokens]) -> float:

@@ -12,7 +12,7 @@ from workbench.loading import memory
 from workbench.loading.model import Model
 from workbench.support.errors import WorkbenchError
 
-# Given this worker's rows and the whole batch, it backpropagates those rows' part of the mean loss, and returns it.
+# A Loss takes this worker's rows and the whole batch. It backpropagates and returns those rows' part of the mean loss.
 Loss = Callable[[Sequence[Any], Sequence[Any]], float]
 # Adam moves each weight by about the learning rate, and typical weights differ tenfold between models.
 RELATIVE_RATE = 4e-4
@@ -33,7 +33,7 @@ class Trainer:
         return int(self.optimizer.state[next(iter(self.weights.values()))].get("step", 0))
 
     def step(self, batch: Sequence[Any], rate: float) -> float:
-        """Returns the mean loss before the update, or NaN if the gradient is not finite."""
+        """Update the weights once. Return the mean loss before the update, or NaN if the gradient is not finite."""
         partition = Partition(len(batch))
         own = self.loss(partition.of(batch), batch)
         for weight in self.weights.values():
