@@ -1,8 +1,15 @@
+import os
+import runpy
 import signal
+from pathlib import Path
 
 import pytest
 import tiny
 from hypothesis import settings
+
+STARTUP = Path(__file__).parent / "startup"
+runpy.run_path(STARTUP / "sitecustomize.py")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")

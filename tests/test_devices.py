@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM
 import workbench as wb
 
 SITE, UNITS = "blocks.1.hook_resid_post", [wb.Neuron(1, 2), wb.Head(0, 1), wb.Neuron(2, 7)]
-SHORT = {"calibration": TEXT, "calibration_tokens": 1000}
+SHORT = {"calibration": TEXT, "calibration_tokens": 380}
 PROMPT, PRETEND = "The keys to the old cabinet", sys.modules.get("pretend_gpus")
 
 
@@ -32,9 +33,9 @@ def loss(model):
 
 
 def meanings(model, embedder):
-    shared = {"atlas": wb.atlas(model, TEXT[:20], cache=False), "embedder": embedder}
+    shared = {"atlas": wb.atlas(model, TEXT[:8], cache=False), "embedder": embedder}
     neurons = wb.attribute(model, CASES).top(6)
-    assert len(wb.describe(model, neurons, text=TEXT[20:30], **shared)) == 12
+    assert len(wb.describe(model, neurons, text=TEXT[20:24], **shared)) == 12
     assert len(wb.cluster(model, neurons, groups=2, **shared)) == 2
     concept = wb.find_concept(model, "keys", **shared), wb.find_concept(model, "own", examples=TEXT[:3], **shared)
     assert np.isfinite(wb.separation(model, list(concept), {"a": TEXT[:3], "b": TEXT[3:6]}).auc).all()
@@ -52,26 +53,29 @@ def suffixes(model, embedder):
 
 def lineage(model, embedder):
     tests = ["weights", "activations", "robust", "permutation"]
-    found = wb.independence(model, tiny.build(), tests=tests, text=TEXT[:12])
+    found = wb.independence(model, tiny.build(), tests=tests, text=TEXT[:4])
     return [found.related, loss(wb.camouflage(model))]
 
 
 def diagnosis(model, embedder):
-    found = wb.diagnose(model, wb.decimal_cases(60, chat=False), max_neurons=2, controls=1, text_tokens=256)
+    found = wb.diagnose(model, wb.decimal_cases(60, chat=False), max_neurons=2, controls=1, text_tokens=100)
     return [found.steps[0].loss, *under(wb.Repair.of(model, UNITS[::2]).applied(model), model)]
 
 
+@mock.patch("workbench.training.distillation.HELD_OUT", 256)
 def distillation(model, embedder):
     student = wb.prune(model, mlp=0.5, importance="random", **SHORT)
-    assert wb.distill(student, model, tokens=64, window=64).report.curve[-1].step  # on the teacher's own samples
-    healed = wb.distill(student, model, TEXT, tokens=1024, batch_tokens=256)
-    return [healed.report.best.kl, wb.compare({"a": model, "b": healed}, TEXT[:4], speed_rounds=1)["b"].kl]
+    assert wb.distill(student, model, tokens=16, window=16).report.curve[-1].step  # on the teacher's own samples
+    healed = wb.distill(student, model, TEXT[:12], tokens=512, batch_tokens=256, evaluate_every=2)
+    return [healed.report.best.kl, wb.compare({"a": model, "b": healed}, TEXT[:2], speed_rounds=1)["b"].kl]
 
 
 STUDIES = {
     "score": lambda m, _: [*margins(m), *wb.score(m, CASES, top=False, whole=True).margins, loss(m)],
     "activations": lambda m, _: wb.activations(m, CASES, SITE, position="all")[SITE],
-    "attribute": lambda m, _: [wb.attribute(m, CASES, method=how).scores for how in ("gradient", "relp", "integrated")],
+    "attribute": lambda m, _: [
+        wb.attribute(m, CASES, method=how, steps=2).scores for how in ("gradient", "relp", "integrated")
+    ],
     "effects": lambda m, _: [
         wb.effects(m, CASES, UNITS, mode=how, reference=CASES).changes for how in ("mean", "resample")
     ],

@@ -1,5 +1,6 @@
 """Promises about the package as a whole: its imports, its manual and its notebooks."""
 
+import inspect
 import json
 import os
 import re
@@ -11,11 +12,13 @@ import pytest
 import tiny
 
 import workbench as wb
+from workbench.meanings.embedder import Embedder
+from workbench.reports.notebooks import copy_notebooks
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-QUICK_PAGES = [ROOT / "docs" / f"{name}.md" for name in ("hooks", "attribution", "diagnosis", "atlas")]
+QUICK_PAGES = [ROOT / "docs" / f"{name}.md" for name in ("hooks", "attribution", "diagnosis")]
 
 
 def test_the_package_and_its_command_start_without_torch():
@@ -62,10 +65,10 @@ def test_the_wheel_holds_all_that_it_needs(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(site)}
     data = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert Path(data.splitlines()[0]) == site / "workbench" / "data" and (site / "workbench" / "py.typed").exists()
-    for own, source in ((site / "workbench" / "data", ROOT / "data"), (tmp_path / "mine", ROOT / "notebooks")):
-        assert {path.name for path in own.rglob("*.*")} == {
-            path.name for path in source.rglob("*.*") if path.suffix != ".py" and ".ipynb_checkpoints" not in path.parts
-        }
+    for own, source in ((site / "workbench" / "data", ROOT / "data"), (tmp_path / "mine" / "docs", ROOT / "docs")):
+        assert {path.name for path in own.rglob("*.*")} == {path.name for path in source.rglob("*.*")}
+    assert {path.name for path in tmp_path.glob("mine/*.*")} == {path.name for path in NOTEBOOKS}
+    check_links(*tmp_path.glob("mine/*.ipynb"), *tmp_path.glob("mine/*/*.md"), within=tmp_path / "mine")
 
 
 def examples(page):
@@ -83,23 +86,43 @@ def test_the_manuals_examples_run(page, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page) and page not in QUICK_PAGES], ids=lambda page: page.stem
 )
-def test_the_slow_examples_run_on_tiny_models(page, tmp_path, monkeypatch):
-    """A folder takes the place of a hub model of the same name."""
+def test_the_slow_examples_run_on_tiny_models(page, tmp_path, monkeypatch, capsys, embedder):
+    """A folder takes the place of a hub model of the same name, and the default budgets are smaller."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(inspect.unwrap(wb.distill).__kwdefaults__, "tokens", 2048)
+    monkeypatch.setitem(wb.search_suffix.__kwdefaults__, "steps", 5)
+    monkeypatch.setattr("workbench.pruning.calibration.TOKENS", 2048)
+    monkeypatch.setattr("workbench.meanings.embedder._loaded", lambda name: Embedder(str(embedder)))
     code, names = examples(page), {}
     for name in {*re.findall(r'"([\w-]+/[\w.-]+)"', code), "ours", "theirs"}:
         tiny.build().save(name)
     for name in set(re.findall(r'"([\w-]+\.txt)"', code)):
         Path(name).write_text("\n".join(tiny.OTHER_TEXT if "other" in name else tiny.TEXT), encoding="utf-8")
     exec(code, names)
-    assert {"diagnosis", "explorer", "found", "healed"} & set(names)
+    assert capsys.readouterr().out or "explorer" in names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_the_manuals_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            titles = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8"))
-            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+def check_links(*pages, within):
+    """Every relative link leads to a file inside the folder that Jupyter serves, and to a heading that it has."""
+    for page in pages:
+        text = page.read_text(encoding="utf-8")
+        if page.suffix == ".ipynb":
+            cells = json.loads(text)["cells"]
+            text = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            path = (page.parent / target if target else page).resolve()
+            assert path.exists() and path.is_relative_to(within.resolve()), f"{page.name}: {target}"
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8"))
+                assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("page", [*PAGES, *NOTEBOOKS], ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_links_lead_somewhere(page):
+    check_links(page, within=ROOT)
+
+
+def test_the_links_of_copied_notebooks_and_their_manual_lead_somewhere(tmp_path):
+    copied = copy_notebooks(tmp_path / "mine")
+    assert "](docs/README.md)" in copied[0].read_text(encoding="utf-8")
+    check_links(*copied, *tmp_path.glob("mine/*/*.md"), within=tmp_path / "mine")

@@ -133,15 +133,15 @@ def test_a_bad_last_model_is_refused_before_the_first_runs(llama, tmp_path, monk
 
 
 def test_ctrl_c_keeps_the_finished_windows(llama, monkeypatch):
-    whole, finished, original = wb.extraction(llama, TEXT, stride=5, **SHORT), [], extraction.runner.logits
+    whole, finished, original = wb.extraction(llama, TEXT, stride=5, **SHORT), [], extraction.runner.forward
 
-    def logits(model, hidden):
+    def forward(model, batch):
         if len(finished) >= 30:
             raise KeyboardInterrupt
-        finished.extend(hidden[:: SHORT["suffix"]])
-        return original(model, hidden)
+        finished.extend(batch.rows)
+        return original(model, batch)
 
-    monkeypatch.setattr(extraction.runner, "logits", logits)
+    monkeypatch.setattr(extraction.runner, "forward", forward)
     part = wb.extraction(llama, TEXT, stride=5, **SHORT)
     assert part.interrupted and "Interrupted" in repr(part)
     tiny.close(part.log_probs_without_top_k, whole.log_probs_without_top_k[: len(finished)])

@@ -139,7 +139,7 @@ def test_mistakes_are_found_before_anything_runs(line, message):
 
 def test_the_notebooks_can_be_copied():
     assert run("notebooks", "mine").exit_code == 0
-    assert sorted(path.name for path in Path("mine").iterdir()) == [path.name for path in notebooks.ours()] != []
+    assert sorted(path.name for path in Path("mine").glob("*.*")) == [path.name for path in notebooks.bundled()] != []
 
 
 def test_parameters_keep_their_kind():

@@ -12,7 +12,7 @@ from workbench.causal.units import Unit, Units, check_units
 from workbench.core import runner
 from workbench.core.hooks import Hook, hooked_at
 from workbench.core.positions import Positions, Selection
-from workbench.core.sites import find_site
+from workbench.core.sites import site_layer
 from workbench.inputs.reading import Cases
 from workbench.inputs.text import Text
 from workbench.loading.model import Model
@@ -83,7 +83,7 @@ def measure_edits(
     """The values with no edit, [case], and under each, [edit, case]. Each pass resumes at its first edited layer."""
     model = task.model
     selection = Selection(positions)
-    firsts = [min(find_site(model, name).layer or 0 for name in hooks) for hooks in edits]
+    firsts = [min(site_layer(name) or 0 for name in hooks) for hooks in edits]
     baseline, values = np.empty(len(task)), np.empty((len(edits), len(task)))
     share: runner.Sharing = "all" if selection.everything else "none"
     with progress("Ablating", values.size) as bar:

@@ -14,7 +14,7 @@ from workbench.core import runner
 from workbench.core.hooks import hooked
 from workbench.core.packing import Batch
 from workbench.core.positions import TokenLayout
-from workbench.core.sites import find_site
+from workbench.core.sites import site_layer
 from workbench.core.tensors import check_gradients
 from workbench.loading.model import Model
 from workbench.measure.tasks import Task
@@ -74,7 +74,7 @@ def gradients(
     The gradient is taken where each site stands at baseline + `alpha` × (activation − baseline). `rules` change the
     backward pass of the model, but not that of the readout.
     """
-    check_gradients("This")
+    check_gradients()
     start: Mapping[str, Tensor] = baseline or {}
     real: dict[str, Tensor] = {}
     used: dict[str, Tensor] = {}
@@ -104,7 +104,7 @@ def contributions(task: Task, batch: Batch, sites: Sequence[str], method: Method
         found = gradients(model, batch, sites, task.objective, rules=rules)
         return found.values, found.contributions()
     # Each site's units grow together from zero to their real values, with the layers before it left alone.
-    layers = {site: find_site(model, site).layer or 0 for site in sites}
+    layers = {site: site_layer(site) or 0 for site in sites}
     with runner.saving_streams(model, layers.values()) as streams:
         values = task.objective(batch, runner.forward(model, batch))
     integrals = dict.fromkeys(sites, torch.zeros(()))

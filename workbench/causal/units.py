@@ -14,16 +14,17 @@ from torch import Tensor
 from workbench.core import sites
 from workbench.loading.model import Model
 from workbench.support.errors import WorkbenchError
+from workbench.support.results import Serialisable
 
 
 @total_ordering
 @dataclass(frozen=True)
-class Unit:
+class Unit(Serialisable):
     """Units of all kinds sort together, in the order in which they run."""
 
     layer: int
     index: int
-    _kind: ClassVar[str]
+    _site_kind: ClassVar[str]
 
     def __post_init__(self) -> None:
         for name in ("layer", "index"):
@@ -36,22 +37,18 @@ class Unit:
     @property
     def site(self) -> str:
         """The site that holds this unit, at `index` on the axis after batch and position."""
-        return sites.site_name(self.layer, self._kind)
+        return sites.site_name(self.layer, self._site_kind)
 
     @property
     def kind(self) -> str:
         return type(self).__name__.lower()
-
-    def to_dict(self) -> dict[str, Any]:
-        """The unit as a dict. Only units other than neurons get a "kind" key."""
-        return vars(self) | ({} if self.kind == "neuron" else {"kind": self.kind})
 
     def __lt__(self, other: "Unit") -> bool:
         return self._order < other._order if isinstance(other, Unit) else NotImplemented
 
     @property
     def _order(self) -> tuple[int, int, int]:
-        return self.layer, sites.PUBLIC.index(self._kind), self.index
+        return self.layer, sites.PUBLIC.index(self._site_kind), self.index
 
     def __str__(self) -> str:
         return f"L{self.layer}.{type(self).__name__[0]}{self.index}"
@@ -60,13 +57,14 @@ class Unit:
 class Neuron(Unit):
     """One coordinate of the input to an MLP's down-projection."""
 
-    _kind = sites.NEURONS
+    _site_kind = sites.NEURONS
 
 
 class Head(Unit):
     """One query head's slice of the input to the attention's output projection."""
 
-    _kind = sites.HEADS
+    _site_kind = sites.HEADS
+    _derived = ("kind",)  # in JSON, a unit with no kind is a neuron
 
 
 Units = Unit | Iterable[Unit]
@@ -106,7 +104,7 @@ class UnitIndex(Generic[U]):
 
 
 def count_units(model: Model, kind: type[Unit], layer: int) -> int:
-    shape = sites.block_sites(model.anatomy, layer)[kind._kind].shape
+    shape = sites.find_site(model, kind(layer, 0).site).shape
     assert shape is not None
     return shape[0]
 

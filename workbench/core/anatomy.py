@@ -126,7 +126,7 @@ class Anatomy:
         try:
             self.base: nn.Module = hf.get_submodule(self.spec.base)
             self.blocks: list[nn.Module] = list(self.base.get_submodule(self.spec.blocks).children())
-            self.down = [self.linears(layer)[-1][0] for layer in range(len(self.blocks))]
+            self.down = [block.get_submodule(self.spec.down) for block in self.blocks]
             self.acts = [block.get_submodule(self.spec.act) for block in self.blocks]
         except AttributeError as error:
             raise WorkbenchError(

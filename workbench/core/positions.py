@@ -39,11 +39,11 @@ def mix_bits(values: Tensor) -> Tensor:
 
 
 def token_hashes(ids: Tensor, positions: Tensor) -> Tensor:
-    """A digest is the sum of these over a token and its ancestors, which is the same in every layout."""
+    """A layout's `hashes` add these up over each token and its ancestors, so they do not depend on the packing."""
     return mix_bits(mix_bits(ids) + positions) * (positions >= 0)
 
 
-_given: ContextVar[TokenLayout | None] = ContextVar("frame", default=None)
+_given: ContextVar[TokenLayout | None] = ContextVar("layout", default=None)
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from workbench.core.model import ModelBase, eval_mode
 from workbench.core.onednn import onednn_matmuls
 from workbench.core.packing import Batch, Past, common_prefix, padded, tree_mask, trees
 from workbench.core.positions import TokenLayout, using_layout
-from workbench.core.sites import find_site
+from workbench.core.sites import site_layer
 from workbench.core.tokens import Tokens
 from workbench.core.tree_attention import tree_attention
 from workbench.support.progress import progress
@@ -111,7 +111,7 @@ def read_sites(model: ModelBase, batch: Batch, names: Iterable[str], resume: Res
 
     The pass stops once it has them all, unless that would keep another block's hooks from firing.
     """
-    layers, anatomy = {name: find_site(model, name).layer for name in names}, model.anatomy
+    layers, anatomy = {name: site_layer(name) for name in names}, model.anatomy
     last = max(layer or 0 for layer in layers.values())
     may_stop = None not in layers.values() and not any(map(hooks_in, [*anatomy.blocks[last:], *anatomy.norms(None)]))
     found: dict[str, Tensor] = {}

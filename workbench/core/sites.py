@@ -6,7 +6,6 @@ other kinds serve the library's own studies.
 
 import re
 from collections.abc import Iterable
-from functools import partial
 from itertools import cycle
 from typing import Any, Literal, NamedTuple
 
@@ -40,40 +39,47 @@ class Site(NamedTuple):
     side: Literal["input", "shared input", "output", "pattern"]
     shape: tuple[int, ...] | None = None  # after [batch, position]; unknown for a module path
     columns: Columns = ALL_COLUMNS  # where a module fuses several sites, this one's part of its output
-    layer: int | None = None
 
 
 def site_name(layer: int, kind: str) -> str:
     return kind if kind in (EMBED, FINAL_NORM) else f"blocks.{layer}.{kind}"
 
 
-def block_sites(anatomy: Anatomy, layer: int) -> dict[str, Site]:
-    """One block's sites, by kind."""
+def site_layer(name: str) -> int | None:
+    """None for a module path, and for a site that belongs to no block."""
+    return int(match[1]) if (match := _NAME.fullmatch(name)) else None
+
+
+def block_sites(anatomy: Anatomy, layer: int, *, public: bool = False) -> dict[str, Site]:
+    """One block's sites by kind, or only the public ones."""
     spec, block, stream = anatomy.spec, anatomy.blocks[layer], (anatomy.d_model,)
-    qkv, (attn_proj,), up, (down,) = anatomy.linears(layer)
-    site, part, norms = partial(Site, layer=layer), block.get_submodule, anatomy.norms(layer)
+    part = block.get_submodule
     found = {
-        RESID_PRE: site(block, "input", stream),
-        ATTN_IN: site(qkv[0], "shared input", stream),
-        PATTERN: site(part(spec.attn_proj.rpartition(".")[0]), "pattern"),
-        HEADS: site(attn_proj, "input", (anatomy.n_heads, anatomy.d_head)),
-        ATTN_PROJ: site(attn_proj, "output", stream),
-        ATTN_OUT: site(part(spec.attn_out or spec.attn_proj), "output", stream),
-        MLP_IN: site(up[0], "shared input", stream),
-        NEURONS: site(down, "input", (anatomy.d_mlp,)),
-        DOWN_PROJ: site(down, "output", stream),
-        MLP_OUT: site(part(spec.mlp_out or spec.down), "output", stream),
-        RESID_POST: site(block, "output", stream),
+        RESID_PRE: Site(block, "input", stream),
+        HEADS: Site(part(spec.attn_proj), "input", (anatomy.n_heads, anatomy.d_head)),
+        ATTN_OUT: Site(part(spec.attn_out or spec.attn_proj), "output", stream),
+        **({RESID_MID: Site(part(spec.mlp_in), "shared input", stream)} if spec.mlp_in else {}),
+        NEURONS: Site(part(spec.down), "input", (anatomy.d_mlp,)),
+        MLP_OUT: Site(part(spec.mlp_out or spec.down), "output", stream),
+        RESID_POST: Site(block, "output", stream),
     }
-    if spec.mlp_in is not None:
-        found[RESID_MID] = site(part(spec.mlp_in), "shared input", stream)
+    if public:
+        return found
+    (qkv, (attn_proj,), up, (down,)), norms = anatomy.linears(layer), anatomy.norms(layer)
+    found |= {
+        ATTN_IN: Site(qkv[0], "shared input", stream),
+        PATTERN: Site(part(spec.attn_proj.rpartition(".")[0]), "pattern"),
+        ATTN_PROJ: Site(attn_proj, "output", stream),
+        MLP_IN: Site(up[0], "shared input", stream),
+        DOWN_PROJ: Site(down, "output", stream),
+    }
     heads = (anatomy.n_heads, anatomy.n_kv_heads, anatomy.n_kv_heads)
     for kind, linear, count, columns in zip(QKV, cycle(qkv), heads, anatomy.qkv_columns):
-        found[kind] = site(linear, "output", (count, anatomy.d_head), columns)
+        found[kind] = Site(linear, "output", (count, anatomy.d_head), columns)
     for kind, linear, columns in zip(UP, cycle(up), anatomy.up_columns):
-        found[kind] = site(linear, "output", (anatomy.d_mlp,), columns)
+        found[kind] = Site(linear, "output", (anatomy.d_mlp,), columns)
     for name, norm in zip(_NORMS.get(len(norms), ()), norms, strict=False):
-        found[f"{name}.hook_out"] = site(norm, "output", stream)
+        found[f"{name}.hook_out"] = Site(norm, "output", stream)
     return found
 
 
@@ -84,14 +90,14 @@ def norm_kinds(anatomy: Anatomy, layer: int) -> list[str]:
 
 
 def public_sites(model: ModelBase) -> list[str]:
-    kinds = [kind for kind in PUBLIC if kind in block_sites(model.anatomy, 0)]
+    kinds = block_sites(model.anatomy, 0, public=True)
     return [site_name(layer, kind) for layer in range(model.n_layers) for kind in kinds]
 
 
 def find_site(model: ModelBase, name: str) -> Site:
     """A site of any kind by its name, or the output of the module at a path. `check_sites` vets a user's names."""
     if match := _NAME.fullmatch(name):
-        return block_sites(model.anatomy, int(match[1]))[match[2]]
+        return block_sites(model.anatomy, int(match[1]), public=match[2] in PUBLIC)[match[2]]
     if name == EMBED:
         return Site(model.hf.get_input_embeddings(), "output")
     if name == FINAL_NORM:

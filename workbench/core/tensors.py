@@ -25,9 +25,9 @@ class Intercept(TorchFunctionMode):
         return self.replacements.get(func, func)(*args, **kwargs or {})
 
 
-def check_gradients(what: str) -> None:
+def check_gradients() -> None:
     if torch.is_inference_mode_enabled():
-        raise WorkbenchError(f"{what} needs gradients. Call it outside torch.inference_mode(); no_grad is fine.")
+        raise WorkbenchError("This study needs gradients. Call it outside torch.inference_mode(); no_grad is fine.")
 
 
 def check_finite(values: Tensor) -> Tensor:

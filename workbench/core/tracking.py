@@ -1,4 +1,4 @@
-"""Works out the frame of the calls that users make themselves: forward passes, and generation."""
+"""Works out the layout of the calls that users make themselves: forward passes, and generation."""
 
 import inspect
 from collections.abc import Iterator

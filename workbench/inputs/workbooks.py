@@ -4,9 +4,8 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from datetime import date, time, timedelta
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +32,7 @@ def workbook_records(
     header = {column: cell.value for column, cell in sheet.rows[start].items() if column_key(cell.value) in keys}
     for place, problem in sheet.false_blanks:
         if place.max_row > start and any(place.min_col <= column <= place.max_col for column in header):
-            raise WorkbenchError(f"In {path.name}, {place} {problem}")
+            raise WorkbenchError(f"In {path.name}, {place.coord} {problem}")
     for number, row in sheet.rows.items():
         if number > start:
             where = f"{path.name}, row {number}"
@@ -72,9 +71,8 @@ def _read_sheets(path: Path) -> dict[str, _Sheet]:
         if sum(part.file_size for part in zipfile.ZipFile(content).infolist()) > MAX_UNPACKED:
             raise WorkbenchError(f"{path} unpacks to over {MAX_UNPACKED // 10**6} MB. Save it as CSV, or split it.")
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which do not matter here
-            saved_values = cache(lambda: load_workbook(content, data_only=True))  # needed only for formulas
-            sheets = [sheet for sheet in load_workbook(content).worksheets if sheet.sheet_state == "visible"]
-            return {sheet.title: _read_sheet(sheet, saved_values) for sheet in sheets}
+            sheets = load_workbook(content, read_only=True).worksheets
+            return {sheet.title: _read_sheet(sheet) for sheet in sheets if sheet.sheet_state == "visible"}
     except WorkbenchError:
         raise
     except Exception as error:  # a damaged archive surfaces as any of a dozen types
@@ -83,19 +81,26 @@ def _read_sheets(path: Path) -> dict[str, _Sheet]:
         ) from error
 
 
-def _read_sheet(sheet: Any, saved_values: Callable[[], Any]) -> _Sheet:
+def _read_sheet(sheet: Any) -> _Sheet:
+    """Through openpyxl's parser. Its `iter_rows` shows no merged cells, and builds every empty cell and row."""
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import WorkSheetParser
     from openpyxl.worksheet.cell_range import CellRange
 
-    merged = "are merged cells. Unmerge them, and give each row its own value."
-    found = _Sheet({}, [(place, merged) for place in sheet.merged_cells.ranges])
-    for (row, column), cell in sorted(sheet._cells.items()):  # iter_rows would create every empty cell in between
-        if cell.data_type == "f":
-            cell = saved_values()[sheet.title].cell(row, column)
-            if cell.value is None and cell.data_type != "str":
+    book, found = sheet.parent, _Sheet({}, [])
+    values, formulas = (
+        WorkSheetParser(sheet._get_source(), sheet._shared_strings, data_only, book.epoch, book._date_formats)
+        for data_only in (True, False)
+    )
+    for (_, row), (_, as_typed) in zip(values.parse(), formulas.parse(), strict=True):
+        for cell, typed in zip((ReadOnlyCell(sheet, **each) for each in row), as_typed, strict=True):
+            if cell.value is not None:
+                found.rows.setdefault(cell.row, {})[cell.column] = cell
+            elif typed["data_type"] == "f" and cell.data_type != "str":
                 problem = "is a formula with no saved value. Save the file from a spreadsheet."
                 found.false_blanks.append((CellRange(cell.coordinate), problem))
-        if cell.value is not None:
-            found.rows.setdefault(row, {})[column] = cell
+    for place in values.merged_cells.mergeCell if values.merged_cells else ():
+        found.false_blanks.append((place, "are merged cells. Unmerge them, and give each row its own value."))
     return found
 
 

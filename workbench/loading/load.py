@@ -238,7 +238,7 @@ def _probe(model: Model) -> None:
     with (
         torch.no_grad(),
         eval_mode(model),
-        hooked(model, dict.fromkeys(model.sites, lambda value, frame: None)),
+        hooked(model, dict.fromkeys(model.sites, lambda value, layout: None)),
         model.anatomy.base.register_forward_hook(lambda module, args, output: states.append(output[0])),
     ):
         theirs = model.hf(ids, attention_mask=torch.ones_like(ids), use_cache=False)[0][0].float()

@@ -173,12 +173,12 @@ class LabelTest:
         self.values, self._places = torch.cat([found[row] for row in sorted(found)]), Contexts.of(meanings, pieces)
         usual = take(text_windows(model, topic_text(), WINDOW), _USUAL_TOKENS)
         self.simulator = Simulator(meanings, [model.encoder.token_texts(window.ids) for window in usual])
-        self._atlas, self._poles, self._texts = meanings.atlas, signed_neurons, ["".join(tokens) for tokens in pieces]
+        self._atlas, self._signed, self._texts = meanings.atlas, signed_neurons, ["".join(tokens) for tokens in pieces]
         self._windows = torch.repeat_interleave(torch.tensor([len(tokens) - 1 for tokens in pieces]))  # of each token
 
     def score(self, place: int, label: str) -> float | None:
         """Correlate the label's predictions with real firing, except in windows that hold one of its exemplars."""
-        neuron, sign = self._poles[place]
+        neuron, sign = self._signed[place]
         side = self._atlas[neuron].side(sign)
         quotes = ["".join(each.tokens) for each in side.exemplars]
         fresh = [not any(quote in text for quote in quotes) for text in self._texts]

@@ -14,14 +14,14 @@ from workbench.core.tokens import Tokens
 from workbench.loading.model import Model
 from workbench.measure.tasks import Outcomes, Task
 
-LOGIT_ROWS = 256  # full-vocabulary logits are the largest tensor of a pass, so they are made in slices
-
 
 class ContinuationTask(Task):
     """Each row's `targets` are the tokens from its position `start` on. The last of them need not be in the sequence.
 
     The objective is their summed log-probability, and a row succeeds if each of them is the likeliest token.
     """
+
+    logit_rows = 256  # full-vocabulary logits are the largest tensor of a pass, so they are made in slices
 
     def __init__(
         self, model: Model, sequences: Iterable[Tokens], starts: Iterable[int], targets: Iterable[tuple[int, ...]]
@@ -45,7 +45,7 @@ class ContinuationTask(Task):
         """For each row, `read(logits, targets)` on the CPU, with one entry for each of its target tokens."""
         nodes, targets = self.predictions(batch)
         parts = []
-        for states, tokens in zip(hidden[nodes].split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
+        for states, tokens in zip(hidden[nodes].split(self.logit_rows), targets.split(self.logit_rows), strict=True):
             logits = runner.logits(self.model, states)
             parts.append(read(logits, tokens.to(logits.device)))
         return torch.cat(parts).cpu().split([len(self.targets[row]) for row in batch.rows])

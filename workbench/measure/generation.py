@@ -1,12 +1,14 @@
 """Text from a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from workbench.core.hooks import hooks_in
 from workbench.core.model import eval_mode
 from workbench.inputs.cases import Prompt
 from workbench.loading.model import Model, check_model
@@ -28,11 +30,22 @@ def generate(model: Model, prompt: Prompt, *, max_new_tokens: int = 40, temperat
     if check_number("temperature", temperature) < 0:
         raise WorkbenchError(f"temperature must be 0 (greedy) or more, not {temperature}.")
     ids = list(model.encoder.prompt(prompt, room=max_new_tokens).ids)
-    draw = _sampler(float(temperature), check_seed(seed), model.device)
-    (new,) = generate_tokens(model, [ids], max_new_tokens, draw)
+    draw = _sampler(float(temperature), seed := check_seed(seed), model.device)
+    with _seeded_globally(seed, model.device) if hooks_in(model.hf) else nullcontext():
+        (new,) = generate_tokens(model, [ids], max_new_tokens, draw)
     # Decoded with the prompt, since SentencePiece drops the leading space of a continuation on its own.
     before, after, alone = (model.tokenizer.decode(row, skip_special_tokens=True) for row in (ids, ids + new, new))
     return str(after[len(before) :] if after.startswith(before) else alone)
+
+
+@contextmanager
+def _seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
+    """For hooks that draw random numbers of their own. The caller's random state comes back afterwards."""
+    gpus = range(torch.cuda.device_count() if device.type == "cuda" else 0)
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            generator.manual_seed(seed)
+        yield
 
 
 def _sampler(temperature: float, seed: int, device: torch.device) -> Draw:

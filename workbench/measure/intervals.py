@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-_RESAMPLES = 2000
+_RESAMPLES = 40, 50  # 2,000 in all, drawn 50 at a time to bound the memory
 
 
 class Estimate(NamedTuple):
@@ -32,8 +32,8 @@ def success_rate(success: np.ndarray) -> Estimate:
 def bootstrap_mean(values: np.ndarray, sets: np.ndarray, rng: np.random.Generator) -> Estimate:
     """A cluster bootstrap: `sets` numbers each value's related set from 0, and sets are resampled whole."""
     sums, sizes = np.bincount(sets, values), np.bincount(sets)
-    draws = (rng.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
-    low, high = np.quantile([sums[draw].sum() / sizes[draw].sum() for draw in draws], [0.025, 0.975])
+    draws = (rng.integers(len(sums), size=(_RESAMPLES[1], len(sums))) for _ in range(_RESAMPLES[0]))
+    low, high = np.quantile([sums[draw].sum(1) / sizes[draw].sum(1) for draw in draws], [0.025, 0.975])
     return Estimate(float(values.mean()), float(low), float(high))
 
 

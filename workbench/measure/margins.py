@@ -1,6 +1,5 @@
 """The task of cases: the margin between their two answers, or the user's own metric."""
 
-# Takes the [vocabulary] logits at the token where a case's answers part, and the case. Returns one number.
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,6 +16,7 @@ from workbench.loading.model import Model, check_model
 from workbench.measure.tasks import Outcomes, Task
 from workbench.support.errors import WorkbenchError, naming
 
+# Takes the [vocabulary] logits at the token where a case's answers part, and the case. Returns one number.
 Metric = Callable[[Tensor, Case], Tensor]
 
 

@@ -154,6 +154,7 @@ class _Reader:
         prefix = self.settings.prefix
         sequences = [followed_by(window.ids[:prefix], window.ids[prefix:]) for window in windows]
         task = ContinuationTask(self.model, sequences, [prefix] * len(windows), (own.ids[prefix:] for own in windows))
+        task.logit_rows = 64  # decoding holds several copies of them
         for batch in runner.batches(self.model, sequences, share="none"):
             found = task.map_logits(batch, runner.forward(self.model, batch), self._log_probs)
             yield from ((row, own.double().sum(0).tolist()) for row, own in zip(batch.rows, found, strict=True))

@@ -1,1 +1,1 @@
-"""Smaller models: pruning, sparsity, distillation, and what each costs."""
+"""Smaller models: pruning, sparsity, and what each costs."""

@@ -49,9 +49,13 @@ def read_file(path: Path, encoding: str | None = None) -> str:
 
 
 def _detect_encoding(path: Path, raw: bytes) -> str:
-    found = chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True, include_encodings=_ENCODINGS)["encoding"]
-    if found and found.lower().startswith("utf"):
-        return found
+    options: dict[str, Any] = {"max_bytes": len(raw) + 1, "prefer_superset": True, "include_encodings": _ENCODINGS}
+    guesses = chardet.detect_all(raw, ignore_threshold=True, **options)
+    # A few accents are too little to go by. Unless another encoding is clearly likelier, take the commonest code page.
+    close = [guess["encoding"] for guess in guesses if guess["confidence"] >= guesses[0]["confidence"] / 2]
+    if close[0] and close[0].lower().startswith("utf"):
+        return close[0]
+    found = "Windows-1252" if "Windows-1252" in close else close[0]
     # chardet takes UTF-8 with one damaged byte for a code page, which would garble every other accent in the file.
     as_utf8 = raw.decode("utf-8", "replace")
     damaged = as_utf8.count("\ufffd")

@@ -17,16 +17,20 @@ Item = TypeVar("Item")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # noqa: RUF001
 
 
-class Result:
-    """A frozen dataclass with a readable `repr`, a table, and a form that `json.dumps` takes."""
+class Serialisable:
+    """A dataclass with a form that `json.dumps` takes."""
 
-    _derived: ClassVar[tuple[str, ...]] = ()  # properties that `to_dict` gives besides the fields
-
-    def to_frame(self) -> pd.DataFrame:
-        raise NotImplementedError
+    _derived: ClassVar[tuple[str, ...]] = ()  # properties that it gives besides the fields
 
     def to_dict(self) -> dict[str, Any]:
         return {name: to_plain(getattr(self, name)) for name in self._derived} | fields_to_plain(self)
+
+
+class Result(Serialisable):
+    """A frozen dataclass that also has a readable `repr` and a table."""
+
+    def to_frame(self) -> pd.DataFrame:
+        raise NotImplementedError
 
     def to_csv(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write `to_frame()` for a spreadsheet. Text that one would run as a formula gets an apostrophe before it."""
@@ -73,7 +77,7 @@ def fields_to_plain(result: Any) -> dict[str, Any]:
 def to_plain(value: Any) -> Any:
     """Nested lists, dicts and scalars. JSON has no NaN or infinity, so those become None."""
     if is_dataclass(value):
-        return value.to_dict() if hasattr(value, "to_dict") else fields_to_plain(value)
+        return value.to_dict() if isinstance(value, Serialisable) else fields_to_plain(value)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist() if value.dtype.kind in "biuf" and np.isfinite(value).all() else to_plain(value.tolist())
     if isinstance(value, dict):

@@ -100,7 +100,7 @@ class _Run:
         return min(self.curve, key=self._score)
 
     def describe(self, point: Point) -> str:
-        return f"held-out {self.validation.metric} of {self._score(point):.3f}"
+        return f"held-out loss ({self.validation.metric}) of {self._score(point):.3f}"
 
     def measure(self) -> bool:
         """Add a point for the current step to the curve, unless it has one. Return whether a point was added."""
