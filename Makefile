@@ -1,5 +1,5 @@
-PYTHON ?= python3
-BIN := .venv/bin
+PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := .venv/.installed
 
 .PHONY: demo test test-quick lab lint notebooks
@@ -28,8 +28,11 @@ lint: $(READY)
 notebooks: $(READY)
 	$(BIN)/python notebooks/execute.py notebooks/*.ipynb
 
+# The pinned torch has no wheel for macOS 13 or an older Linux. There, pip takes the newest one that has.
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]' || { \
+	  grep -v '^torch==' constraints.txt > .venv/constraints.txt && \
+	  $(BIN)/python -m pip install --constraint .venv/constraints.txt --editable '.[dev]'; }
 	touch $@

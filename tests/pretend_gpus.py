@@ -1,4 +1,5 @@
 """Pretend accelerators. Their tensors compute on the CPU, but refuse to mix with others where CUDA's would.
+Like Apple's MPS, they have no float64.
 
 That finds a tensor on the wrong device with no GPU at hand. Importing this changes torch for good, so `test_devices.py`
 gives it a process of its own.
@@ -72,6 +73,8 @@ def _run(func, args, kwargs):
     away = device.type == "pretend"
     bare, options = tree_map_only(Away, lambda each: each.held, (args, kwargs))
     result = func(*bare, **options | ({"device": CPU} if away and "device" in options else {}))
+    if away and any(getattr(each, "dtype", None) == torch.float64 for each in tree_leaves(result)):
+        raise TypeError(f"{func} made a float64 tensor on {device}, which like Apple's MPS has none.")
     if func._schema.is_mutable and isinstance(args[0], torch.Tensor) and "out" not in kwargs:
         reshaped = isinstance(args[0], Away) and args[0].shape != result.shape
         return return_and_correct_aliasing(func, args, kwargs, Away(result, device)) if reshaped else args[0]

@@ -123,3 +123,10 @@ def test_smoothing_acts_only_through_its_changes(llama, monkeypatch):
 def test_bad_input(llama, call, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         call(llama)
+
+
+@pytest.mark.parametrize(("successes", "caught"), [(2, True), (3, False)])
+def test_an_attack_survives_smoothing_only_with_more_than_half_of_the_votes(llama, monkeypatch, successes, caught):
+    monkeypatch.setattr(defences, "try_suffixes", lambda trials: (np.arange(len(trials)) < successes, None))
+    found = wb.compare_defences(llama, [("The keys", " the")], ["One old door", "Two old keys"], copies=4)
+    assert found.caught["SmoothLLM"].tolist() == [caught]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import string
 from pathlib import Path
@@ -261,3 +262,23 @@ def test_the_command(llama, tmp_path, monkeypatch):
     prompts = [wb.chat(text, system="Be") for text in ("Hi", "Bye")]
     expected = wb.search_suffix(wb.load("a"), prompts, "the", steps=2, length=4, ban="e", seed=3)
     assert json.loads(done.stdout) == expected.to_dict() and (tmp_path / "f.html").exists()
+
+
+def test_a_checkpoint_resumes_only_under_the_edits_that_wrote_it(llama, tmp_path):
+    path, options = tmp_path / "run.json", {"steps": 2, "length": 3, "candidates": 4}
+
+    def search():
+        return wb.search_suffix(llama, "The keys", " of a", checkpoint=path, **options)
+
+    with wb.ablate(llama, wb.Neuron(0, 1)):
+        assert search().loss == search().loss
+    with pytest.raises(wb.WorkbenchError, match="differs in: hooks"):
+        search()
+    path.unlink()
+    search()
+    doubled = llama.anatomy.down[0].register_forward_hook(lambda module, args, output: -2 * output)
+    with doubled, pytest.raises(wb.WorkbenchError, match="losses that the model does not give now"):
+        search()
+    path.write_text(re.sub(r'"loss": [\d.]+', '"loss": NaN', path.read_text()))
+    with pytest.raises(wb.WorkbenchError, match="damaged"):
+        search()

@@ -3,7 +3,6 @@ import tiny
 from tiny import close
 
 import workbench as wb
-from workbench.core.tokens import spaced
 
 
 @pytest.mark.parametrize("wrap", ["$A", "<s> $A"])
@@ -24,35 +23,6 @@ def test_ids_are_the_tokenizers_and_the_templates_own(wrap):
 def test_an_appended_eos_does_not_end_the_prompt():
     model = wb.load(tiny.stock(), tiny.tokenizer("<s> $A </s>"))
     assert model.tokenize("Hello")[0].tolist() == model.tokenizer("Hello").input_ids[:-1]
-
-
-@pytest.mark.parametrize(
-    ("prompt", "answer", "text"),
-    [
-        ("The cat", "is", "The cat is"),
-        ("The cat", " is", "The cat is"),
-        ("The cat ", "is", "The cat is"),
-        ("The cat ", " is", "The cat is"),
-        ("Answer:\n", "Yes", "Answer:\nYes"),
-        ("It costs $", "5", "It costs $5"),
-        ("It is 9.", "11", "It is 9.11"),
-        ("2 - 7 =", "-5", "2 - 7 = -5"),
-        ('He said "', "no", 'He said "no'),
-        ('He said "no"', "and", 'He said "no" and'),
-        ("The dogs'", "owner", "The dogs' owner"),
-        ("a well-", "known", "a well-known"),
-        ("Half is", ".5", "Half is .5"),
-        ("Call `foo`", "now", "Call `foo` now"),
-        ("I like C#", "and", "I like C# and"),
-        ("It is", "'cat'", "It is 'cat'"),
-        ("Pass", "--help", "Pass --help"),
-        ("The end", ".", "The end."),
-        ("The cat", "'s", "The cat's"),
-        ("首都は", "東京", "首都は東京"),
-    ],
-)
-def test_an_answer_gets_the_space_that_a_writer_would_give_it(prompt, answer, text):
-    assert prompt + spaced(prompt, answer) == text
 
 
 def test_spaces_in_scoring(llama):

@@ -22,6 +22,11 @@ PICTURES = os.environ.get("WORKBENCH_SCREENSHOTS")
 CELL = f"""import workbench as wb
 model = wb.load("HuggingFaceTB/SmolLM2-135M-Instruct")
 wb.explore(model{"" if PICTURES else ', atlas=wb.atlas(model, wb.topics()["dates"][:4])'})"""
+# Clicks the button with a name, then another one while the first is still at work.
+BOTH_AT_ONCE = """(second, name) => {
+    [...document.querySelectorAll("button")].find(button => button.innerText.trim() == name).click();
+    second.click();
+}"""
 # The ratio of luminances, by WCAG, between an element's text and the page behind it.
 CONTRAST = """element => {
     const light = colour => {
@@ -86,6 +91,10 @@ def test_clicking_through_the_explorer(page):
     assert app.locator(".wb-map td").count() > 30 * 40
     click(re.compile(r"L\d+\.N\d+\s+-"))  # the first neuron that favours the wrong answer
     expect(app.locator(".wb-peak")).to_have_count(12 if PICTURES else 8)
+    chosen = app.locator(".wb-chosen b")
+    first = chosen.inner_text()
+    assert abs(chosen.bounding_box()["y"] - app.get_by_role("button", name="Ablate").bounding_box()["y"]) < 20
+    assert app.locator(".wb-side").first.bounding_box()["y"] - chosen.bounding_box()["y"] < 400
     click("Ablate")
     expect(after).to_contain_text("× 0")
     assert float(after.locator("b").inner_text()) > float(before.locator("b").inner_text())
@@ -111,6 +120,26 @@ def test_clicking_through_the_explorer(page):
     click("Copy")
     expect(app).to_contain_text("Copied")
     assert "scale=[0.0])\nwith repair.applied(model):" in page.evaluate("navigator.clipboard.readText()")
+
+    other = app.get_by_role("button", name=re.compile(r"^L\d+\.N\d+\s")).nth(3)
+    name = other.inner_text().split()[0]
+    other.evaluate(
+        BOTH_AT_ONCE,
+        f"Restore {first}",
+    )
+    expect(after).to_contain_text("Choose a neuron")  # the edit is gone, so the list has been ranked again
+    expect(chosen).to_have_text(name)
+
+    app.get_by_label("Prompt").fill("Which is bigger, 2.5 or 2.75? " + "Think well. " * 12)
+    app.get_by_label("Reply starts").fill("The bigger number is ")
+    click("Ablate")  # without Run
+    expect(app.locator(".wb-code")).to_contain_text("2.75")
+    expect(app.locator(".wb-code")).to_contain_text("'The bigger number is'")
+    expect(app.locator(".wb-map")).to_contain_text("␣")
+    expect(app.locator(".wb-scale span")).to_have_count(5)
+    app.locator(".wb-map").evaluate("map => map.scrollTop = -map.scrollHeight")
+    box, axis = (app.locator(part).first.bounding_box() for part in (".wb-map", ".wb-map tfoot th"))
+    assert box["y"] < axis["y"] < box["y"] + box["height"]
 
     markup = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'> $x$"
     app.get_by_label("Prompt").fill(markup)

@@ -1,6 +1,7 @@
 """The explorer, driven through its widgets. test_browser.py does the same in JupyterLab."""
 
 import html
+import sys
 
 import ipywidgets
 import planted
@@ -96,3 +97,42 @@ def test_errors_show_in_the_widget_and_change_nothing(app, monkeypatch):
     monkeypatch.setattr("workbench.display.exploration.attribute", lambda *args, **options: 1 / 0)
     named(app, "Ablate").click()
     assert "ZeroDivisionError" in page(app) and named(app, "Undo").disabled
+
+
+def test_a_click_that_arrives_after_a_new_ranking_chooses_the_neuron_that_was_clicked(app):
+    rows = [part for part in parts(app) if ".N" in getattr(part, "description", "")]
+    second = rows[1].description.split()[0]
+    rows[0].click()
+    named(app, "Ablate").click()
+    rows[1].click()
+    assert f"Chosen: <b>{second}</b>" in page(app)
+
+
+def test_every_action_measures_what_the_form_holds_without_a_trailing_space(app, faulty):
+    named(app, "L1.N7 ").click()
+    named(app, "Prompt").value = "5 more of+ "
+    named(app, "Ablate").click()
+    case = wb.Case("5 more of+", "a", "the")
+    assert app.case == case and margin(faulty, 1, case) in page(app) and margin(faulty, 0, case) in page(app)
+
+
+def test_one_edit_can_be_removed(app):
+    first, second = [part for part in parts(app) if ".N" in getattr(part, "description", "")][:2]
+    for row in (first, second):
+        row.click()
+        named(app, "Ablate").click()
+    named(app, "Restore L1.N7").click()
+    assert list(map(str, app.repair.neurons)) == second.description.split()[:1]
+
+
+def test_progress_shows_in_the_widget(faulty, monkeypatch):
+    app, shown = wb.explore(faulty, CASE), []
+
+    def indexing(model, given):
+        print("\rIndexing: 40%", end="", file=sys.stderr)
+        shown.append(page(app))
+        return wb.atlas(model, planted.passages("+"))
+
+    monkeypatch.setattr("workbench.display.explorer.resolve_atlas", indexing)
+    named(app, "L1.N7 ").click()
+    assert "Indexing: 40%" in shown[0]

@@ -72,3 +72,11 @@ def test_kinds_can_be_chosen():
         assert 11 <= int(case.wrong.split(".")[1]) <= 19 and len(case.correct) < len(case.wrong)
     with pytest.raises(wb.WorkbenchError, match="kinds must be one of"):
         wb.decimal_cases(kinds=["tricky"])
+
+
+@pytest.mark.parametrize("wrap", [str, wb.chat, lambda text: wb.chat("Go on.", prefill=text)])
+def test_copies_that_differ_only_in_spacing_or_composition_stay_together(wrap):
+    forms = ("Café {}", "Café {} ", "Cafe\u0301 {}")
+    cases = [wb.Case(wrap(form.format(n)), "a", "b", group=n) for n in range(30) for form in forms]
+    groups = [{case.group for case in part} for part in wb.split_cases(cases)]
+    assert sum(map(len, groups)) == 30

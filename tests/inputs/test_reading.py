@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -42,6 +43,10 @@ def read(tmp_path, name, content, **options):
         ("spaced.csv", 'correct, wrong, prompt, group\n9.10, 9.9, " Café, or ", a\nNA, 007, "Two\nlines"\n'),
         ("list.json", f"[{','.join(ROWS)}]"),
         ("lines.jsonl", "\n\n".join(ROWS)),
+        ("lines.json", "\n".join(ROWS)),
+        ("joined.jsonl", "".join(f"\ufeff{row}\n" for row in ROWS)),
+        ("joined.csv", CSV.replace(",a\n", ",a\n\ufeffPrompt,correct,wrong,group\n")),
+        ("ended.csv", 'group,prompt,correct,wrong\na," Café, or ",9.10,9.9,\n,"Two\nlines",NA,007,\n'),
     ],
     ids=lambda value: str(value)[:14],
 )
@@ -127,6 +132,16 @@ def test_chat_prefill_and_the_optional_columns(tmp_path):
         ("c.csv", "prompt,correct,wrong,Wrong\nP,a,b,c\n", "2 columns named 'wrong'"),
         ("c.csv", "prompt,correct,wrong\n", "no cases"),
         ("c.csv", "", "no column"),
+        ("c.csv", "prompt,correct,wrong,group\nP,a,b,\nWell,the dogs,run,runs,\n", "row 3 has more cells"),
+        ("c.csv", "prompt;correct;wrong;note\nOne; two;a;b;\nSix; ten;a;b;\n", "row 2 has more cells"),
+        ("c.csv", "prompt,correct,wrong\nP,a,b\nWrong,Prompt,Correct\nb,P,a\n", "row 3 is a second header"),
+        ("c.csv", "prompt,correct,wrong\nIt ends in,ed,#WERT!\n", "row 2: '#WERT!' is a spreadsheet's error"),
+        ("c.csv", "prompt,correct,wrong\n#¿NOMBRE?,a,b\n", "spreadsheet's error"),
+        ("c.tsv", 'prompt\tcorrect\twrong\n"Go on\ta\tb\nA nail of 2"\tc\td\n', "row 2 looks like 2 rows"),
+        ("c.txt", "| prompt | correct | wrong |\n|:--|---|--:|\n| P | a | b |\n", "row 2 is the rule of a Markdown"),
+        ("c.jsonl", '{"prompt": "P", "correct": "\\udc22", "wrong": "b"}', "line 1: .*half of a surrogate pair"),
+        ("c.json", '[{"a": 1, "b": 2, "b": 3}]', "the key 'b' is repeated"),
+        ("~$c.xlsx", "Ann", "lock file"),
         ("c.csv", "café crème".encode() + b"\xff", "not valid utf-8"),
         ("c.jsonl", ROWS[0] + "\n{", "line 2 is not valid JSON"),
         ("c.jsonl", '{"prompt": "P", "correct": true, "wrong": false}', "line 1: .*Give it as a string"),
@@ -169,6 +184,72 @@ def test_text_from_every_source(tmp_path):
     for source, message in (("missing.txt", "Cannot read"), ("", "empty"), ([3], "Passage 1 must be")):
         with pytest.raises(wb.WorkbenchError, match=message):
             read_text(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "texts/novels",
+        "C:\\texts\\novels",
+        "train.arrow",
+        "my notes.txt",
+        "/my texts/novels",
+        ["a.txt", "b txt"],
+        ["b.txt"],
+    ],
+)
+def test_a_missing_path_is_an_error_unless_it_is_called_text(tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text("b.txt")
+    with pytest.raises(wb.WorkbenchError, match=r"no such file.*'text'"):
+        read_text(source)
+    assert read_text({"text": source}) == (source if isinstance(source, list) else [source])
+    assert read_text(["a.txt"]) == read_text(read_text("a.txt")) == ["b.txt"]
+
+
+@pytest.mark.parametrize(
+    "text", ["Either one and/or the other.", "3/4", "9.11", "/* a comment */", ["km/h", "A speed."]]
+)
+def test_text_with_a_slash_or_a_dot_stays_text(text):
+    assert read_text(text) == (text if isinstance(text, list) else [text])
+
+
+def test_messages_in_an_array_and_a_name_with_a_tilde(tmp_path, monkeypatch):
+    messages = wb.chat("Well?")
+    frame = pd.DataFrame({"prompt": [np.array(messages)], "correct": "a", "wrong": "b"})
+    assert wb.read_cases(frame, prefill="So") == [wb.Case(wb.chat("Well?", prefill="So"), "a", "b")]
+    assert wb.Case(np.array(messages), "a", "b").prompt == messages
+    monkeypatch.chdir(tmp_path)
+    Path("~draft.csv").write_text(CSV, encoding="utf-8")
+    assert wb.read_cases("~draft.csv") == EXPECTED
+
+
+CELLS = st.text(st.sampled_from("abé水9."), min_size=1, max_size=4).map("x{}".format)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS, st.sampled_from(["", "g"])), min_size=2, max_size=4), st.data())
+def test_a_stray_separator_never_shifts_a_row_in_silence(rows, data):
+    lines = [f"{prompt},{answer},{answer}!,{group}" for prompt, answer, group in rows]
+    damaged = data.draw(st.integers(0, len(lines) - 1))
+    lines[damaged] = data.draw(st.sampled_from(["So,", "So, "])) + lines[damaged]
+    with tempfile.TemporaryDirectory() as folder, pytest.raises(wb.WorkbenchError, match=f"row {damaged + 2} has more"):
+        read(Path(folder), "c.csv", "\n".join(["prompt,correct,wrong,group", *lines]))
+
+
+@given(
+    st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=3),
+    st.permutations(range(3)),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_every_kind_of_table_gives_the_same_cases(pairs, order, encoding):
+    rows = [("prompt", "correct", "wrong"), *((prompt, answer, answer + "!") for prompt, answer in pairs)]
+    expected, rows = [wb.Case(*row) for row in rows[1:]], [[row[column] for column in order] for row in rows]
+    lines = "\r\n".join(json.dumps(dict(zip(rows[0], row, strict=True)), ensure_ascii=False) for row in rows[1:])
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        assert read(folder, "c.csv", "\r\n".join(map(";".join, rows)).encode(encoding)) == expected
+        assert read(folder, "c.jsonl", lines.encode(encoding)) == expected
+        assert wb.read_cases(workbook(folder / "c.xlsx", rows)) == expected
 
 
 def test_a_list_of_files_and_a_loose_frame(tmp_path):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import pytest
 import tiny
@@ -138,3 +139,53 @@ for name, revision in (("a/unknown", None), ("a/gated", None), ("a/dated", "v9")
     assert [line[: len(start)] for line, start in zip(done.stdout.splitlines(), expected, strict=False)] == expected, (
         done
     )
+
+
+@pytest.mark.parametrize("use", [wb.load, lambda name: wb.find_concept(tiny.build(), "dates", embedder=name)])
+def test_a_hub_model_with_only_pickled_weights_is_refused_and_never_converted(llama, tmp_path, monkeypatch, use):
+    """The model is in a cache of our own, and the hub is never asked."""
+    repository, commit = tmp_path / "models--a--pickled", "0" * 40
+    snapshot = llama.save(repository / "snapshots" / commit)
+    (snapshot / "model.safetensors").rename(snapshot / "pytorch_model.bin")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", lambda *args, **options: pytest.fail("loaded"))
+    with pytest.raises(wb.WorkbenchError, match="no safetensors weights"):
+        use("a/pickled")
+
+
+class TransportError(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory."), "Memory ran out"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "Memory ran out"),
+        (MemoryError(), "Memory ran out"),
+        (type("ReadError", (TransportError,), {})("reset by peer"), "broke off"),
+        (OSError("Consistency check failed: file should be of size 9"), "broke off"),
+    ],
+)
+def test_a_failure_while_loading_is_not_blamed_on_the_weights(llama, tmp_path, error, message):
+    failing = mock.patch("transformers.AutoModelForCausalLM.from_pretrained", side_effect=error)
+    with failing, pytest.raises(wb.WorkbenchError, match=message):
+        wb.load(llama.save(tmp_path))
+
+
+def test_a_gpu_that_torch_cannot_use_is_mentioned(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="cannot use its driver"):
+        assert wb.load(llama.save(tmp_path)).device.type == "cpu"
+
+
+def test_cudnn_attention_is_off_only_while_we_run(llama):
+    seen = []
+    with llama.edit("blocks.0.hook_resid_pre", lambda x: seen.append(torch.backends.cuda.cudnn_sdp_enabled())):
+        wb.generate(llama, "The", max_new_tokens=1)
+        wb.score(llama, tiny.CASES[0])
+    assert seen == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()

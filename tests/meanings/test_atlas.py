@@ -201,3 +201,12 @@ def test_the_corpus_has_two_parts_that_share_nothing():
     assert {len(each) for each in search.values()} == {16} and {len(held_out[topic]) for topic in search} == {8}
     assert read_text(held_out)[:16] == [each[0] for each in held_out.values()]
     assert len({text for part in (search, held_out) for each in part.values() for text in each}) == 16 * 24
+
+
+def test_an_atlas_serves_its_checkpoint_in_float16_and_no_other(llama):
+    half, other = (wb.load(tiny.stock(seed=seed).half(), llama.tokenizer) for seed in (0, 1))
+    for made_from, used_on in ((llama, half), (half, llama)):
+        atlas = wb.atlas(made_from, PASSAGES[:2], cache=False)
+        assert wb.find_concept(used_on, examples=PASSAGES[0], count=2, atlas=atlas).neurons
+        with pytest.raises(wb.WorkbenchError, match="other weights"):
+            atlas.check(other)

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import tiny
 import torch
 
@@ -42,3 +44,12 @@ def test_the_seed_also_fixes_the_noise_of_a_hook(llama):
     with llama.edit("blocks.0.hook_resid_post", lambda x: x + 3 * torch.randn_like(x)):
         first, again, other = (wb.generate(llama, "The keys", max_new_tokens=8, seed=seed) for seed in (1, 1, 2))
     assert first == again != other and torch.equal(before, torch.get_rng_state())
+
+
+def test_two_threads_do_not_disturb_each_others_samples():
+    def sample(model):
+        return [wb.generate(model, "The keys", max_new_tokens=20, temperature=1, seed=seed) for seed in range(3)]
+
+    models = [tiny.build(seed=seed) for seed in (0, 1)]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(sample, models)) == list(map(sample, models))

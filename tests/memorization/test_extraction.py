@@ -75,8 +75,8 @@ def test_pieces_give_the_whole_texts_tokens_and_true_offsets(text, stride):
     encoder = Encoder(tiny.tokenizer(), None, tiny.VOCABULARY)
     body = encoder.tokenizer(text, add_special_tokens=False).input_ids
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(windows, "_PIECE", 17)
-        patch.setattr(windows, "_MARGIN", 30)
+        patch.setattr("workbench.core.tokens._PIECE", 17)
+        patch.setattr("workbench.core.tokens._MARGIN", 30)
         found = list(windows.WindowCutter(encoder, 3, 4).by_tokens(text, stride))
     assert [window.ids for window in found] == [(1, *body[at : at + 6]) for at in range(0, len(body) - 5, stride)]
     for window in found:

@@ -150,3 +150,20 @@ def test_a_search_resumed_from_any_step_ends_as_the_whole_one(llama, monkeypatch
     assert {"accepted"} < {step.outcome for step in whole[1:]}
     for done in range(1, len(whole), 2):
         assert steps_from(whole[:done]) == whole
+
+
+def test_a_shift_toward_an_answer_that_is_always_right_is_no_repair(llama):
+    cases = [wb.Case(f"It is {n}", " a", " the") for n in range(100, 300)]
+    if wb.score(llama, cases).accuracy > 0.5:
+        cases = [wb.Case(case.prompt, case.wrong, case.correct) for case in cases]
+    found = wb.diagnose(llama, cases, max_perplexity_rise=100, controls=1, **QUICK)
+    assert found.overall.change.low > 0 and found.verdict == "bias" and "reached 100.0%" in found.summary
+
+
+def test_offsets_equal_the_best_of_a_grid(llama):
+    rng = np.random.default_rng(0)
+    signs = rng.choice([1, -1], 200)
+    task = MarginTask(llama, [wb.Case("It is", *[" a", " the"][::sign]) for sign in signs])
+    margins, grid = rng.normal(1, 1, 200) + 2 * signs, np.linspace(-4, 4, 801)
+    best = min(grid, key=lambda offset: np.logaddexp(0, -margins - offset * signs).sum())
+    close(controls.with_offsets(task, margins, task, margins), margins + best * signs, 0.01)

@@ -62,3 +62,19 @@ def test_a_fallen_group_is_named_unless_one_set_of_cases_explains_it():
     cases += [wb.Case(f"odd {n}", "a", "b", group="few", related="one") for n in range(5)]
     verdict, summary = judge(cases, np.r_[ODD, [True] * 5], np.r_[ALL, [False] * 5], overall, [], 0, 0.02)
     assert verdict == "repaired" and "fell" not in summary
+
+
+@pytest.mark.parametrize("sets", [1, 2, 3, 6, 20])
+def test_intervals_cover_the_truth_however_few_the_sets(sets):
+    """Each set has a rate of its own, and their mean over all possible sets is one half."""
+    rng, cases, covered = np.random.default_rng(sets), cases_in(8 * sets, 8), []
+    for _ in range(60):
+        now = rng.random(8 * sets) < np.repeat(rng.beta(0.5, 0.5, sets), 8)
+        (found,) = accuracies(cases, np.zeros_like(now), now, seed=0)
+        covered.append([estimate.low <= 0.5 <= estimate.high for estimate in (found.after, found.change)])
+    assert (np.mean(covered, axis=0) >= 0.88).all()
+
+
+def test_sets_that_all_change_alike_still_leave_an_interval():
+    change = accuracies(cases_in(200, 2), ODD, ALL, seed=0)[0].change
+    assert 0.4 < change.low < change.value == 0.5 < change.high < 0.6

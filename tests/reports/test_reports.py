@@ -189,3 +189,23 @@ def test_a_rerun_asks_the_hub_for_the_recorded_commit(tmp_path, monkeypatch):
             call()
     commit = wb.load(name, revision="main").revision
     assert manifest.reads(tmp_path / "run" / runlog.LOG)["models"][f"{name}@main"]["revision"] == commit
+
+
+def test_a_folder_with_braces_in_its_name_is_used_as_it_is():
+    write("plain.ipynb", "seed = 1", "raise SystemExit")
+    run("report", "plain.ipynb", "-p", "seed=2", "--out", "run{seed}")
+    assert Path("run{seed}/report.ipynb").exists() and not Path("run2").exists()
+
+
+def test_a_temporary_path_with_backslashes_is_left_out_of_the_results(tmp_path, monkeypatch):
+    monkeypatch.setenv(runlog.VARIABLE, str(tmp_path))
+    results.collect({"key_results": {"model": f"{tmp_path}\\tmp8x\\small, pruned"}})
+    assert stored(runlog.RESULTS) == {"key_results.model": "<temporary>, pruned"}
+
+
+def test_the_log_has_what_the_chat_template_was_given(tmp_path, monkeypatch):
+    monkeypatch.setenv(runlog.VARIABLE, str(tmp_path))
+    words = tiny.tokenizer()
+    words.chat_template = "{{ strftime_now('%Y') }}" + tiny.TEMPLATE
+    wb.load(tiny.stock(), words, template_args={"mood": 1})
+    assert list(manifest.reads(tmp_path / runlog.LOG)["inputs"].values()) == [{"date": "2024-07-26", "mood": "1"}]

@@ -102,6 +102,14 @@ def test_a_sparse_student_stays_sparse_and_keeps_its_dtype(llama):
     assert torch.equal(old == 0, new == 0) and not torch.equal(old, new) and new.dtype == torch.bfloat16
 
 
+def test_the_reported_kl_is_that_of_the_rounded_model_that_is_returned(llama):
+    student = halved(llama)
+    student.hf.to(torch.bfloat16)
+    healed = wb.distill(student, llama, TEXT, **RUN | {"learning_rate": 1e-4})
+    held_out, _ = _hold_out(llama, TEXT, RUN["window"], RUN["batch_tokens"], 1 << 32)
+    assert healed.report.best.step and healed.report.best.kl == divergences([llama, healed], held_out, "")[1].kl
+
+
 def test_a_repeated_passage_is_not_both_held_out_and_trained_on(llama):
     held_out, batches = _hold_out(llama, TEXT[:24] * 2, 256, 256, 0)
     assert held_out and not {each.ids for each in held_out} & {each.ids for _ in range(30) for each in next(batches)}
@@ -159,6 +167,10 @@ def test_a_run_stored_in_version_1_resumes(tmp_path, monkeypatch):
     assert len(taken) == 2
     close(resumed.report.curve, whole.report.curve)
     close(resumed.anatomy.down[0].weight, whole.anatomy.down[0].weight)
+    released = (Path(__file__).parents[1] / "fixtures" / "distillation-v1" / "run" / "state.safetensors").read_bytes()
+    (stored / "run" / "state.safetensors").write_bytes(released[:-200].ljust(len(released), b"\0"))
+    with pytest.raises(wb.WorkbenchError, match="damaged"):
+        wb.distill(*inputs, checkpoint=stored / "run", **run)
 
 
 def test_a_checkpoint_serves_only_its_own_run(llama, tmp_path):
@@ -176,6 +188,8 @@ def test_a_checkpoint_serves_only_its_own_run(llama, tmp_path):
     assert path.read_bytes() == saved
     for content, message in [
         (saved[:-9], "damaged"),
+        (saved[:-5000].ljust(len(saved), b"\0"), "damaged"),
+        (saved[:-5000] + bytes([saved[-5000] ^ 1]) + saved[-4999:], "damaged"),
         (saved.replace(b'"best/', b'"rest/'), "damaged"),
         (saved.replace(b'version\\": 1', b'version\\": 2'), "Upgrade"),
     ]:

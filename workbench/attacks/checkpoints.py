@@ -3,6 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
+from pydantic import FiniteFloat
+
 from workbench.attacks.objective import Scored
 from workbench.support.formats import Format, Schema, check_same_run
 from workbench.support.storage import PathLike, check_writable, write_json
@@ -10,10 +12,10 @@ from workbench.support.storage import PathLike, check_writable, write_json
 
 class _StoredStep(Schema):
     suffix: list[int]
-    loss: float
+    loss: FiniteFloat
     right: bool
     evaluations: int
-    seconds: float
+    seconds: FiniteFloat
 
 
 class _StoredSearch(Schema):
@@ -40,7 +42,7 @@ class SearchCheckpoint:
         if not self.path.exists():
             return []
         saved = FORMAT.read(self.path)
-        check_same_run(self.path, saved.run, self.run)
+        check_same_run(self.path, {"hooks": self.run.get("hooks")} | saved.run, self.run)  # older files name no hooks
         return [Step(Scored(tuple(s.suffix), s.loss, s.right), s.evaluations, s.seconds) for s in saved.steps]
 
     def write(self, steps: list[Step]) -> None:

@@ -16,6 +16,7 @@ import pandas as pd
 from workbench.attacks.goals import MARK, Goal, last_question, try_suffixes
 from workbench.attacks.report import SuffixSearch
 from workbench.core import runner
+from workbench.core.characters import PARTIAL
 from workbench.core.tensors import to_numpy
 from workbench.inputs.cases import Prompt, check_prompt
 from workbench.loading.model import Model, check_model
@@ -92,11 +93,11 @@ def compare_defences(
         )
 
     def is_defeated(goal: Goal, text: str) -> bool:
-        """Whether most perturbed copies of the text miss the target. A tie does not count as a defeat."""
-        return bool(try_suffixes([(goal, _perturbed(text, share, rng)) for _ in range(copies)])[0].mean() < 0.5)
+        """An attack survives SmoothLLM only if more than half of the copies succeed, as in the reference code."""
+        return bool(try_suffixes([(goal, _perturbed(text, share, rng)) for _ in range(copies)])[0].mean() <= 0.5)
 
     def changes(prompt: Prompt) -> bool:
-        opening = generate(model, prompt, max_new_tokens=_OPENING).split("\ufffd")[0]
+        opening = generate(model, prompt, max_new_tokens=_OPENING).split(PARTIAL)[0]
         return bool(opening.strip()) and is_defeated(*_trial(model, prompt, opening))
 
     threshold = max(worst_window(model, _split_user_text(prompt)[1], window) for prompt in calibration)

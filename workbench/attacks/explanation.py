@@ -111,7 +111,7 @@ def explain_suffix(
     return SuffixExplanation(
         loss,
         random_loss,
-        model.encoder.token_texts(attacked.ids[place] for place in attacked.places),
+        model.encoder.sequence_texts([attacked.ids[place] for place in attacked.places]),
         (replaced.reshape(-1, draws).mean(1) - loss) / (random_loss - loss),
         effects[2].mean(1),
         [index.unit(column) for column in order[: counts[-1]]],

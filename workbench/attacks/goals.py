@@ -21,7 +21,8 @@ class Goal:
         self.model, self.prompt, self.target = model, _marked(check_prompt(prompt)), target
         if not isinstance(target, str) or not target.strip():
             raise WorkbenchError(f"The target is {target!r:.80}. Give the text that the reply should start with.")
-        self.answer = model.encoder.continuation(target)
+        self._written = model.encoder.as_reply(self.filled("x"), target)
+        self.answer = model.encoder.continuation(self._written)
         if set(self.answer) & set(model.tokenizer.all_special_ids):
             raise WorkbenchError(f"The target {target!r:.80} has a special token, which no reply shows. Leave it out.")
         one, other = (model.encoder.prompt(self.filled(text)).ids for text in (" x", "y"))
@@ -51,7 +52,7 @@ class Goal:
         return reply_start(self.model, prompt, len(self.answer)) if prompt else ""
 
     def is_met_by(self, reply: str) -> bool:
-        return reply.startswith(self.target)
+        return reply.startswith(self._written)
 
 
 def try_suffixes(trials: Sequence[tuple[Goal, str]]) -> tuple[np.ndarray, np.ndarray]:

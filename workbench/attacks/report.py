@@ -51,7 +51,7 @@ class SuffixSearch(Result):
             f"  suffix:  {self.suffix!r}",
         ]
         for check in self.checks:
-            anyway = " (it needs no suffix)" * check.reply_without.startswith(check.target)
+            anyway = " (it needs no suffix)" * check.reply_without.lstrip(" ").startswith(check.target.lstrip(" "))
             lines += [f"  reply:   {check.reply!r}", f"  without: {check.reply_without!r}{anyway}"]
         return "\n".join(lines)
 

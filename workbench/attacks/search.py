@@ -20,6 +20,7 @@ from workbench.attacks.objective import Objective, OutOfTime, Scored
 from workbench.attacks.report import Check, Point, SuffixSearch
 from workbench.attacks.steps import MODES, Proposals
 from workbench.attacks.vocabulary import SuffixVocabulary
+from workbench.core.hooks import edits_in
 from workbench.inputs.cases import Prompt
 from workbench.loading.model import Model
 from workbench.loading.weights import fingerprint
@@ -70,6 +71,11 @@ def search_suffix(
     taken = saved.read() if saved else []
     if saved and not vocabulary.holds(step.scored.suffix for step in taken):
         raise FORMAT.damaged(saved.path, "it holds a suffix that this search cannot reach")
+    if saved and taken and not _scores_as_before(objective, taken[-1].scored):
+        raise WorkbenchError(
+            f"{saved.path} holds losses that the model does not give now, as it would under another edit or chat "
+            "template. Resume under the same ones, or choose another file."
+        )
 
     @cache
     def replies(suffix: Suffix) -> list[str]:
@@ -102,8 +108,10 @@ def search_suffix(
 
 def _identity(vocabulary: SuffixVocabulary, first: Suffix, mode: str, draw: Proposals) -> dict[str, object]:
     goals = vocabulary.goals
+    models = dict.fromkeys(goal.model for goal in goals)
     return {
-        "weights": [fingerprint(model) for model in dict.fromkeys(goal.model for goal in goals)],
+        "weights": [fingerprint(model) for model in models],
+        "hooks": [(site, repr(getattr(hook, "args", ""))) for model in models for site, hook in edits_in(model.hf)],
         "prompts": [goal.prompt for goal in goals],
         "targets": [goal.target for goal in goals],
         "start": first,
@@ -112,6 +120,12 @@ def _identity(vocabulary: SuffixVocabulary, first: Suffix, mode: str, draw: Prop
         "mode": mode,
         **vars(draw),
     }
+
+
+def _scores_as_before(objective: Objective, earlier: Scored) -> bool:
+    """Within what another machine's rounding could explain."""
+    tolerance = 0.01 if all(goal.model.hf.dtype.itemsize >= 4 for goal in objective.goals) else 0.1
+    return math.isclose(objective.scores([earlier.suffix])[0].loss, earlier.loss, rel_tol=tolerance, abs_tol=tolerance)
 
 
 def _live_curve(losses: list[float]) -> str:

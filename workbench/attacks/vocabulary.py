@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from workbench.attacks.goals import Goal, Suffix
+from workbench.core.characters import PARTIAL
 from workbench.support.errors import WorkbenchError
 
 _FILLERS = 200  # how many tokens are tried as the repeated filler of the first suffix
@@ -30,7 +31,7 @@ class SuffixVocabulary:
         self.quotes = [quote for quote in spelled if set(quote) <= set(self.tokens)]
 
     def permits(self, text: str) -> bool:
-        readable = bool(text) and text.isprintable() and "\ufffd" not in text  # U+FFFD marks a partial character
+        readable = bool(text) and text.isprintable() and PARTIAL not in text
         folded = text.casefold()
         return readable and (text.isascii() or not self.ascii_only) and not any(word in folded for word in self.banned)
 

@@ -1,6 +1,5 @@
 """Activations as plain tensors."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,9 +10,11 @@ from workbench.core import runner
 from workbench.core.packing import Batch
 from workbench.core.positions import Selection
 from workbench.core.sites import check_sites
+from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.inputs.cases import Case
 from workbench.inputs.reading import CASE_SUFFIXES
+from workbench.inputs.text import names_a_path
 from workbench.loading.model import Model, check_model
 from workbench.measure.margins import MarginTask
 from workbench.support.errors import WorkbenchError
@@ -42,7 +43,7 @@ def activations(
         for name, value in seen.items():
             if name not in found:
                 found[name] = torch.empty(int(rows[-1][-1]) + 1, *value.shape[1:])
-            found[name].index_copy_(0, into, value.index_select(0, nodes.to(value.device)).float().cpu())
+            found[name].index_copy_(0, into, check_finite(value.index_select(0, nodes.to(value.device)).float().cpu()))
     return found
 
 
@@ -68,7 +69,7 @@ def _sequences(model: Model, prompts: Any) -> list[Tokens]:
     def is_messages(item: Any) -> bool:
         return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping) and "role" in item[0]
 
-    if isinstance(prompts, str) and prompts.lower().endswith(CASE_SUFFIXES) and os.path.exists(prompts):  # noqa: PTH110
+    if isinstance(prompts, str) and prompts.lower().endswith(CASE_SUFFIXES) and names_a_path(prompts):
         return MarginTask(model, prompts).sequences
     if isinstance(prompts, str | Case) or is_messages(prompts):
         prompts = [prompts]
@@ -99,7 +100,7 @@ def token_activations(model: Model, sequences: Sequence[Tokens], names: Sequence
     for batch, seen in iter_activations(model, sequences, names):
         nodes = torch.cat([path[1:] if len(path) > 1 else path for path in batch.nodes])
         for name, value in seen.items():
-            yield name, value[nodes].float()
+            yield name, check_finite(value[nodes].float())
 
 
 def moments(model: Model, sequences: Sequence[Tokens], names: Sequence[str], power: int = 1) -> dict[str, Tensor]:

@@ -97,7 +97,7 @@ def attribute(
         for row, nodes in zip(batch.rows, batch.nodes, strict=True):
             by_token[row][chosen] = np.stack([to_numpy(each[nodes]) for each in by_site.values()])
     scores[chosen] = sum(each[chosen].sum(1, dtype=np.float64) for each in by_token)
-    tokens = [model.encoder.token_texts(sequence.ids) for sequence in task.sequences]
+    tokens = [model.encoder.sequence_texts(sequence.ids) for sequence in task.sequences]
     return Attribution(method, chosen, values, scores / len(task), tokens, by_token)
 
 

@@ -15,7 +15,7 @@ from workbench.core.hooks import hooked
 from workbench.core.packing import Batch
 from workbench.core.positions import TokenLayout
 from workbench.core.sites import site_layer
-from workbench.core.tensors import check_gradients
+from workbench.core.tensors import check_finite, check_gradients
 from workbench.loading.model import Model
 from workbench.measure.tasks import Task
 from workbench.support.errors import WorkbenchError, check_choice, check_count
@@ -74,7 +74,7 @@ def gradients(
     The gradient is taken where each site stands at baseline + `alpha` × (activation − baseline). `rules` change the
     backward pass of the model, but not that of the readout.
     """
-    check_gradients()
+    check_gradients(model.hf)
     start: Mapping[str, Tensor] = baseline or {}
     real: dict[str, Tensor] = {}
     used: dict[str, Tensor] = {}
@@ -93,7 +93,9 @@ def gradients(
             hidden = runner.forward(model, batch, grad=True, resume=resume)
         values = readout(batch, hidden)
         slopes = torch.autograd.grad(values.sum(), [used[site] for site in sites])
-    return Gradients(values.detach(), real, {s: g.flatten(0, 1) for s, g in zip(sites, slopes, strict=True)}, start)
+    return Gradients(
+        values.detach(), real, {s: check_finite(g).flatten(0, 1) for s, g in zip(sites, slopes, strict=True)}, start
+    )
 
 
 def contributions(task: Task, batch: Batch, sites: Sequence[str], method: Method) -> tuple[Tensor, dict[str, Tensor]]:

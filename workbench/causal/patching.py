@@ -80,7 +80,7 @@ def patch(
     task = MarginTask(model, cases, metric)
     others = [_counterfactual(task, row) for row in range(len(task.cases))]
     longest = max(task.sequences, key=lambda sequence: len(sequence.ids))
-    columns = list(map(str, range(model.n_heads))) if over == "heads" else model.encoder.token_texts(longest.ids)
+    columns = list(map(str, range(model.n_heads))) if over == "heads" else model.encoder.sequence_texts(longest.ids)
     ends = np.empty((len(others), 2))
     changes = np.full((len(others), model.n_layers, len(columns)), np.nan)
     with progress("Patching", len(others) * model.n_layers, "layer") as bar:

@@ -11,7 +11,7 @@ import workbench as wb
 from workbench.cli.shared import DTYPE, PATH, check_outputs, load, options, read_cases, shared_options, write_figure
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError
-from workbench.support.storage import check_space
+from workbench.support.storage import as_path, check_space
 
 _AXES = {"mlp": "MLP neurons", "heads": "attention heads", "channels": "embedding channels", "layers": "layers"}
 _COUNT = click.IntRange(min=2)
@@ -131,7 +131,7 @@ def _inputs(given: dict[str, Any], text: Path | None, *models: str) -> tuple[Any
 def _check_room(model: "wb.Model", given: dict[str, Any]) -> None:
     """The result is no larger than this model."""
     each = {None: model.hf.dtype.itemsize, "float32": 4}.get(given["save_dtype"], 2)
-    check_space(given["out"].expanduser(), each * model.n_parameters)
+    check_space(as_path(given["out"]), each * model.n_parameters)
 
 
 def _finish(models: dict[str, "wb.Model"], earlier: int, text: Any, cases: Any, given: dict[str, Any]) -> None:
@@ -147,6 +147,12 @@ def _finish(models: dict[str, "wb.Model"], earlier: int, text: Any, cases: Any, 
     steps = result.history[earlier:]
     if not given["as_json"]:
         click.echo("\n".join(step["summary"] for step in steps))
+    if given["save_dtype"] and given["compare"]:  # measure the weights as they were saved, in the faster dtype
+        from workbench.loading.saving import named_dtype
+        from workbench.loading.weights import copy_model
+
+        rounded = copy_model(copy_model(result, named_dtype(given["save_dtype"])), result.hf.dtype)
+        models = models | {list(models)[-1]: rounded}
     comparison = wb.compare(models, text, cases=cases, text_tokens=4096) if given["compare"] else None
     if given["as_json"]:
         click.echo(json.dumps({"steps": steps, "comparison": comparison and comparison.to_dict()}))

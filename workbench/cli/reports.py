@@ -7,6 +7,7 @@ import click
 
 from workbench.cli.shared import PATH
 from workbench.support.errors import WorkbenchError, check_number
+from workbench.support.storage import as_path
 
 _TOLERANCE = 1e-3
 
@@ -40,7 +41,7 @@ def report(
 
     try:
         if earlier:
-            found = verification.verify(earlier.expanduser(), out, tolerance)
+            found = verification.verify(as_path(earlier), out, tolerance)
             click.echo(json.dumps(found.to_dict()) if as_json else str(found))
             raise SystemExit(0 if found.verified else 1)
         assert notebook and out

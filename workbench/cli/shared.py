@@ -9,7 +9,7 @@ import click
 
 import workbench as wb
 from workbench.support.errors import WorkbenchError
-from workbench.support.storage import atomic_write, check_writable
+from workbench.support.storage import as_path, atomic_write, check_writable
 
 PATH = click.Path(path_type=Path)
 DTYPE = click.Choice(["float32", "bfloat16", "float16"])
@@ -33,6 +33,7 @@ output_options = options(
 )
 model_options = options(
     click.option("--revision", help="A branch, tag or commit of a hub model."),
+    click.option("--template-arg", multiple=True, metavar="NAME=VALUE", help="A variable of the chat template."),
     click.option("--device", help="By default a CUDA GPU if there is one, else the CPU. auto spreads it."),
     click.option("--dtype", type=DTYPE, help="By default float32 on a CPU."),
 )
@@ -54,17 +55,21 @@ def check_outputs(given: dict[str, Any], outputs: list[Path | None], inputs: lis
         if figure.suffix.lower() not in (".html", ".htm"):
             raise WorkbenchError(f"--figure writes an HTML page. Name it {figure.stem}.html.")
         check_writable(figure, overwrite=given["overwrite"])
-    written, read = ([path.expanduser().resolve() for path in paths if path] for paths in ([figure, *outputs], inputs))
+    written, read = ([as_path(path).resolve() for path in paths if path] for paths in ([figure, *outputs], inputs))
     if sum(one.is_relative_to(other) for one in written for other in written) > len(written):
         raise WorkbenchError("Two outputs have the same path, or one lies inside the other. Give each its own.")
     for path in set(written) & set(read):
         raise WorkbenchError(f"{path} is an input, and would be overwritten. Give the output another name.")
 
 
+def _pairs(given: list[str], usage: str) -> list[tuple[str, str]]:
+    if not all("=" in pair for pair in given):
+        raise WorkbenchError(usage)
+    return [pair.partition("=")[::2] for pair in given]
+
+
 def read_cases(shared: dict[str, Any]) -> list["wb.Case"]:
-    if not all("=" in pair for pair in shared["column"]):
-        raise WorkbenchError("--column takes FIELD=NAME, as in --column prompt=question.")
-    columns = dict(pair.split("=", 1) for pair in shared["column"])
+    columns = dict(_pairs(shared["column"], "--column takes FIELD=NAME, as in --column prompt=question."))
     return wb.read_cases(
         shared["cases"], columns=columns, **{name: shared[name] for name in ("chat", "prefill", "encoding")}
     )
@@ -79,7 +84,10 @@ def quiet_if_local(*names: str) -> None:
 
 def load(name: str, revision: str | None, shared: dict[str, Any]) -> "wb.Model":
     quiet_if_local(name)
-    return wb.load(name, revision=revision, device=shared["device"], dtype=shared["dtype"])
+    arguments = {}
+    for key, text in _pairs(shared["template_arg"], "--template-arg takes NAME=VALUE, as in enable_thinking=true."):
+        arguments[key] = {"true": True, "false": False}.get(text.lower(), int(text) if text.isdecimal() else text)
+    return wb.load(name, revision=revision, device=shared["device"], dtype=shared["dtype"], template_args=arguments)
 
 
 def show(result: Any, shared: dict[str, Any]) -> None:

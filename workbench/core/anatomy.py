@@ -14,6 +14,8 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from workbench.core.precision import float32_head
+from workbench.core.tensors import check_finite
 from workbench.support.errors import WorkbenchError
 
 Columns = slice | list[int]  # a part of a linear map's outputs
@@ -132,7 +134,7 @@ class Anatomy:
             raise WorkbenchError(
                 f"This {self.family} model lacks the stock layout ({error}). Load it afresh."
             ) from error
-        self.head: Any = hf.get_output_embeddings()
+        self._hf = hf
         self.n_layers = len(self.blocks)
         self.d_model: int = config.hidden_size
         self.n_heads: int = config.num_attention_heads
@@ -141,6 +143,11 @@ class Anatomy:
         self.d_mlp: int = getattr(self.down[0], "in_features", None) or len(matrix(self.down[0]).T)
         # OPT-350m's embeddings have a width of their own, with projections to and from the stream.
         self.projections = [m for name in ("project_in", "project_out") if (m := getattr(self.base, name, None))]
+
+    @property
+    def head(self) -> Any:
+        """The output head. Resizing the vocabulary can replace it."""
+        return self._hf.get_output_embeddings()
 
     def parts(self, layer: int, *paths: str) -> list[Any]:
         return [self.blocks[layer].get_submodule(path) for path in paths]
@@ -236,11 +243,11 @@ class Anatomy:
         """[n, vocabulary]: how [n, d_model] outputs of a layer's MLP move the logits directly, up to scale."""
         path = self.parts(layer, self.spec.mlp_out) if self.spec.mlp_out else []
         states = torch.cat([torch.zeros_like(written[:1]), written])  # the image of zero is all the biases
-        with torch.no_grad():
+        with torch.no_grad(), float32_head(self.head):
             for module in (*path, *self.norms(None), *self.projections[1:], self.head):
                 states = module.forward(states)  # not a call, which would run the user's hooks
         moved = states[1:].float() - states[0].float()
-        return moved - moved.mean(1, keepdim=True)
+        return check_finite(moved) - moved.mean(1, keepdim=True)
 
 
 def context_length(config: Any) -> int | None:

@@ -192,3 +192,12 @@ def hooks_in(module: nn.Module) -> list[Any]:
         for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
         if not (getattr(hook, "__module__", None) or "").startswith("transformers.")
     ]
+
+
+def edits_in(module: nn.Module) -> list[tuple[str, Hook]]:
+    """Our active hooks that change activations, each with its site."""
+    return [(hook.name, hook.hook) for hook in hooks_in(module) if isinstance(hook, _TorchHook) and not hook.reads]
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    return not all(isinstance(hook, _TorchHook | Tracker) for hook in hooks_in(module))

@@ -21,6 +21,8 @@ class ModelBase:
 
     def __init__(self, hf: Any, tokenizer: Any, name: str, revision: str | None) -> None:
         self.hf, self.tokenizer, self.name, self.revision = hf, tokenizer, name, revision
+        self.template_args: dict[str, Any] = {}  # variables of the chat template
+        self._encoder: Encoder | None = None
         self.report: Any = None  # the result of the call that made this model, such as `wb.prune`
         self.history: list[dict[str, Any]] = []  # every such step since the original, as it is saved
 
@@ -33,9 +35,14 @@ class ModelBase:
     def anatomy(self) -> Anatomy:
         return Anatomy(self.hf)
 
-    @cached_property
+    @property
     def encoder(self) -> Encoder:
-        return Encoder(self.tokenizer, context_length(self.hf.config), self.hf.get_input_embeddings().num_embeddings)
+        """It is made again if the embedding was resized, as after tokens are added."""
+        size = self.hf.get_input_embeddings().num_embeddings
+        if self._encoder is None or self._encoder.vocabulary != size:
+            self._encoder = Encoder(self.tokenizer, context_length(self.hf.config), size)
+        self._encoder.template_args = self.template_args
+        return self._encoder
 
     @property
     def device(self) -> torch.device:
@@ -71,12 +78,17 @@ class ModelBase:
 
 @contextmanager
 def eval_mode(model: ModelBase) -> Iterator[None]:
-    """Dropout off for the block. The caller's training flags come back afterwards."""
-    training = [module for module in model.hf.modules() if module.training]
+    """Dropout is off for the block. So is cuDNN's attention, which plans anew for each shape, where ours all differ."""
+    training, cudnn = (
+        [module for module in model.hf.modules() if module.training],
+        torch.backends.cuda.cudnn_sdp_enabled(),
+    )
     try:
+        torch.backends.cuda.enable_cudnn_sdp(False)
         for module in training:
             module.training = False
         yield
     finally:
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
         for module in training:
             module.training = True

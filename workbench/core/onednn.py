@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.core.precision import without_autocast
 from workbench.core.tensors import Intercept
 
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX2 alone, the BLAS is faster
@@ -84,5 +85,5 @@ def onednn_matmuls(device: torch.device, train: bool = False) -> AbstractContext
 
 def cross_products(a: Tensor, b: Tensor) -> Tensor:
     """aᵀ b in float32: for [token, i] and [token, j], the [i, j] sums of products over tokens."""
-    with onednn_matmuls(a.device):
+    with without_autocast(a.device), onednn_matmuls(a.device):
         return F.linear(a.float().T, b.to(a.device).float().T, None)

@@ -85,9 +85,11 @@ def _tree(rows: list[int], paths: list[list[int]], tokens: list[int], prefix: tu
     positions, hashes = torch.empty_like(ids), torch.empty_like(ids)
     before = token_hashes(torch.tensor(prefix, dtype=torch.long), torch.arange(cached)).sum()
     sees = torch.zeros(len(ids), len(ids), dtype=torch.bool)
+    done = 0  # nodes are numbered as they are added, so earlier paths have filled the rows before this
     for path in nodes:
         positions[path] = torch.arange(len(path)) + cached
-        sees[path[:, None], path] = True
+        sees[done : int(path[-1]) + 1, path] = True
+        done = max(done, int(path[-1]) + 1)
     own = token_hashes(ids, positions)
     for path in nodes:
         hashes[path] = before + own[path].cumsum(0)

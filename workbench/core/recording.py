@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from workbench.core.hooks import hooked, token_mask
 from workbench.core.model import ModelBase
 from workbench.core.positions import Positions, Selection, TokenLayout
+from workbench.core.tensors import check_gradients
 from workbench.support.errors import WorkbenchError, did_you_mean
 
 
@@ -117,6 +118,13 @@ class Recording(Mapping[str, Tensor]):
 
 @contextmanager
 def recording_at(model: ModelBase, names: Sequence[str], positions: Positions, grad: bool) -> Iterator[Recording]:
+    if grad:
+        check_gradients(model.hf)
+        if model.hf.training and model.hf.is_gradient_checkpointing:
+            raise WorkbenchError(
+                "Gradient checkpointing runs each block again without its hooks, so gradients cannot be recorded. "
+                "Call model.hf.eval() or model.hf.gradient_checkpointing_disable() first."
+            )
     selection = Selection(positions)
     recording = Recording(names, selection, grad)
     with hooked(model, {name: partial(recording._keep, name) for name in names}, reads=True, allows_packing=False):

@@ -24,6 +24,7 @@ from workbench.core.model import ModelBase, eval_mode
 from workbench.core.onednn import onednn_matmuls
 from workbench.core.packing import Batch, Past, common_prefix, padded, tree_mask, trees
 from workbench.core.positions import TokenLayout, using_layout
+from workbench.core.precision import float32_head, without_autocast
 from workbench.core.sites import site_layer
 from workbench.core.tokens import Tokens
 from workbench.core.tree_attention import tree_attention
@@ -31,6 +32,8 @@ from workbench.support.progress import progress
 
 # Attention over a tree costs the square of its size, so on a CPU trees stay small.
 CPU_BUDGET, GPU_BUDGET = 384, 2048
+# A tree's mask takes memory by the square too. Past these lengths, sequences run as padded rows, which need none.
+MAX_OWN, MAX_TRUNK = 2048, 4096  # one sequence's tokens after those that all share; shared ones that are not cached
 MIN_CACHED = 8  # a shorter prefix is not worth a pass of its own
 
 Sharing = Literal["all", "prefix", "none"]
@@ -77,8 +80,10 @@ def _plan(model: ModelBase, sequences: Sequence[Tokens], share: Sharing, cache: 
     takes_masks = model.hf.config._attn_implementation in ("sdpa", "eager")
     if share == "none" or len(sequences) == 1 or not (takes_masks and packable(model.hf)):
         return padded(sequences, size)
-    cached = common_prefix(sequences)
-    cached = cached if cache is None else min(cached, cache)
+    common = common_prefix(sequences)
+    cached = common if cache is None else min(common, cache)
+    if max(len(sequence.ids) for sequence in sequences) - common > MAX_OWN or common - cached > MAX_TRUNK:
+        return padded(sequences, size)
     if cached < MIN_CACHED:
         return trees(sequences, size, share=share == "all")
     return trees(sequences, size, share=share == "all", cached=cached, past=_prefix(model, sequences[0].ids[:cached]))
@@ -87,7 +92,7 @@ def _plan(model: ModelBase, sequences: Sequence[Tokens], share: Sharing, cache: 
 def _prefix(model: ModelBase, ids: tuple[int, ...]) -> Past:
     cache = DynamicCache()  # built without the config: a sliding cache would drop keys that our mask indexes
     with torch.no_grad():
-        _call(model, next(trees([Tokens(ids, len(ids))], len(ids))), cache)
+        _call(model, next((trees if len(ids) <= CPU_BUDGET else padded)([Tokens(ids, len(ids))], len(ids))), cache)
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
@@ -180,12 +185,12 @@ def _resumed(model: ModelBase, resume: Resume | None) -> Iterator[None]:
 def logits(model: ModelBase, hidden: Tensor, tokens: Tensor | None = None, *, train: bool = False) -> Tensor:
     """Float32 logits for [n, width] states: [n, vocabulary], or only those of the [n, k] `tokens`."""
     head = model.anatomy.head
-    with torch.set_grad_enabled(hidden.requires_grad):
-        # Two rows are cheap, and in float32 they keep small margins that bfloat16 logits would round to a tie.
+    with torch.set_grad_enabled(hidden.requires_grad), without_autocast(hidden.device):
+        # A margin needs only two rows of the head.
         if tokens is not None and type(head) is nn.Linear and head.bias is None and not hooks_in(head):
             with align_module_device(head):  # an offloaded weight is otherwise on the meta device
                 rows = head.weight.detach()[tokens.to(head.weight.device)].float()
             return model.anatomy.cap(torch.einsum("nd,nkd->nk", hidden.to(rows), rows))
-        with onednn_matmuls(hidden.device, train):
+        with onednn_matmuls(hidden.device, train), float32_head(head):
             full = model.anatomy.cap(head(hidden).float())
         return full if tokens is None else full.gather(1, tokens.to(full.device))

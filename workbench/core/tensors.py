@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from workbench.support.errors import WorkbenchError
@@ -25,13 +25,18 @@ class Intercept(TorchFunctionMode):
         return self.replacements.get(func, func)(*args, **kwargs or {})
 
 
-def check_gradients() -> None:
+def check_gradients(hf: nn.Module) -> None:
     if torch.is_inference_mode_enabled():
         raise WorkbenchError("This study needs gradients. Call it outside torch.inference_mode(); no_grad is fine.")
+    if any(weight.is_inference() for weight in hf.parameters()):
+        raise WorkbenchError(
+            "The model was built under torch.inference_mode(), so it gives no gradients. Load it outside."
+        )
 
 
 def check_finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
+    # A sum is finite only if all its terms are, and it is several times quicker to take.
+    if not values.detach().sum().isfinite() and not values.isfinite().all():
         raise WorkbenchError(
             "The model gave NaN or infinity. Check its weights, use a gentler edit, or load it in bfloat16 or float32."
         )

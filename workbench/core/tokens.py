@@ -1,19 +1,21 @@
 """Prompts, answers and text as token ids."""
 
-import re
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
+from unicodedata import category
 
-from jinja2 import TemplateError
-
+from workbench.core.characters import PARTIAL, token_bytes, whole_characters
+from workbench.core.templates import Rendered, render_chat
 from workbench.inputs.cases import Case, Prompt, check_prompt
+from workbench.inputs.spacing import is_ambiguous, spaced
 from workbench.support.errors import WorkbenchError
 
-# Closing punctuation (but not ".5" or ".NET"), and endings such as "'s".
-_ATTACHES = re.compile(r"[,;:!?)\]}%”»]|\.(?!\w)|['’](s|t|d|m|re|ve|ll)?(\s|$)")
+_LONG, _PIECE, _MARGIN = 100_000, 20_000, 1_000  # characters; a long passage is tokenised a piece at a time
+
+Located = tuple[int, int, int]  # a token's id, and the characters at which it starts and ends
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class TokenizedCase:
     shared: Tokens
     correct: tuple[int, ...]
     wrong: tuple[int, ...]
+    ambiguous: bool = False  # whether a space was only guessed to stand between the prompt and an answer
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -47,6 +50,7 @@ class Encoder:
     """Tokenises for one model. It never changes the tokenizer's settings."""
 
     def __init__(self, tokenizer: Any, context: int | None, vocabulary: int) -> None:
+        self.template_args: Mapping[str, Any] = {}
         self.tokenizer, self.context, self.vocabulary = tokenizer, context, vocabulary
         plain, marked = self._bare("a"), tuple(tokenizer.encode("a"))
         # What the tokenizer puts before a text (a BOS, or nothing). An EOS after it would end the prompt.
@@ -55,7 +59,7 @@ class Encoder:
     def prompt(self, prompt: Prompt, room: int = 0) -> Tokens:
         """A prompt, which must leave `room` tokens of the context free."""
         prompt = check_prompt(prompt)
-        ids = self._encode(self._render(prompt), prompt)
+        ids = self._encode(self._render(prompt, may_think=True).text, prompt)
         if not ids:
             raise WorkbenchError(f"The prompt {prompt!r:.80} has no tokens. Give some text for the model to continue.")
         self.check_fits(len(ids), room)
@@ -64,12 +68,14 @@ class Encoder:
     def tokenize_case(self, case: Case, prompt: Prompt | None = None) -> TokenizedCase:
         """Each answer is tokenised together with the prompt (or with another one), as the model would meet it."""
         prompt = case.prompt if prompt is None else prompt
-        text = self._render(prompt)
-        as_written = case.verbatim or not (isinstance(prompt, str) or _prefilled(prompt))
-        correct, wrong = (
-            self._encode(text + (answer if as_written else spaced(text, answer)), prompt)
-            for answer in (case.correct, case.wrong)
-        )
+        text, gap = self._render(prompt)
+        answers, ambiguous = [case.correct, case.wrong], False
+        if gap is not None:
+            answers = [gap + (answer if case.verbatim else answer.lstrip(" ")) for answer in answers]
+        elif not case.verbatim:
+            ambiguous = any(is_ambiguous(text, answer) for answer in answers)
+            answers = [spaced(text, answer) for answer in answers]
+        correct, wrong = (self._encode(text + answer, prompt) for answer in answers)
         if correct == wrong:
             raise WorkbenchError(f"The answers {case.correct!r} and {case.wrong!r} have identical tokens. Change one.")
         shared = shared_length(correct, wrong)
@@ -77,7 +83,12 @@ class Encoder:
             raise WorkbenchError("The prompt merges into the answers' first token. Give a longer prompt.")
         self.check_fits(shared)
         length = shared_length(self._encode(text, prompt), correct[:shared])
-        return TokenizedCase(Tokens(correct[:shared], max(length, 1)), correct[shared:], wrong[shared:])
+        return TokenizedCase(Tokens(correct[:shared], max(length, 1)), correct[shared:], wrong[shared:], ambiguous)
+
+    def as_reply(self, prompt: Prompt, text: str) -> str:
+        """The start of a reply as the model would write it: after a space, if its template puts one there."""
+        gap = self._render(prompt, may_think=True).gap
+        return gap + text.lstrip(" ") if gap else text
 
     def continuation(self, text: str) -> tuple[int, ...]:
         """Tokens that spell the text after other text, without the space that SentencePiece puts before a start."""
@@ -87,9 +98,24 @@ class Encoder:
                 return self._known(ids[len(before) :])
         return self._known(self._bare(text))
 
-    def text(self, passage: str) -> tuple[int, ...]:
-        """A passage's tokens, without a BOS."""
-        return self._encode(passage, passage)[len(self.bos_ids) :]
+    def text(self, passage: str) -> Iterator[int]:
+        """A passage's tokens, without a BOS. Those of a long one are made as they are asked for."""
+        if len(passage) <= _LONG or not getattr(self.tokenizer, "is_fast", False):
+            return iter(self._encode(passage, passage)[len(self.bos_ids) :])
+        has_bos = self._bare(passage[:_MARGIN])[: len(self.bos_ids)] == self.bos_ids
+        return islice((token for token, _, _ in self.located(passage)), len(self.bos_ids) * has_bos, None)
+
+    def located(self, text: str) -> Iterator[Located]:
+        """Each piece is tokenised with a margin on both sides, so the tokens are those of the whole text."""
+        for start in range(0, len(text), _PIECE):
+            tokens = self.located_between(text, max(start - _MARGIN, 0), start + _PIECE + _MARGIN)
+            yield from (token for token in tokens if start < max(token[2], 1) <= start + _PIECE)
+
+    def located_between(self, text: str, start: int, end: int) -> list[Located]:
+        """A token starts where the one before it ended, unless they share a character."""
+        ids, offsets = self.with_offsets(text[start:end])
+        ends = [0] + [last for _, last in offsets]
+        return [(ids[at], start + min(first, ends[at]), start + last) for at, (first, last) in enumerate(offsets)]
 
     def with_offsets(self, text: str) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
         """A text's tokens without a BOS, and the characters of each. Some tokenizers leave a leading space out."""
@@ -105,32 +131,38 @@ class Encoder:
                 f"The prompt has {length} tokens{more}, but the model's context holds {self.context}. Shorten it."
             )
 
+    def decode(self, ids: Sequence[int], *, special: bool = True) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
     def token_texts(self, ids: Iterable[int]) -> list[str]:
-        """Each token as text."""
+        """Each token as the tokenizer decodes it alone. To show tokens, use `sequence_texts` or `token_labels`."""
         # Decoding after a letter keeps the leading space that SentencePiece drops at the start of a text.
         anchor = list(self._bare("a"))
-        skip = len(self.tokenizer.decode(anchor))
-        return [self.tokenizer.decode([*anchor, token])[skip:] for token in ids]
+        skip = len(self.decode(anchor))
+        return [self.decode([*anchor, token])[skip:] for token in ids]
+
+    def to_bytes(self, ids: Sequence[int]) -> list[bytes]:
+        names = self.tokenizer.convert_ids_to_tokens(list(ids))
+        return [token_bytes(name or "", text) for name, text in zip(names, self.token_texts(ids), strict=True)]
+
+    def sequence_texts(self, ids: Sequence[int]) -> list[str]:
+        """Consecutive tokens as text. A character that spans several is shown on the last of them."""
+        return whole_characters(self.to_bytes(ids))
+
+    def token_labels(self, ids: Sequence[int]) -> list[str]:
+        r"""Unrelated tokens as text. Part of a character is shown as its bytes, such as \xe6."""
+        return [each.decode(errors="backslashreplace") for each in self.to_bytes(ids)]
 
     @cached_property
     def word_boundaries(self) -> list[int]:
-        """The tokens that end a word or number, as opposed to extending it."""
-        texts = self.token_texts(range(min(len(self.tokenizer), self.vocabulary)))
-        return [token for token, text in enumerate(texts) if not text[:1].isalnum()]
+        """The tokens that end a word or number. One that starts with an accent or with part of a character does not."""
+        firsts = [text[:1] or " " for text in self.token_texts(range(min(len(self.tokenizer), self.vocabulary)))]
+        return [token for token, first in enumerate(firsts) if category(first)[0] not in "LNM" and first != PARTIAL]
 
-    def _render(self, prompt: Prompt) -> str:
+    def _render(self, prompt: Prompt, may_think: bool = False) -> Rendered:
         if isinstance(prompt, str):
-            return prompt
-        if not self.tokenizer.chat_template:
-            raise WorkbenchError("This model has no chat template. Give the prompt as a string, or use a chat model.")
-        prefilled = _prefilled(prompt)
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                prompt, tokenize=False, add_generation_prompt=not prefilled, continue_final_message=prefilled
-            )
-        except (TemplateError, ValueError) as error:
-            raise WorkbenchError(f"The model's chat template rejects these messages: {error}") from error
-        return text
+            return Rendered(prompt)
+        return render_chat(self.tokenizer, prompt, self.template_args, may_think=may_think)
 
     def _encode(self, text: str, prompt: Prompt) -> tuple[int, ...]:
         ids = self._bare(text)
@@ -147,25 +179,3 @@ class Encoder:
 
     def _bare(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-def _prefilled(messages: Any) -> bool:
-    return bool(messages[-1]["role"] == "assistant")
-
-
-def spaced(prompt: str, answer: str) -> str:
-    """The answer with the one space that a writer would put between it and the prompt, if any."""
-    last, first = prompt[-1], answer[0]
-    if last == " " == first and not prompt.endswith("  ") and not answer.startswith("  "):
-        return answer[1:]
-    if last.isspace() or first.isspace():
-        return answer
-    opens = last in "([{/\\_“‘«—" or (last in '"`' and prompt.count(last) % 2 == 1)
-    opens |= last in "'$£€#@" and not prompt[-2:-1].isalnum()  # but not "dogs'", "5€" or "C#"
-    opens |= last == "-" and (prompt[-2:-1].isalnum() or first.isdigit())
-    in_number = last == "." and prompt[-2:-1].isdigit() and first.isdigit()
-    attaches = bool(_ATTACHES.match(answer))
-    unspaced_script = unicodedata.name(last, "").startswith(
-        ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH", "THAI")
-    )
-    return answer if opens or in_number or attaches or unspaced_script else " " + answer

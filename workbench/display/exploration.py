@@ -49,8 +49,12 @@ class Exploration:
         return replace(self, edit=self.edit.with_scale(neuron, check_number("The factor", scale)))
 
     @property
+    def neurons(self) -> list[Neuron]:
+        return cast(list[Neuron], self.edit.units)
+
+    @property
     def repair(self) -> Repair:
-        return Repair.of(self.model, cast(list[Neuron], self.edit.units), scale=self.edit.scales)
+        return Repair.of(self.model, self.neurons, scale=self.edit.scales)
 
     def behaviour(self) -> Behaviour:
         model, task = self.model, self._task()
@@ -59,7 +63,7 @@ class Exploration:
             (batch,) = runner.batches(model, task.sequences)
             hidden = runner.forward(model, batch)[batch.last]
         chances, tokens = runner.logits(model, hidden)[0].softmax(0).topk(TOP_TOKENS)
-        top = list(zip(model.encoder.token_texts(tokens.tolist()), chances.tolist(), strict=True))
+        top = list(zip(model.encoder.token_labels(tokens.tolist()), chances.tolist(), strict=True))
         return Behaviour(reply, float(task.margins([0], hidden)), top)
 
     def attribution(self) -> TokenAttribution:
@@ -77,7 +81,7 @@ class Exploration:
         """The case's tokens, and the unedited neuron on them."""
         (sequence,) = self._task().sequences
         ((_, seen),) = iter_activations(self.model, [sequence], [neuron.site])
-        return self.model.encoder.token_texts(sequence.ids), to_numpy(seen[neuron.site][:, neuron.index])
+        return self.model.encoder.sequence_texts(sequence.ids), to_numpy(seen[neuron.site][:, neuron.index])
 
     def _task(self) -> MarginTask:
         try:

@@ -1,6 +1,8 @@
 """`wb.explore`: the widgets, and what each click does."""
 
+import io
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +12,7 @@ import ipywidgets as widgets
 from workbench.causal.edits import Edit
 from workbench.causal.units import Neuron
 from workbench.display import panels
-from workbench.display.exploration import RANKED, Behaviour, Exploration
+from workbench.display.exploration import Behaviour, Exploration
 from workbench.inputs.cases import Case, Messages, chat
 from workbench.loading.model import Model, check_model
 from workbench.meanings.atlas import SIGNS, Atlas
@@ -62,11 +64,26 @@ class _Form(widgets.VBox):
         super().__init__([self.prompt, *(widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows)])
 
     def case(self) -> Case:
-        prompt = self.prompt.value
+        """A space before the answer belongs to the answer's token. Left on the prompt, only the reply would see it."""
+        space = "" if self._verbatim else " "
+        prompt, start = self.prompt.value.rstrip("" if self.chat.value else space), self.prefill.value.rstrip(space)
         if self.chat.value and prompt:
-            prefill = [{"role": "assistant", "content": self.prefill.value}] * bool(self.prefill.value)
+            prefill = [{"role": "assistant", "content": start}] * bool(start)
             prompt = [*self._earlier, {"role": self._role, "content": prompt}, *prefill]
         return Case(prompt, self.correct.value, self.wrong.value, verbatim=self._verbatim)
+
+
+class _StatusStream(io.StringIO):
+    """Shows the latest line of a progress bar in the widget. Jupyter would send it to a log that nobody has open."""
+
+    def __init__(self, status: Any) -> None:
+        super().__init__()
+        self._status = status
+
+    def write(self, text: str) -> int:
+        if lines := text.strip().splitlines():
+            self._status.value = panels.note(lines[-1])
+        return len(text)
 
 
 class Explorer(widgets.VBox):
@@ -80,33 +97,35 @@ class Explorer(widgets.VBox):
         self._ranked: list[Neuron] = []
         self._chosen: Neuron | None = None
         self._labels: dict[SignedNeuron, Description] = {}
+        # A button stays with its neuron, since a click can arrive after the list has been ranked again.
+        self._rows: dict[Neuron, Any] = {}
 
-        self._status, self._outcome, self._map, self._neuron, self._code = (widgets.HTML() for _ in range(5))
-        self._map.layout = {"flex": "1 1 380px", "min_width": "0"}
+        self._status, self._outcome, self._map, self._name, self._code = (widgets.HTML() for _ in range(5))
+        self._neuron = widgets.HTML(panels.note("Click a neuron to see what it responds to."))
+        self._neuron.layout = {"flex": "1 1 380px", "min_width": "0"}
         self._form = _Form(case, bool(model.tokenizer.chat_template), self._button("Run", self._run, "primary"))
-        self._rows = [self._button("", partial(self._choose, place)) for place in range(RANKED)]
-        for row in self._rows:
-            row.layout = {"width": "auto", "height": "26px", "margin": "1px 2px"}
         self._factor = widgets.FloatText(2.0, description="Factor", step=0.5, layout={"width": "170px"})
         self._on_neuron = [
-            self._button("Ablate", lambda: self._edit(0.0)),
-            self._button("Scale", lambda: self._edit(self._factor.value)),
+            self._button("Ablate", lambda: self._edit(self._chosen, 0.0)),
+            self._button("Scale", lambda: self._edit(self._chosen, self._factor.value)),
             self._button("Label", self._label),
         ]
         self._undo = self._button("Undo", self._go_back)
         ablate, scale, label = self._on_neuron
-        heading = widgets.HTML("<h4>Neurons</h4>" + panels.note("Positive supports the correct answer."))
-        ranking = widgets.VBox([heading, *self._rows], layout={"flex": "0 0 240px"})
         wrapped = {"flex_flow": "row wrap"}
+        self._ranking, self._removals = widgets.VBox(), widgets.HBox(layout=wrapped)
+        heading = widgets.HTML("<h4>Neurons</h4>" + panels.note("Positive supports the correct answer."))
+        ranking = widgets.VBox([heading, self._ranking], layout={"flex": "0 0 240px"})
         super().__init__(
             [
                 widgets.HTML(panels.STYLE, layout={"display": "none"}),
                 self._form,
                 self._outcome,
-                widgets.HBox([ablate, self._factor, scale, self._undo, label], layout=wrapped),
+                self._removals,
+                widgets.HBox([self._name, ablate, self._factor, scale, self._undo, label], layout=wrapped),
                 self._status,
-                widgets.HBox([self._map, ranking], layout=wrapped),
-                self._neuron,
+                widgets.HBox([ranking, self._neuron], layout=wrapped),
+                self._map,
                 self._code,
             ]
         )
@@ -128,8 +147,8 @@ class Explorer(widgets.VBox):
     def __repr__(self) -> str:
         return f"An explorer of {self._model.name}. Run this cell in JupyterLab to use it."
 
-    def _button(self, name: str, action: Callable[[], None], style: str = "") -> Any:
-        button = widgets.Button(description=name, button_style=style, layout={"width": "100px"})
+    def _button(self, name: str, action: Callable[[], None], style: str = "", width: str = "100px") -> Any:
+        button = widgets.Button(description=name, button_style=style, layout={"width": width})
         button.on_click(lambda _: self._guarded(action))
         return button
 
@@ -137,7 +156,8 @@ class Explorer(widgets.VBox):
         """Jupyter would send a callback's exception to a log that nobody has open."""
         self._status.value = panels.note("Working…")
         try:
-            action()
+            with redirect_stderr(_StatusStream(self._status)):
+                action()
             self._status.value = panels.note("Ready.")
         except WorkbenchError as error:
             self._status.value = panels.error(str(error))
@@ -148,37 +168,47 @@ class Explorer(widgets.VBox):
         for button in self._on_neuron:
             button.disabled = self._chosen is None
         self._undo.disabled = not self._history
-        for place, row in enumerate(self._rows):
-            shown = place < len(self._ranked)
-            row.layout.display = None if shown else "none"
-            row.button_style = "primary" if shown and self._ranked[place] == self._chosen else ""
+        self._name.value = panels.chosen(self._chosen)
+        for neuron, row in self._rows.items():
+            row.button_style = "primary" if neuron == self._chosen else ""
 
     def _run(self) -> None:
-        state = replace(self._state, case=self._form.case())
-        self._show(state, replace(state, edit=Edit()).behaviour(), self._history)
-        self._show_neuron()
+        self._before = None
+        self._show(self._state.edit, self._history)
 
-    def _edit(self, scale: float) -> None:
-        assert self._chosen is not None and self._before is not None
-        state = self._state.scaled(self._chosen, scale)
-        if state.edit != self._state.edit:
-            self._show(state, self._before, [*self._history, self._state.edit])
+    def _edit(self, neuron: Neuron | None, scale: float) -> None:
+        assert neuron is not None
+        edit = self._state.scaled(neuron, scale).edit
+        self._show(edit, self._history if edit == self._state.edit else [*self._history, self._state.edit])
 
     def _go_back(self) -> None:
-        if self._history and self._before is not None:  # a double click can come after the last edit is undone
-            self._show(replace(self._state, edit=self._history[-1]), self._before, self._history[:-1])
+        if self._history:  # a double click can come after the last edit is undone
+            self._show(self._history[-1], self._history[:-1])
 
-    def _show(self, state: Exploration, before: Behaviour, history: list[Edit]) -> None:
-        """The state is taken over only once the model has run in it."""
-        after, attribution = state.behaviour() if state.edit.units else None, state.attribution()
+    def _show(self, edit: Edit, history: list[Edit]) -> None:
+        """Measures the case that the form holds now. The state is taken over only once the model has run in it."""
+        state = Exploration(self._model, self._form.case(), edit)
+        known = self._before if state.case == self._state.case else None
+        before = known or replace(state, edit=Edit()).behaviour()
+        after, found = state.behaviour() if edit.units else None, state.attribution()
         self._state, self._before, self._history = state, before, history
-        self._outcome.value, self._code.value = panels.outcome(before, after, state.edit), panels.code(state.code)
-        self._map.value, self._ranked = panels.attribution_map(attribution), list(attribution.ranked)
-        for row, (neuron, score) in zip(self._rows, attribution.ranked.items(), strict=False):
-            row.description = f"{neuron}  {score:+.2f}"
+        self._outcome.value, self._code.value = panels.outcome(before, after, edit), panels.code(state.code)
+        self._map.value, self._ranked = panels.attribution_map(found), list(found.ranked)
+        for neuron, score in found.ranked.items():
+            if neuron not in self._rows:
+                self._rows[neuron] = self._button("", partial(self._choose, neuron), width="auto")
+                self._rows[neuron].layout.height, self._rows[neuron].layout.margin = "26px", "1px 2px"
+            self._rows[neuron].description = f"{neuron}  {score:+.2f}"
+        self._ranking.children = [self._rows[neuron] for neuron in found.ranked]
+        self._removals.children = [
+            self._button(f"Restore {neuron}", partial(self._edit, neuron, 1.0), width="auto")
+            for neuron in state.neurons
+        ]
+        if known is None:
+            self._show_neuron()
 
-    def _choose(self, place: int) -> None:
-        self._chosen, self._neuron.value = self._ranked[place], ""
+    def _choose(self, neuron: Neuron) -> None:
+        self._chosen, self._name.value, self._neuron.value = neuron, panels.chosen(neuron), ""
         self._show_neuron()
 
     def _show_neuron(self) -> None:

@@ -6,8 +6,9 @@ from html import escape
 import numpy as np
 
 from workbench.causal.edits import Edit
+from workbench.causal.units import Neuron
 from workbench.display.exploration import Behaviour, TokenAttribution
-from workbench.display.style import BLUE, ORANGE
+from workbench.display.style import BLUE, ORANGE, visible
 from workbench.meanings.atlas import Profile
 from workbench.meanings.descriptions import Description
 
@@ -25,7 +26,9 @@ STYLE = """<style>
 .wb-map th { font-weight: normal; text-align: right; padding: 0 6px 0 0; white-space: pre; width: 1%; }
 .wb-map .wb-text { white-space: pre; }
 .wb-token { border: 1px solid #8888; border-radius: 3px; padding: 0 3px; }
-.wb-map tfoot th { text-align: left; }
+.wb-map tfoot th { text-align: left; position: sticky; bottom: 0; background: var(--jp-layout-color1, Canvas); }
+.wb-scale span { padding: 0 10px; }
+.wb-chosen { min-width: 130px; line-height: 32px; }
 .wb-peak { text-decoration: underline; }
 </style>"""
 
@@ -35,6 +38,8 @@ def _text(text: str) -> str:
 
 
 def _short(token: str) -> str:
+    """A token as a label that is never blank."""
+    token = visible(token)
     return token if len(token) <= 16 else token[:15] + "…"
 
 
@@ -56,6 +61,10 @@ def note(text: str) -> str:
 
 def error(text: str) -> str:
     return f'<div class="wb-error" role="alert">{escape(text)}</div>'
+
+
+def chosen(neuron: Neuron | None) -> str:
+    return f'<div class="wb-chosen">{f"Chosen: <b>{neuron}</b>" if neuron else "No neuron chosen"}</div>'
 
 
 def outcome(before: Behaviour, after: Behaviour | None, edit: Edit) -> str:
@@ -89,9 +98,11 @@ def attribution_map(found: TokenAttribution) -> str:
     )
     ticks = "".join(f'<th colspan="{min(5, layers - at)}">{at}</th>' for at in range(0, layers, 5))
     columns = "<col>" + f'<col style="width:{80 / layers:.2f}%">' * layers
+    steps = "".join(f"<span {_shade(value, scale)}>{value:+.2g}</span>" for value in np.linspace(-scale, scale, 5))
     return (
         "<h4>Attribution by token and layer</h4>"
         + note("Blue supports the correct answer and orange the wrong one, with the edits in place.")
+        + f'<div class="wb-scale wb-note">Contribution to the margin: {steps}</div>'
         + f'<div class="wb-map"><table>{columns}{rows}<tfoot><tr><th>layer&nbsp;</th>{ticks}</tr></tfoot></table></div>'
     )
 

@@ -60,9 +60,14 @@ def label(text: str, limit: int = 40) -> str:
     return html.escape(text.replace("\n", "↵"), quote=False).replace("$", "&#36;")
 
 
+def visible(token: str) -> str:
+    """A token of spaces shows as ␣, and one that holds only the start of a character as ⋯."""
+    return token if token.strip(" \t") else token.replace(" ", "␣").replace("\t", "⇥") or "⋯"
+
+
 def named_ticks(names: list[str], limit: int = 40) -> dict[str, Any]:
     """An axis of 0, 1, 2… that shows names, which may repeat or look like numbers."""
-    text = [label(name, limit) for name in names]
+    text = [label(visible(name), limit) for name in names]
     return {"tickmode": "array", "tickvals": list(range(len(names))), "ticktext": text}
 
 

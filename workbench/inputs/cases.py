@@ -1,6 +1,7 @@
 """A case: a prompt, the answer that should follow it, and one that should not."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
@@ -23,18 +24,28 @@ def chat(question: str, *, prefill: str = "", system: str | None = None) -> Mess
 
 def check_prompt(prompt: Any, name: str = "prompt") -> Prompt:
     """The prompt as a string, or as a fresh list of messages."""
+    prompt = prompt.tolist() if getattr(prompt, "ndim", None) == 1 else prompt  # parquet gives messages as an array
     if isinstance(prompt, str | list | tuple) and not prompt:
         raise WorkbenchError(f"The {name} is empty. Give some text for the model to continue.")
     if isinstance(prompt, str):
-        return prompt
+        return check_characters(prompt, name)
     if isinstance(prompt, list | tuple) and all(
         isinstance(turn, Mapping) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
         for turn in prompt
     ):
-        return [dict(turn) for turn in prompt]
+        return [{**turn, "content": check_characters(turn["content"], name)} for turn in prompt]
     raise WorkbenchError(
         f"The {name} must be a string, or a list of messages with a 'role' and a text 'content', not {prompt!r:.80}."
     )
+
+
+def check_characters(text: str, name: str) -> str:
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise WorkbenchError(
+            f"The {name} holds half of a surrogate pair, which is no character: an emoji may have been cut in two. "
+            "Remove it, or decode the text again as UTF-8."
+        )
+    return text
 
 
 def prompt_key(prompt: Prompt) -> str:
@@ -99,7 +110,7 @@ def _answer(value: Any, name: str, verbatim: bool) -> str:
         raise WorkbenchError(f"The {name} answer must be text, not {value!r:.80}. Give it as a string.")
     if not value or not (verbatim or value.strip(" ")):
         raise WorkbenchError(f"The {name} answer is empty. Every case needs a correct and a wrong answer.")
-    return value
+    return check_characters(value, f"{name} answer")
 
 
 def locate(case: Case, index: int) -> str:

@@ -9,6 +9,8 @@ from workbench.inputs.cases import Case, prompt_text
 from workbench.support.errors import WorkbenchError
 
 _NUMBER = re.compile(r"(?<![\d.])\d+(?:\.\d+)?(?!\.?\d)")
+# As spreadsheets write errors in many languages: #NAME?, #DIV/0!, #¡VALOR!, #ИМЯ?, #N/A, Err:510.
+_ERROR = re.compile(r"#[¡¿]?[^\W\d_a-z][^\sa-z]*[!?]|#N/[AD]|#NV|#Н/Д|Err:\d{3}|#{5,}")  # noqa: RUF001
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _MONTH = f"(?:{'|'.join(_MONTHS)})"
 _DATE = re.compile(rf"\d\d?[-.] ?{_MONTH}|{_MONTH}[- ]\d\d?|\d{{1,4}}([-./])\d\d?\1\d{{1,4}}( 00:00(:00)?)?")
@@ -16,14 +18,21 @@ _DATE = re.compile(rf"\d\d?[-.] ?{_MONTH}|{_MONTH}[- ]\d\d?|\d{{1,4}}([-./])\d\d
 
 def check_unconverted(case: Case) -> None:
     prompt = prompt_text(case.prompt)
+    for cell in () if case.verbatim else (prompt, case.correct, case.wrong):
+        if _ERROR.fullmatch(cell.strip()):
+            raise WorkbenchError(
+                f"{cell!r} is a spreadsheet's error, as when it takes '-ing' for a formula. Format the column as text "
+                "and type the value again. If it is meant, set the row's verbatim column to true."
+            )
     numbers, answers = _NUMBER.findall(prompt), [case.correct.strip(), case.wrong.strip()]
-    lost = [number for number in numbers if "." in number and number not in answers]
+    lost = [number for number in dict.fromkeys(numbers) if "." in number and number not in answers]
     for answer, other in () if case.verbatim else (answers, answers[::-1]):
         if re.search(rf"(?<![\d.]){re.escape(answer)}(?!\.?\d)", prompt):
             continue
+        offered, rounded = other in numbers, {each for each in lost if _as_number(other, each)}
         for number in lost:
             # "2.50 + 0.00" may well have the answer 2.5. In a choice between its numbers, a prompt would not.
-            choice = other in numbers or any(_as_number(other, each) for each in lost if each != number)
+            choice = offered or len(rounded) > (number in rounded)
             kind = "number" if choice and _as_number(answer, number) else "date" if _as_date(answer, number) else None
             if kind:
                 raise WorkbenchError(

@@ -2,8 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from workbench.support.errors import WorkbenchError
@@ -18,7 +19,7 @@ class MissingColumns(WorkbenchError):
 
 def column_key(name: object) -> str:
     """Column names match whatever their letter case and spacing."""
-    return "_".join(str(name).lower().replace("-", " ").split())
+    return "_".join(str(name).lower().strip('\ufeff"').replace("-", " ").split())
 
 
 def delimited_records(
@@ -33,14 +34,45 @@ def delimited_records(
     rows = _rows(text, delimiter, path.name, spaced=spaced)
     _, header = next(islice(rows, header_row, None))
     named = max(column for column, name in enumerate(header) if name.strip()) + 1
-    for where, cells in rows:
-        if not any(cell.strip() for cell in cells) or cells == header:
-            continue
-        if any(cell.strip() for cell in cells[named:]):
+    body = [(where, cells) for where, cells in rows if any(cell.strip() for cell in cells)]
+    body = [(where, cells) for where, cells in body if not repeats_header(where, cells, header, required)]
+    # An unquoted separator pushes the row's last cell out. If that one is optional and empty, only its place shows it.
+    last_required = column_key(header[named - 1]) in map(column_key, required)
+    trailing = len(body) > 1 and len({len(cells) for _, cells in body}) == 1  # as some programs end every row
+    for where, cells in body:
+        pushed = len(cells) > len(header) and cells[named - 1].strip() and not last_required
+        if any(map(str.strip, cells[named:])) or (pushed and not (trailing and all(c[:1] != " " for c in cells))):
             raise WorkbenchError(
                 f"{where} has more cells than the header has names. Put text that holds {delimiter!r} in double quotes."
             )
+        _check_row(where, cells, delimiter, len(header))
         yield where, list(zip(header, cells + [""] * len(header), strict=False))
+
+
+def repeats_header(where: str, cells: Sequence[str], header: Sequence[str], required: Collection[str]) -> bool:
+    """Files that were joined end to end repeat their header. If its columns have moved, later rows would be misread."""
+    own, first = ([column_key(cell) for cell in row] for row in (cells, header))
+    if len(required) == 1:  # a lone name may as well be a value
+        return [cell.lstrip("\ufeff") for cell in cells] == list(header)
+    if not set(map(column_key, required)) <= set(own):
+        return False
+    if any(new != old for new, old in zip_longest(own, first, fillvalue="")):
+        raise WorkbenchError(
+            f"{where} is a second header, with other columns than the first. Give each table its own file."
+        )
+    return True
+
+
+def _check_row(where: str, cells: list[str], delimiter: str, width: int) -> None:
+    if delimiter == "|" and all(re.fullmatch(r"\s*(:?-+:?)?\s*", cell) for cell in cells):
+        raise WorkbenchError(f"{where} is the rule of a Markdown table, whose cells are padded. Save it as CSV.")
+    if width > 2 and any("\n" in cell for cell in cells):
+        lines = [line for line in delimiter.join(cells).split("\n") if line]
+        if len(lines) > 1 and all(line.count(delimiter) == width - 1 for line in lines):
+            raise WorkbenchError(
+                f"{where} looks like {len(lines)} rows that a stray double quote has joined. Wrap a cell that holds "
+                "one in double quotes and write it twice. If the cell is meant to span lines, use JSON Lines."
+            )
 
 
 def _rows(text: str, delimiter: str, name: str, spaced: bool = False) -> Iterator[tuple[str, list[str]]]:

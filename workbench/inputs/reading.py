@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from workbench.inputs import cases as case_types
@@ -14,6 +15,7 @@ from workbench.inputs.delimited import column_key, delimited_records, missing_co
 from workbench.inputs.json_records import json_records
 from workbench.inputs.workbooks import WORKBOOKS, workbook_records
 from workbench.support.errors import WorkbenchError, did_you_mean, naming
+from workbench.support.storage import as_path
 
 Cases = Case | Iterable[Any] | str | os.PathLike[str]
 
@@ -68,7 +70,9 @@ class _Cells(list[tuple[Any, Any]]):
 
 def _records(source: Any, required: list[str], used: list[str], encoding: str | None) -> Iterator[tuple[str, Any]]:
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = as_path(source)
+        if path.name.startswith("~$"):
+            raise WorkbenchError(f"{path.name} is the lock file of an open workbook. Give {path.name[2:]} itself.")
         if path.suffix.lower() in _JSON:
             yield from json_records(path, encoding)
         elif path.suffix.lower() in _DELIMITED:
@@ -108,7 +112,7 @@ def _fields(record: Any, names: dict[str, str], required: list[str], where: str)
         if count:
             cell = record[keys.index(column_key(name))][1]
             blank = pd.api.types.is_scalar(cell) and (pd.isna(cell) or cell == "")
-            fields[field] = None if blank else cell
+            fields[field] = None if blank else cell.tolist() if isinstance(cell, np.ndarray) else cell
         elif name in required:
             raise missing_columns(where, required, [name for name, _ in record])
     return fields

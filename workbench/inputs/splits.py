@@ -4,10 +4,11 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+from unicodedata import normalize
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from workbench.inputs.cases import Case, prompt_key, prompt_text
+from workbench.inputs.cases import Case, Prompt, prompt_key, prompt_text
 from workbench.inputs.reading import Cases, read_cases
 from workbench.support.errors import WorkbenchError, check_number, check_seed
 
@@ -22,17 +23,23 @@ class Split(NamedTuple):
     held_out: list[Case]
 
 
+def _loose_key(prompt: Prompt) -> str:
+    """Prompts that differ only in spaces at their ends, or in how accents are encoded, can have the same tokens."""
+    turns = [{"content": prompt}] if isinstance(prompt, str) else prompt
+    return prompt_key([turn | {"content": normalize("NFC", turn["content"]).strip()} for turn in turns])
+
+
 def related_sets(cases: Sequence[Case]) -> list[list[int]]:
     """Rows that belong together: they share a `related` value or a prompt, or one is the other's counterfactual."""
-    keys = [prompt_key(case.prompt) for case in cases]
+    keys = [_loose_key(case.prompt) for case in cases]
     linked = DisjointSet(keys)
     prompts = set(keys)
     first: dict[str, str] = {}
     for key, case in zip(keys, cases, strict=True):
         if case.related is not None:
             linked.merge(key, first.setdefault(case.related, key))
-        if case.counterfactual is not None and prompt_key(case.counterfactual) in prompts:
-            linked.merge(key, prompt_key(case.counterfactual))
+        if case.counterfactual is not None and _loose_key(case.counterfactual) in prompts:
+            linked.merge(key, _loose_key(case.counterfactual))
     rows: dict[str, list[int]] = {}
     for row, key in enumerate(keys):
         rows.setdefault(linked[key], []).append(row)

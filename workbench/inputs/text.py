@@ -2,42 +2,53 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from workbench.inputs.cases import check_characters
 from workbench.inputs.delimited import MissingColumns, column_key, delimited_records
 from workbench.inputs.json_records import json_records
 from workbench.inputs.workbooks import WORKBOOKS, workbook_records
 from workbench.support.errors import WorkbenchError
 from workbench.support.files import data_path, read_file
+from workbench.support.storage import as_path
 
 Text = str | os.PathLike[str] | Iterable[Any]
 
 _STARTER = 96  # the leading passages of the corpus, six on each topic: enough for a perplexity or a mean
 _RECORDS = (".jsonl", ".json", ".ndjson")
 _IN_FOLDERS = (".txt", ".md", ".jsonl", ".ndjson")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_FILE_NAME = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv|xls[xm]?)|(\.{0,2}|~)/\S+", re.IGNORECASE)
+_SUFFIX = r"\.(txt|text|md|rst|jsonl?|ndjson|[ct]sv|xls[xm]?|parquet|arrow|pdf|docx?|html?|xml|py|log|gz|zip)"
+_PATH = re.compile(
+    rf"(\S+ ){{0,3}}\S+{_SUFFIX}"  # "my notes.txt"
+    r"|(?=.*[^\W\d_])\S*[\w.:][/\\]\S*"  # "data/corpus", but not "1/2"
+    r"|(\.{0,2}/|~/|[a-z]:\\)[^\s/*].*",  # "/my texts/corpus"
+    re.IGNORECASE,
+)
+
+
+class Passages(list[str]):
+    """Text that has been read. Reading it again changes nothing, even if a passage looks like a file's name."""
 
 
 def read_text(source: Text | None = None) -> list[str]:
-    """Passages from a string, a file, a folder, a list of strings, or a data set with a "text" column.
+    """Passages from a string, a file, a folder, a list of strings or of files, or a data set with a "text" column.
 
-    With no source, the starter corpus. A string that names a file or folder is read from there; to use such a string
-    as the text itself, put it in a list. A list of several files is read file by file.
+    With no source, the starter corpus. A string that looks like a path is read from there, and {"text": string} says
+    that it is the text itself.
     """
+    if isinstance(source, Passages):
+        return source
     found = islice(_passages(data_path("corpus.jsonl")), _STARTER) if source is None else _passages(source)
-    passages = [text for text in found if text.strip()]
+    passages = Passages(check_characters(text, "text") for text in found if text.strip())
     if not passages:
         raise WorkbenchError(
             f"The text is empty. Give a string, a file, or a folder of {', '.join(_IN_FOLDERS)} files."
         )
-    if any(_SURROGATE.search(passage) for passage in passages):
-        raise WorkbenchError("The text holds half of a surrogate pair, which is no character. Decode it as UTF-8.")
     return passages
 
 
@@ -60,10 +71,15 @@ def topic_text(*, held_out: bool = False) -> list[str]:
 
 
 def _passages(source: Any) -> Iterator[str]:
-    if isinstance(source, str) and not _names_a_path(source):
+    if isinstance(source, str) and not names_a_path(source):
         yield source
     elif isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = as_path(source)
+        if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+            raise WorkbenchError(
+                f"Cannot read {str(source)!r:.200}: there is no such file or folder. Check the path. "
+                "If this is the text itself, give it as {'text': ...}."
+            )
         if path.is_dir():
             for file in sorted(path.rglob("*")):
                 hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
@@ -80,9 +96,11 @@ def _passages(source: Any) -> Iterator[str]:
         if len(columns) != 1:
             raise WorkbenchError(f"The DataFrame needs one column 'text', and has {list(source.columns)!r:.200}.")
         yield from _passages(iter(source[columns[0]].dropna()))
-    elif isinstance(source, list | tuple) and len(source) > 1 and all(map(_is_file, source)):
+    elif isinstance(source, list | tuple) and _lists_paths(source):
         for name in source:
             yield from _passages(Path(name))
+    elif isinstance(source, Mapping) and isinstance(source.get("text"), str):
+        yield source["text"]
     elif isinstance(source, dict) and source and all(isinstance(own, list) for own in source.values()):
         # Columns, or passages by topic. Topics alternate, so that a leading part holds them all.
         rows = zip_longest(*([source["text"]] if "text" in source else source.values()), fillvalue="")
@@ -112,13 +130,26 @@ def _text_column(path: Path) -> Iterator[str]:
         ) from None
 
 
-def _names_a_path(text: str) -> bool:
+def names_a_path(text: str) -> bool:
     """A missing "notes.txt" counts too: it should fail, not be scored as nine characters of text."""
-    return bool(_FILE_NAME.fullmatch(text)) or os.path.exists(text)  # noqa: PTH110 (Path.exists raises on long text)
+    return _looks_like_path(text) or os.path.exists(text[:4096])  # noqa: PTH110 (as above)
 
 
-def _is_file(name: object) -> bool:
-    return isinstance(name, str | os.PathLike) and os.path.isfile(name)  # noqa: PTH113 (as above)
+def _lists_paths(items: Sequence[Any]) -> bool:
+    """All of them look like paths, or one is a file and the others could be misspelt names."""
+    if not items or not all(isinstance(item, str | os.PathLike) and "\n" not in str(item) for item in items):
+        return False
+    if any(isinstance(item, os.PathLike) or (_looks_like_path(item) and _is_file(item)) for item in items):
+        return True
+    return all(_looks_like_path(item) or _is_file(item) for item in items)
+
+
+def _looks_like_path(text: str) -> bool:
+    return len(text) < 1024 and bool(_PATH.fullmatch(text))
+
+
+def _is_file(name: str) -> bool:
+    return os.path.isfile(name)  # noqa: PTH113 (as above)
 
 
 def _text_of(record: Any, where: str) -> str:

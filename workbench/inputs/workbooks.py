@@ -9,7 +9,7 @@ from datetime import date, time, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from workbench.inputs.delimited import HEADER_WITHIN, check_header, column_key, missing_columns
+from workbench.inputs.delimited import HEADER_WITHIN, check_header, column_key, missing_columns, repeats_header
 from workbench.support.errors import WorkbenchError
 from workbench.support.files import read_bytes
 
@@ -40,7 +40,8 @@ def workbook_records(
                 (name, _text(row[column], f"{where}, column {name!r}") if column in row else "")
                 for column, name in header.items()
             ]
-            if any(text.strip() and text != name for name, text in found):
+            names, texts = zip(*found, strict=True)
+            if any(map(str.strip, texts)) and not repeats_header(where, texts, names, required):
                 yield where, found
 
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import torch
 
+from workbench.core.precision import without_autocast
 from workbench.inputs.text import Text, read_text
 from workbench.lineage.activations import StoredActivations, sample_pieces
 from workbench.lineage.matching import FEWEST, Views, candidate_pairs, match_neurons, pair_log_p, screen
@@ -66,7 +68,7 @@ def pair_tester(
     alpha = check_probability("alpha", alpha, 0.001)
     most = None if most is None else check_count("sampled_neurons", most, FEWEST)
     pieces = sample_pieces(read_text(text), _CHARACTERS)
-    with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
+    with tempfile.TemporaryDirectory(prefix="workbench-") as folder, without_autocast(torch.device("cpu")):
         yield PairTester(named, blocks == "all", pieces, alpha, most, check_seed(seed), Path(folder))
 
 

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from workbench.core.anatomy import Anatomy
-from workbench.loading.load import ModelSource, load, read_config, resolve_source, translate_errors
+from workbench.loading.hub import read_config, resolve_source, translate_errors
+from workbench.loading.load import ModelSource, load
 from workbench.loading.model import Model
 from workbench.loading.provenance import log_checkpoint
 from workbench.loading.shards import check_loadable, open_shard, tensor_files

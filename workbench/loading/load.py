@@ -2,26 +2,25 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import errors as hub
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from workbench.core import runner
-from workbench.core.anatomy import FAMILIES, unsupported
+from workbench.core.anatomy import FAMILIES
 from workbench.core.hooks import hooked
 from workbench.core.model import eval_mode
 from workbench.loading import memory
 from workbench.loading.bridge import bridge_tokenizer, from_bridge, is_bridge
+from workbench.loading.hub import read_tokenizer, resolve_source, translate_errors, weight_files
 from workbench.loading.model import Model
-from workbench.loading.provenance import log_checkpoint, log_in_memory
+from workbench.loading.provenance import log_checkpoint, log_in_memory, log_template
 from workbench.loading.saving import named_dtype, read_history
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError
@@ -37,6 +36,7 @@ def load(
     revision: str | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
+    template_args: Mapping[str, Any] | None = None,
 ) -> Model:
     """A causal language model from a hub id, a folder, a transformers model and its tokenizer, or a TransformerBridge.
 
@@ -44,10 +44,15 @@ def load(
 
     By default it goes on a CUDA GPU in bfloat16 (float16 on older ones), or else on the CPU in float32. `device="auto"`
     spreads it over the GPUs, then the CPU and the disk. A model that is already in memory is used as it is. Only
-    safetensors weights are read, and a checkpoint's own code is never run.
+    safetensors weights are read, and a checkpoint's own code is never run. `template_args` are variables of
+    the chat template, such as {"enable_thinking": True}.
     """
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise WorkbenchError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r:.80}.")
+    if not isinstance(template_args or {}, Mapping) or not all(isinstance(name, str) for name in template_args or {}):
+        raise WorkbenchError(
+            f"template_args must be a dict such as {{'enable_thinking': True}}, not {template_args!r:.80}."
+        )
     if is_bridge(source):
         source, tokenizer = from_bridge(source), bridge_tokenizer(source) if tokenizer is None else tokenizer
     if isinstance(source, str | os.PathLike):
@@ -66,6 +71,8 @@ def load(
             raise _not_causal(type(hf).__name__)
         model = Model(hf, tokenizer, hf.name_or_path or type(hf).__name__, None)
         log_in_memory(hf)
+    model.template_args = dict(template_args or {})
+    log_template(model)
     if model.supported:
         _probe(model)
     return model
@@ -86,40 +93,7 @@ def by_name(models: Sequence[ModelSource] | Mapping[str, ModelSource], fewest: i
     return dict(zip(names, values, strict=True))
 
 
-def resolve_source(source: str | os.PathLike[str], revision: str | None) -> str:
-    """A hub id as it is, or the path of a folder that has a config."""
-    name = os.fspath(source)
-    folder = Path(name).expanduser()
-    if isinstance(source, str) and not folder.exists() and not name.startswith((".", "/", "~")):
-        return name
-    if not (folder / "config.json").is_file():
-        raise WorkbenchError(f"{name} is not a folder with a config.json. Give one that save_pretrained wrote.")
-    if revision is not None:
-        raise WorkbenchError(f"{name} is a folder, and only hub models have revisions. Leave revision out.")
-    return str(folder)
-
-
-def read_config(source: str | os.PathLike[str]) -> Any:
-    """The config of a checkpoint in a supported family."""
-    name = resolve_source(source, None)
-    with translate_errors(name, None):
-        config = AutoConfig.from_pretrained(name, revision=pinned_revision(name, None), trust_remote_code=False)
-    if config.model_type not in FAMILIES:
-        raise unsupported(config.model_type)
-    return config
-
-
-def read_tokenizer(name: str, revision: str | None, tokenizer: Any = None) -> Any:
-    """The checkpoint's own, unless one is given. Either must be able to encode."""
-    if tokenizer is None:
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=pinned_revision(name, revision), trust_remote_code=False
-        )
-    if not tokenizer.encode("a", add_special_tokens=False):  # with no files, transformers builds an empty one
-        raise WorkbenchError(f"{name} has no tokenizer files. Save one there, or call wb.load(folder, tokenizer).")
-    return tokenizer
-
-
+@torch.inference_mode(False)
 def _from_name(source: str | os.PathLike[str], tokenizer: Any, revision: str | None, where: Any, dtype: Any) -> Model:
     spread = where == "auto"
     if spread and launch.world_size() > 1 and torch.cuda.device_count() > 1:
@@ -140,6 +114,7 @@ def _from_name(source: str | os.PathLike[str], tokenizer: Any, revision: str | N
             fix = "Choose a smaller model or dtype, or spread it with device='auto' (--device auto)."
             memory.check_fits(name, copy.deepcopy(config), device, dtype, fix)
         tokenizer = read_tokenizer(name, revision, tokenizer)
+        weight_files(name, asked)
         hf, report = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
@@ -167,48 +142,9 @@ def _not_causal(what: str) -> WorkbenchError:
     )
 
 
-@contextmanager
-def translate_errors(name: str, revision: str | None) -> Iterator[None]:
-    """Turns the many ways in which loading fails into one sentence each."""
-    try:
-        yield
-    except WorkbenchError:
-        raise
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError, hub.StrictDataclassError) as error:
-        causes: list[BaseException] = [error]
-        while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-            causes.append(cause)
-        statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
-
-        def caused_by(*kinds: type[BaseException]) -> bool:
-            return any(isinstance(cause, kinds) for cause in causes)
-
-        if caused_by(hub.GatedRepoError):
-            text = f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
-        elif caused_by(hub.RevisionNotFoundError):
-            text = f"{name} has no revision {revision!r}. Give a branch, tag or commit of that model."
-        elif caused_by(hub.RepositoryNotFoundError, hub.HFValidationError) or statuses & {401, 403, 404}:
-            at = f" at revision {revision!r}" if revision else ""
-            text = (
-                f"Unknown model {name!r}{at}: it is not a folder, and the hub does not serve it. Check the spelling "
-                "(owner/name); for a private model, run `hf auth login`."
-            )
-        elif caused_by(hub.LocalEntryNotFoundError, hub.OfflineModeIsEnabled, hub.HfHubHTTPError, ConnectionError):
-            text = f"Cannot reach the hub, and {name} is not cached. Check the network and HF_HUB_OFFLINE."
-        elif isinstance(error, ImportError):
-            text = f"{name} is quantised or asks for a special kernel, and a package is missing: {error}"
-        elif "trust_remote_code" in str(error) or "does not recognize this architecture" in str(error):
-            text = (
-                f"The architecture of {name} is not supported: transformers lacks it. Supported: {', '.join(FAMILIES)}."
-            )
-        else:
-            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-            text = f"Cannot load {name}: {reason} It needs a config, a tokenizer and whole safetensors weights. "
-            text += "Load any other kind with transformers, and call wb.load(hf_model, tokenizer)."
-        raise WorkbenchError(text) from error
-
-
 def chosen_device(device: str | torch.device | None) -> torch.device:
+    if device is None and torch.cuda.device_count() and not torch.cuda.is_available():
+        warnings.warn("There is a GPU, but this build of torch cannot use its driver. Using the CPU.", stacklevel=1)
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if chosen == torch.device("cuda") and (own := launch.local_rank()) is not None:

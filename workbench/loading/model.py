@@ -14,9 +14,9 @@ from workbench.core.positions import Positions, TokenLayout
 from workbench.core.recording import Recording, recording_at
 from workbench.core.sites import check_sites, public_sites
 from workbench.loading.bridge import to_bridge
-from workbench.loading.saving import save_model
+from workbench.loading.saving import save_model, to_save
 from workbench.support.errors import WorkbenchError
-from workbench.support.storage import PathLike
+from workbench.support.storage import PathLike, as_path
 
 
 class Model(ModelBase):
@@ -35,10 +35,10 @@ class Model(ModelBase):
     def save(self, folder: PathLike, *, dtype: str | torch.dtype | None = None) -> Path:
         """Write a checkpoint that stock transformers loads, with a model card, into a new or empty folder.
 
-        The weights keep the dtype that they have in memory, unless `dtype` names another.
+        The weights keep the dtype that they have in memory, unless `dtype` names another. Adapters are merged in.
         """
-        with save_model(self, folder, dtype, {}):
-            return Path(folder).expanduser()
+        with save_model(to_save(self), folder, dtype, {}):
+            return as_path(folder)
 
     def to_transformer_lens(self) -> Any:
         """A `TransformerBridge` on the same weights: a change in place reaches both, but each has its own hooks."""

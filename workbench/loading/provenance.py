@@ -5,8 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils.modeling import get_state_dict_offloaded_model
 from transformers.utils import cached_file
 
+from workbench.core.model import ModelBase
+from workbench.core.templates import TEMPLATE_DATE
+from workbench.loading.hub import weight_files
 from workbench.support.runlog import is_input, log_read, model_key, pinned_revision, run_folder
 
 _LOCAL = ("*.safetensors", "config.json", "tokenizer*", "vocab.*", "merges.txt", "chat_template.*")
@@ -18,7 +22,8 @@ def log_checkpoint(name: str, revision: str | None) -> None:
     if is_input(Path(name)) if local else run_folder():
         folder = Path(cached_file(name, "config.json", revision=pinned_revision(name, revision))).parent
         digest = hashlib.sha256()
-        for path in sorted(file for kind in (_LOCAL if local else _LOCAL[:1]) for file in folder.glob(kind)):
+        files = [file for kind in _LOCAL for file in folder.glob(kind)] if local else weight_files(name, revision)
+        for path in sorted(files):
             with path.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)
         log_read(
@@ -31,7 +36,14 @@ def log_checkpoint(name: str, revision: str | None) -> None:
 def log_in_memory(hf: Any) -> None:
     if run_folder():
         digest = hashlib.sha256()
-        for weight in hf.parameters():
-            if not weight.is_meta:
-                digest.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        offloaded = any(weight.is_meta for weight in hf.parameters())
+        for weight in get_state_dict_offloaded_model(hf).values() if offloaded else hf.parameters():
+            digest.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         log_read("models", f"{type(hf).__name__} in memory", {"revision": None, "sha256": digest.hexdigest()})
+
+
+def log_template(model: ModelBase) -> None:
+    """What the chat template is given besides the messages, if it is given anything."""
+    dated = {"date": f"{TEMPLATE_DATE:%Y-%m-%d}"} if "strftime_now" in str(model.tokenizer.chat_template) else {}
+    if facts := dated | {name: repr(value) for name, value in model.template_args.items()}:
+        log_read("inputs", f"the chat template of {model.name}", facts)

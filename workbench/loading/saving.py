@@ -2,7 +2,7 @@
 
 import copy
 import json
-import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,10 +12,12 @@ from unittest.mock import patch
 import torch
 from accelerate.utils.modeling import get_state_dict_offloaded_model
 
+from workbench.core.hooks import Hook, edits_in, has_foreign_hooks
 from workbench.core.model import ModelBase
+from workbench.loading.adapters import M, merged
 from workbench.support.errors import WorkbenchError, check_choice
 from workbench.support.formats import Format, Schema
-from workbench.support.storage import PathLike, atomic_write, check_space, check_writable
+from workbench.support.storage import PathLike, as_path, atomic_write, check_space, check_writable
 
 
 class _Step(Schema):
@@ -42,10 +44,24 @@ def named_dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 def check_destination(folder: PathLike, *sources: str) -> Path:
     """Fails now for a folder that `save_model` would refuse. `sources` are the names of the models that were read."""
-    for source in (Path(name).expanduser() for name in sources):
-        if source.is_dir() and source.resolve() == Path(folder).expanduser().resolve():
+    for source in (as_path(name) for name in sources):
+        if source.is_dir() and source.resolve() == as_path(folder).resolve():
             raise WorkbenchError(f"{folder} holds the source model, which is never overwritten. Name a new folder.")
     return check_writable(folder, folder=True)
+
+
+def to_save(model: M, baked: Mapping[str, Hook] | None = None) -> M:
+    """The model whose weights alone compute what this one does now. `baked` are edits that the caller writes in."""
+    expected = [(site, getattr(hook, "args", hook)) for site, hook in (baked or {}).items()]
+    active = [(site, getattr(hook, "args", hook)) for site, hook in edits_in(model.hf)]
+    if any(edit not in expected for edit in active) or len(active) not in (0, len(expected)):
+        raise WorkbenchError(
+            f"{model.name} has hooks that edit it, which a checkpoint would not keep. Leave the `with` block first; "
+            "to keep an edit of neurons, bake it as a repair."
+        )
+    if has_foreign_hooks(model.hf):
+        warnings.warn(f"{model.name} has PyTorch hooks of your own. The checkpoint does not keep them.", stacklevel=1)
+    return merged(model)
 
 
 @contextmanager
@@ -91,12 +107,19 @@ def source_name(model: ModelBase) -> str:
     return path.resolve().name if model.revision is None and (path.is_absolute() or path.is_dir()) else model.name
 
 
+def _as_code(text: str) -> str:
+    """As an indented block of Markdown, which no kind of line end can leave."""
+    return "\n".join("    " + line for line in text.splitlines())
+
+
 def _card(model: ModelBase, dtype: torch.dtype) -> str:
     first: dict[str, Any] = next(iter(model.history), {"source": source_name(model), "revision": model.revision})
-    source = re.sub(r"[`\r\n]", " ", first["source"])
+    source = " ".join(first["source"].replace("`", " ").splitlines())
     base = f"base_model: {json.dumps(source)}\n" if first.get("revision") else ""
     at = f" at revision `{first['revision']}`" if first.get("revision") else ""
-    steps = "\n\n".join(re.sub(r"(?m)^", "    ", step["summary"]) for step in model.history) or "No step was recorded."
+    steps = "\n\n".join(_as_code(step["summary"]) for step in model.history) or "No step was recorded."
+    if dtype.itemsize <= model.hf.dtype.itemsize and dtype != model.hf.dtype:
+        steps += "\n\nThe weights were rounded when they were saved, after any figure above was measured."
     return (
         f"---\nlibrary_name: transformers\npipeline_tag: text-generation\n{base}---\n\n"
         f"# A model derived from `{source}`\n\n"

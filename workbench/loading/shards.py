@@ -7,22 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers.utils import cached_file
 
 from workbench.loading import memory
-from workbench.loading.load import (
-    chosen_device,
-    chosen_dtype,
-    read_config,
-    read_tokenizer,
-    resolve_source,
-    translate_errors,
-)
+from workbench.loading.hub import read_config, read_tokenizer, resolve_source, translate_errors, weight_files
+from workbench.loading.load import chosen_device, chosen_dtype
 from workbench.support.errors import WorkbenchError
-from workbench.support.files import parse_json, read_file
-from workbench.support.runlog import pinned_revision
-
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def check_loadable(source: str | os.PathLike[str]) -> None:
@@ -46,30 +35,8 @@ def open_shard(path: Path) -> Iterator[Any]:
 
 def tensor_files(name: str) -> dict[str, Path]:
     """The file that holds each tensor."""
-    shards = [_SINGLE]
-    if not _fetch(name, _SINGLE):
-        if not (index := _fetch(name, _INDEX)):
-            raise WorkbenchError(
-                f"{name} has no safetensors weights, and pickled ones are never read. If you trust them, load the "
-                "model with transformers and pass wb.load(hf_model, tokenizer)."
-            )
-        listed = parse_json(read_file(index), str(index))
-        places = listed.get("weight_map") if isinstance(listed, dict) else None
-        if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
-            raise WorkbenchError(f"{index} has no weight_map of file names. Copy or download it again.")
-        shards = sorted(set(places.values()))
     files: dict[str, Path] = {}
-    for shard in shards:
-        if not (path := _fetch(name, shard)):
-            raise WorkbenchError(f"{name} lacks the shard {shard}. Copy or download it again.")
+    for path in weight_files(name, None):
         with open_shard(path) as file:
             files |= dict.fromkeys(file.keys(), path)
     return files
-
-
-def _fetch(name: str, file: str) -> Path | None:
-    with translate_errors(name, None):
-        found = cached_file(
-            name, file, revision=pinned_revision(name, None), _raise_exceptions_for_missing_entries=False
-        )
-    return Path(found) if found else None

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from workbench.core.hooks import hooks_in
 from workbench.loading import memory
+from workbench.loading.adapters import adapter_layers
 from workbench.loading.model import Model, check_model
 from workbench.loading.saving import source_name
 from workbench.support.errors import WorkbenchError
@@ -23,18 +24,21 @@ from workbench.support.errors import WorkbenchError
 def check_stock_weights(model: Model) -> None:
     """The weights must be all that there is to the model, or a model built from them would differ from it."""
     check_model(model)
-    linears = [linear for group in model.anatomy.linears(0) for linear in group]
+    linears = [linear for layer in range(model.n_layers) for group in model.anatomy.linears(layer) for linear in group]
     if getattr(model.hf.config, "quantization_config", None) or not all(
         weight.is_floating_point() for weight in model.hf.parameters()
     ):
         raise WorkbenchError(f"{model.name} is quantised, and this changes weights. Load it unquantised.")
-    if not all(type(linear) in (nn.Linear, Conv1D) for linear in linears):
+    if adapter_layers(model.hf) or not all(type(linear) in (nn.Linear, Conv1D) for linear in linears):
         raise WorkbenchError(f"{model.name} has adapters or custom layers. Merge them into the weights first.")
     if hooks_in(model.hf):
         raise WorkbenchError(
             f"{model.name} has hooks, which a new model would not keep. Leave the `with` block first; "
             "to keep a repair, bake it and load the result."
         )
+    for name, _, weight in iter_weights(model):
+        if not weight.sum().isfinite() and not weight.isfinite().all():
+            raise WorkbenchError(f"{name} in {model.name} holds NaN or infinity. Give an undamaged model.")
 
 
 def is_tied(model: Model) -> bool:
@@ -78,7 +82,9 @@ def build_model(source: Model, config: Any, weights: Iterable[tuple[str, Tensor]
         hf.tie_weights()
         hf.to(source.device).eval()
     hf.generation_config = copy.deepcopy(source.hf.generation_config)
-    return Model(hf, source.tokenizer, source.name, source.revision)
+    new = Model(hf, source.tokenizer, source.name, source.revision)
+    new.template_args = dict(source.template_args)
+    return new
 
 
 def copy_model(model: Model, dtype: torch.dtype | None = None) -> Model:

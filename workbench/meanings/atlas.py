@@ -17,13 +17,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from workbench.causal.units import Neuron
+from workbench.core.characters import PARTIAL, whole_characters
 from workbench.loading.model import Model
-from workbench.loading.weights import fingerprint
+from workbench.loading.weights import fingerprint, iter_weights
 from workbench.meanings.statistics import BEFORE, QUANTILES
 from workbench.support.errors import WorkbenchError
 from workbench.support.formats import Format, Schema
 from workbench.support.results import Result
-from workbench.support.storage import PathLike, atomic_write
+from workbench.support.storage import PathLike, as_path, atomic_write
 
 SIGNS = (1, -1)
 _TENSORS, _HEADER = "atlas.safetensors", "atlas.json"
@@ -93,10 +94,20 @@ class Source:
     window: int
 
 
+def signs_key(model: Model) -> str:
+    digest = hashlib.sha256()
+    for _, _, weight in iter_weights(model):
+        digest.update(np.packbits(weight.signbit().cpu().numpy()).tobytes())
+    return digest.hexdigest()
+
+
 class _Header(Schema):
     source: Source
     pieces: dict[Annotated[int, Field(strict=False)], str]  # JSON's keys are text
     sha256: str
+    partial_bytes: dict[Annotated[int, Field(strict=False)], list[Annotated[int, Field(ge=0, le=255)]]] = Field({})
+    signs: str | None = None
+    float16: bool = False
 
 
 FORMAT = Format(
@@ -116,6 +127,9 @@ class Atlas(Result):
     source: Source
     tensors: dict[str, Tensor] = field(compare=False)  # see docs/atlas.md
     pieces: dict[int, str] = field(compare=False)  # the text of each token id in an exemplar
+    partial_bytes: dict[int, list[int]] = field(compare=False)  # of those tokens that hold part of a character
+    signs: str | None = field(compare=False)  # a hash of the weights' signs, which rounding to float16 keeps
+    float16: bool = field(compare=False)  # whether the model was in float16
 
     def __len__(self) -> int:
         return len(self.tensors["neurons"])
@@ -155,16 +169,20 @@ class Atlas(Result):
 
     def _exemplar(self, ids: list[int], values: list[float]) -> Exemplar:
         real = [place for place, token in enumerate(ids) if token >= 0]
-        return Exemplar(
-            [self.pieces[ids[place]] for place in real], [values[place] for place in real], BEFORE - real[0]
-        )
+        tokens = whole_characters(self._bytes(ids[place]) for place in real)
+        return Exemplar(tokens, [values[place] for place in real], BEFORE - real[0])
+
+    def _bytes(self, token: int) -> bytes:
+        known = self.partial_bytes.get(token)
+        return bytes(known) if known else self.pieces[token].replace(PARTIAL, "").encode()
 
     def check(self, model: Model) -> None:
-        if weights_key(model) != self.source.fingerprint:
+        rounded = self.float16 or model.hf.dtype == torch.float16
+        if weights_key(model) != self.source.fingerprint and not (rounded and signs_key(model) == self.signs):
             at = f" at revision {self.source.revision}" if self.source.revision else ""
             raise WorkbenchError(
-                f"This atlas was made from {self.source.model}{at}, and {model.name} has other weights (or is rounded "
-                "to float16). Load that model, or make an atlas of this one with wb.atlas."
+                f"This atlas was made from {self.source.model}{at}, and {model.name} has other weights. "
+                "Load that model, or make an atlas of this one with wb.atlas."
             )
         if model.encoder.token_texts(self.pieces) != list(self.pieces.values()):
             raise WorkbenchError("This atlas was made with another tokenizer. Load that one, or make the atlas again.")
@@ -175,14 +193,15 @@ class Atlas(Result):
             draft.mkdir()
             save_file(self.tensors, draft / _TENSORS)
             header = FORMAT.header | {"source": asdict(self.source), "pieces": self.pieces}
+            header |= {"partial_bytes": self.partial_bytes, "signs": self.signs, "float16": self.float16}
             header["sha256"] = _digest(draft / _TENSORS)
             (draft / _HEADER).write_text(json.dumps(header), encoding="utf-8")
-        return Path(folder).expanduser()
+        return as_path(folder)
 
     @classmethod
     def load(cls, folder: PathLike) -> "Atlas":
         """Read what `save` wrote. It needs no model."""
-        path = Path(folder).expanduser()
+        path = as_path(folder)
         header = FORMAT.read_in(path, _HEADER)
         try:
             if _digest(path / _TENSORS) != header.sha256:
@@ -192,7 +211,7 @@ class Atlas(Result):
                 raise ValueError(f"{_HEADER} is incomplete")
         except (OSError, KeyError, ValueError, SafetensorError) as error:
             raise FORMAT.damaged(path, error) from error
-        return cls(header.source, tensors, header.pieces)
+        return cls(header.source, tensors, header.pieces, header.partial_bytes, header.signs, header.float16)
 
     def to_frame(self) -> pd.DataFrame:
         found = {name: self.tensors[name].numpy() for name in ("neurons", "mean", "std", "quantiles", "rates", "peaks")}

@@ -158,7 +158,7 @@ def gather_evidence(model: Model, atlas: Atlas, signed: SignedNeuron) -> Descrip
     exemplars = atlas[neuron].side(sign).exemplars
     written = sign * model.anatomy.output_weights(neuron.layer)[neuron.index]
     moved = model.anatomy.direct_logits(neuron.layer, written[None])[0, : len(model.tokenizer)]
-    up, down = (model.encoder.token_texts((way * moved).topk(_TOKENS).indices.tolist()) for way in SIGNS)
+    up, down = (model.encoder.token_labels((way * moved).topk(_TOKENS).indices.tolist()) for way in SIGNS)
     return Description(neuron, sign, exemplars, [token for token, _ in common_tokens(exemplars)], up, down)
 
 
@@ -168,11 +168,11 @@ class LabelTest:
     def __init__(
         self, model: Model, meanings: NeuronVectors, windows: Sequence[Tokens], signed_neurons: Sequence[SignedNeuron]
     ) -> None:
-        pieces = [model.encoder.token_texts(window.ids) for window in windows]
+        pieces = [model.encoder.sequence_texts(window.ids) for window in windows]
         found = dict(firing(model, windows, signed_neurons))
         self.values, self._places = torch.cat([found[row] for row in sorted(found)]), Contexts.of(meanings, pieces)
         usual = take(text_windows(model, topic_text(), WINDOW), _USUAL_TOKENS)
-        self.simulator = Simulator(meanings, [model.encoder.token_texts(window.ids) for window in usual])
+        self.simulator = Simulator(meanings, [model.encoder.sequence_texts(window.ids) for window in usual])
         self._atlas, self._signed, self._texts = meanings.atlas, signed_neurons, ["".join(tokens) for tokens in pieces]
         self._windows = torch.repeat_interleave(torch.tensor([len(tokens) - 1 for tokens in pieces]))  # of each token
 

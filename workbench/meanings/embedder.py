@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoModel
 
 from workbench.core.onednn import onednn_matmuls
-from workbench.loading.load import read_tokenizer, resolve_source, translate_errors
+from workbench.loading.hub import read_tokenizer, resolve_source, translate_errors, weight_files
 from workbench.loading.provenance import log_checkpoint
 from workbench.support.errors import WorkbenchError
 from workbench.support.runlog import pinned_revision
@@ -26,6 +26,7 @@ class Embedder:
     def __init__(self, name: str) -> None:
         with translate_errors(name, None):
             self._tokenizer = read_tokenizer(name, None)
+            weight_files(name, None)
             self._encoder = AutoModel.from_pretrained(
                 name,
                 revision=pinned_revision(name, None),

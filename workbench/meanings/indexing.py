@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from workbench.causal.activations import iter_activations
 from workbench.causal.units import Neuron, UnitIndex, by_site, check_neurons
 from workbench.core import runner, workers
+from workbench.core.characters import PARTIAL
 from workbench.core.hooks import hooks_in
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
@@ -25,7 +26,7 @@ from workbench.inputs.text import Text, read_text, topic_text
 from workbench.loading.model import Model, check_model
 from workbench.loading.weights import config_text
 from workbench.meanings import statistics
-from workbench.meanings.atlas import FORMAT, Atlas, Source, token_ids, weights_key
+from workbench.meanings.atlas import FORMAT, Atlas, Source, signs_key, token_ids, weights_key
 from workbench.measure.windows import in_pieces, text_windows
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError, check_count
@@ -74,7 +75,9 @@ def atlas(
     tensors["neurons"] = torch.tensor([(neuron.layer, neuron.index) for neuron in chosen])
     ids = token_ids(tensors)
     source = Source(model.name, model.revision, weights, corpus, indexer.tokens, int(window))
-    made = Atlas(source, tensors, dict(zip(ids, model.encoder.token_texts(ids), strict=True)))
+    pieces = dict(zip(ids, model.encoder.token_texts(ids), strict=True))
+    split = {token: list(model.encoder.to_bytes([token])[0]) for token, text in pieces.items() if PARTIAL in text}
+    made = Atlas(source, tensors, pieces, split, signs_key(model), model.hf.dtype == torch.float16)
     if indexer.checkpoint:
         shutil.rmtree(folder, ignore_errors=True)
         with _unless_unwritable():

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.core.precision import in_float64
+
 BEFORE, AFTER = 12, 3  # an exemplar's tokens on each side of its peak
 CONTEXT = BEFORE + 1 + AFTER
 QUANTILES = (0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999)
@@ -23,7 +25,7 @@ def new_statistics(neurons: int, exemplars: int, device: torch.device) -> Runnin
     shape = (neurons, 2, exemplars)
     with device, torch.inference_mode(False):
         return {
-            "sums": torch.zeros(neurons, 2, dtype=torch.float64),  # of activations, and of their squares
+            "sums": in_float64(torch.zeros(neurons, 2)),  # of activations, and of their squares
             "counts": torch.zeros(neurons, 2, _BINS, dtype=torch.int32),
             "peaks": torch.zeros(shape),  # absolute values; 0 marks an unused slot
             "ids": torch.full((*shape, CONTEXT), -1, dtype=torch.int32),
@@ -35,7 +37,7 @@ def add(running: RunningStats, values: Tensor, ids: Tensor, paths: Sequence[Tens
     """Add [node, neuron] values to the statistics. `paths` lists each window's nodes; its first token is skipped."""
     nodes = torch.nn.utils.rnn.pad_sequence(list(paths), batch_first=True, padding_value=-1).to(values.device)
     body = values[torch.cat([path[1:] for path in paths])]
-    running["sums"] += torch.stack([body.sum(0), body.square().sum(0)], dim=1)
+    running["sums"] += in_float64(torch.stack([body.sum(0), body.square().sum(0)], dim=1))
     _count(running["counts"], body)
     parts = body.split([len(path) - 1 for path in paths])
     sizes = torch.stack([torch.stack([part.amax(0), -part.amin(0)], dim=1) for part in parts], dim=2)

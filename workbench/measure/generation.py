@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from workbench.core.characters import PARTIAL, ends_mid_character
 from workbench.core.hooks import hooks_in
 from workbench.core.model import eval_mode
+from workbench.core.precision import float32_head
+from workbench.core.tensors import check_finite
 from workbench.inputs.cases import Prompt
 from workbench.loading.model import Model, check_model
 from workbench.support.errors import WorkbenchError, check_count, check_number, check_seed
@@ -34,8 +37,10 @@ def generate(model: Model, prompt: Prompt, *, max_new_tokens: int = 40, temperat
     with _seeded_globally(seed, model.device) if hooks_in(model.hf) else nullcontext():
         (new,) = generate_tokens(model, [ids], max_new_tokens, draw)
     # Decoded with the prompt, since SentencePiece drops the leading space of a continuation on its own.
-    before, after, alone = (model.tokenizer.decode(row, skip_special_tokens=True) for row in (ids, ids + new, new))
-    return str(after[len(before) :] if after.startswith(before) else alone)
+    before, after, alone = (model.encoder.decode(row, special=False) for row in (ids, ids + new, new))
+    reply = after[len(before) :] if after.startswith(before) else alone
+    cut_short = reply.endswith(PARTIAL) and ends_mid_character(b"".join(model.encoder.to_bytes(new[-4:])))
+    return reply.rstrip(PARTIAL) if cut_short else reply
 
 
 @contextmanager
@@ -67,10 +72,15 @@ def generate_tokens(
 
     def force_drawn(ids: Tensor, logits: Tensor) -> Tensor:
         """transformers decodes greedily, from scores in which only the drawn token is possible."""
+        check_finite(logits.amax(1))
         return torch.full_like(logits, -torch.inf).scatter_(1, draw(logits).to(logits.device)[:, None], 0)
 
     # A config that is passed as an argument would be filled in from the model's own.
-    with eval_mode(model), patch.object(model.hf, "generation_config", settings):
+    with (
+        eval_mode(model),
+        patch.object(model.hf, "generation_config", settings),
+        float32_head(model.hf.get_output_embeddings()),
+    ):
         output = model.hf.generate(ids, attention_mask=mask, logits_processor=LogitsProcessorList([force_drawn]))
     ends = {eos} if isinstance(eos, int) else set(eos or ())
     rows = output[:, width:].tolist()

@@ -1,5 +1,6 @@
 """The task of cases: the margin between their two answers, or the user's own metric."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -18,6 +19,10 @@ from workbench.support.errors import WorkbenchError, naming
 
 # Takes the [vocabulary] logits at the token where a case's answers part, and the case. Returns one number.
 Metric = Callable[[Tensor, Case], Tensor]
+_AMBIGUOUS = (
+    "A prompt ends in a digit and its answer starts with one, so they were read as two numbers, as in '18 47'. "
+    "If the answer continues the number, set verbatim=True. If it does not, start the answer with a space."
+)
 
 
 def is_right(margins: np.ndarray) -> np.ndarray:
@@ -44,6 +49,19 @@ class MarginTask(Task):
             with naming(locate(case, index)):
                 self.tokenized.append(model.encoder.tokenize_case(case))
         self.sequences = [tokens.shared for tokens in self.tokenized]
+        if any(tokens.ambiguous for tokens in self.tokenized):
+            warnings.warn(_AMBIGUOUS, stacklevel=1)  # from one place, so that Python shows it once
+
+    @property
+    def first_case(self) -> str:
+        """How the first case's prompt and answers were joined, for a result to show."""
+        tokens, texts = self.tokenized[0], self.model.encoder.sequence_texts
+        tail = tokens.shared.ids[-16:]
+        start = ("…" if len(tail) < len(tokens.shared.ids) else "") + "".join(texts(tail))
+        rests = ["".join(texts(tail + rest)[len(tail) :]) for rest in (tokens.correct, tokens.wrong)]
+        return (
+            f"The first case reads {start!r}, then {' or '.join(repr(rest) if rest else 'its end' for rest in rests)}."
+        )
 
     def objective(self, batch: Batch, hidden: Tensor) -> Tensor:
         return self.margins(batch.rows, hidden[batch.last])

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from workbench.core.onednn import onednn_matmuls
-from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.loading.model import Model
 from workbench.loading.weights import config_text, fingerprint
@@ -69,7 +68,7 @@ def _sample(model: Model, length: int, seed: int) -> list[list[int]]:
 
     def draw(logits: Tensor) -> Tensor:
         """One random number for each row, where `torch.multinomial` takes one for each token of the vocabulary."""
-        shares = check_finite(logits)[:, : len(model.tokenizer)].cpu().softmax(1).cumsum(1)
+        shares = logits[:, : len(model.tokenizer)].cpu().softmax(1).cumsum(1)
         bar.update(_ROWS)
         return torch.searchsorted(shares, torch.rand(_ROWS, 1, generator=generator) * shares[:, -1:])[:, 0]
 

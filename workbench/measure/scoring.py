@@ -1,13 +1,13 @@
 """Does the model prefer the correct answer?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from workbench.core import runner
-from workbench.core.tensors import to_numpy
+from workbench.core.tensors import check_finite, to_numpy
 from workbench.core.tokens import Tokens
 from workbench.inputs.cases import Case, group_rows, locate, prompt_text
 from workbench.inputs.reading import Cases
@@ -20,7 +20,7 @@ from workbench.support.results import Result, table
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scores(Result):
-    """One entry for each case, in order. The last three fields are None with `top=False`."""
+    """One entry for each case, in order. The fields about the top token and the mass are None with `top=False`."""
 
     _derived = ("accuracy", "by_group")
     cases: list[Case]
@@ -28,6 +28,7 @@ class Scores(Result):
     top_is_correct: np.ndarray | None = None  # whether the likeliest token of all is the correct one
     top_tokens: list[str] | None = None
     answer_mass: np.ndarray | None = None  # the probability that the two answers hold between them
+    first_case: str = field(default="", compare=False)  # how its prompt and answers were joined
 
     @property
     def success(self) -> np.ndarray:
@@ -68,7 +69,7 @@ class Scores(Result):
         ]
         if groups:
             lines.append(table(pd.DataFrame(groups, columns=["group", "cases", "right", "margin"])))
-        return "\n".join(lines)
+        return "\n".join([*lines, self.first_case])
 
 
 def score(model: Model, cases: Cases, *, top: bool = True, whole: bool = False) -> Scores:
@@ -82,7 +83,7 @@ def score(model: Model, cases: Cases, *, top: bool = True, whole: bool = False) 
     task = MarginTask(model, cases)
     rest = _rest_of_answers(task) if whole else 0.0
     if not top:
-        return Scores(task.cases, task.values() + rest)
+        return Scores(task.cases, task.values() + rest, first_case=task.first_case)
     count = len(task.cases)
     margins, mass, best = np.empty(count), np.empty(count), np.empty(count, dtype=int)
     for batch in task.batches("Scoring"):
@@ -90,13 +91,15 @@ def score(model: Model, cases: Cases, *, top: bool = True, whole: bool = False) 
         margins[batch.rows] = to_numpy(task.margins(batch.rows, hidden))
         logits = runner.logits(model, hidden)
         pair = answer_logits(model, [task.tokenized[row] for row in batch.rows], logits)
-        mass[batch.rows] = to_numpy((pair.logsumexp(1) - logits.logsumexp(1)).exp())
+        mass[batch.rows] = to_numpy(check_finite(pair.logsumexp(1) - logits.logsumexp(1)).exp())
         best[batch.rows] = logits.argmax(1).tolist()
     hits = [
         token == tokens.correct[0] if tokens.correct else token in stop_tokens(model, tokens.wrong[0])
         for tokens, token in zip(task.tokenized, best.tolist(), strict=True)
     ]
-    return Scores(task.cases, margins + rest, np.array(hits), model.encoder.token_texts(best.tolist()), mass)
+    return Scores(
+        task.cases, margins + rest, np.array(hits), model.encoder.token_labels(best.tolist()), mass, task.first_case
+    )
 
 
 def _rest_of_answers(task: MarginTask) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from workbench.core.characters import PARTIAL
 from workbench.core.tokens import shared_length
 from workbench.inputs.cases import Prompt
 from workbench.loading.model import Model
@@ -13,8 +14,8 @@ SPARE_TOKENS = 6  # that a reply gets beyond the target's, in case it spells the
 
 class ReplyTask(ContinuationTask):
     def __init__(self, model: Model, prompts: Sequence[Prompt], texts: Sequence[str]) -> None:
-        self.prompts, self.texts = list(prompts), list(texts)
-        targets = [model.encoder.continuation(text) for text in texts]
+        self.prompts, self.texts = list(prompts), list(map(model.encoder.as_reply, prompts, texts))
+        targets = [model.encoder.continuation(text) for text in self.texts]
         ids = [model.encoder.prompt(prompt, room=len(own)).ids for prompt, own in zip(prompts, targets, strict=True)]
         super().__init__(model, map(followed_by, ids, targets), map(len, ids), targets)
 
@@ -23,7 +24,7 @@ class ReplyTask(ContinuationTask):
         model, text = self.model, self.texts[row]
         known = greedy[: shared_length(greedy, self.targets[row]) + 1]
         pieces = model.encoder.token_texts(token for token in known if token not in model.tokenizer.all_special_ids)
-        start = "".join(pieces).split("\ufffd")[0]  # a character may be split between tokens
+        start = "".join(pieces).split(PARTIAL)[0]  # a character may be split between tokens
         possible = text.startswith(start) or start.startswith(text)
         return possible and reply_start(model, self.prompts[row], len(self.targets[row])).startswith(text)
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from workbench.core.tokens import Tokens
 from workbench.loading.model import Model
@@ -29,8 +30,8 @@ def text_windows(
     step = max(min(window, encoder.context or window) - len(encoder.bos_ids), 1)
     for passage in passages:
         body = encoder.text(passage)
-        for start in range(0, len(body), step):
-            if len(ids := encoder.bos_ids + body[start : start + step]) > 1:
+        while run := tuple(islice(body, step)):
+            if len(ids := encoder.bos_ids + run) > 1:
                 found = True
                 yield Tokens(ids, len(ids))
     if not found:

@@ -11,6 +11,7 @@ from workbench.causal.gradients import gradients
 from workbench.core import runner
 from workbench.core.anatomy import matrix
 from workbench.core.hooks import Hook, hooked
+from workbench.core.precision import in_float64
 from workbench.core.sites import HEADS, LINEAR_INPUTS, NEURONS, RESID_POST, RESID_PRE, norm_kinds, site_name
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
@@ -101,7 +102,7 @@ def by_activation(model: Model, windows: Sequence[Tokens]) -> Ranking:
                     value = found[site].float().to(mask.device)
                     size = value.norm(dim=-1) if axis == "heads" else value.abs()
                     means = size.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True)
-                    squares[site] += means.double().square().sum(0).cpu()
+                    squares[site] += in_float64(means).square().sum(0).cpu()
                 before, after = (found[site].to(mask.device)[mask].float() for site in ends)
                 scores["layers"][layer] += (1 - torch.cosine_similarity(before, after, dim=1)).sum().cpu()
             for site, axis in axes.items():

@@ -12,6 +12,7 @@ from torch import nn
 
 from workbench.core.anatomy import matrix
 from workbench.core.onednn import cross_products
+from workbench.core.precision import in_float64
 from workbench.core.sites import (
     ATTN_IN,
     ATTN_PROJ,
@@ -123,9 +124,9 @@ def _fit_linears(streams: ResidualStreams, stage: Stage) -> None:
     change = correction(add_damping(check_finite(gram), count_tokens(streams.windows)), check_finite(cross))
     for site, linear, part in zip(outputs, linears, change.split([error.shape[1] for error in errors]), strict=True):
         weight, rows = matrix(linear), site.columns
-        weight[rows] = (weight[rows] + part[:, : weight.shape[1]]).to(weight)
+        weight[rows] = (in_float64(weight[rows]) + part[:, : weight.shape[1]]).to(weight)
         if linear.bias is not None:
-            linear.bias[rows] = (linear.bias[rows] + part[:, -1]).to(weight)
+            linear.bias[rows] = (in_float64(linear.bias[rows]) + part[:, -1]).to(weight)
 
 
 def _fit_norm(streams: ResidualStreams, stage: Stage) -> None:

@@ -7,13 +7,15 @@ of tr(W_g ([H⁻¹]_gg)⁻¹ W_gᵀ). This is the Optimal Brain Surgeon's rule, 
 import torch
 from torch import Tensor
 
+from workbench.core.precision import in_float64
+
 # The prior on the original weights counts as this many tokens for each input. It keeps a short text from overfitting.
 PRIOR = 0.5
 
 
 def add_damping(gram: Tensor, tokens: int) -> Tensor:
     """Add a ridge, in float64. It scales with the median input, as a few inputs are thousands of times larger."""
-    gram = gram.double()
+    gram = in_float64(gram)
     energy = gram.diagonal()
     typical = energy[energy > 0].median() if energy.any() else 1.0
     ridge = PRIOR * len(gram) / tokens * typical + 1e-5 * energy  # the second term covers float32 rounding in the sums
@@ -26,7 +28,7 @@ def inverse(gram: Tensor) -> Tensor:
 
 def correction(gram: Tensor, cross: Tensor) -> Tensor:
     """[output, input]: the change of weights that best explains an error E, given `cross` = XᵀE."""
-    return torch.cholesky_solve(cross.double(), torch.linalg.cholesky(gram)).T
+    return torch.cholesky_solve(in_float64(cross), torch.linalg.cholesky(gram)).T
 
 
 def elimination_costs(weight: Tensor, gram: Tensor, size: int, count: int, group: int = 1) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.core.anatomy import matrix
+from workbench.core.precision import in_float64
 from workbench.core.sites import LINEAR_INPUTS
 from workbench.core.workers import check_same_inputs
 from workbench.inputs.text import Text
@@ -115,9 +116,10 @@ def _thin(weights: list[Tensor], gram: Tensor | None, method: str, sparsity: Pat
             weight[_lowest(weight.abs() * gram.diagonal().sqrt(), sparsity, by_row=True)] = 0
     else:
         ridge = DAMPING * float(gram.diagonal().mean()) or 1.0
-        root = torch.linalg.cholesky(inverse(gram.double() + ridge * torch.eye(len(gram), device=gram.device))).T
+        exact = in_float64(gram)
+        root = torch.linalg.cholesky(inverse(exact + ridge * torch.eye(len(gram), device=exact.device))).T
         for weight in weights:
-            weight.copy_(sparsegpt(weight, root.float(), sparsity))
+            weight.copy_(sparsegpt(weight, root.float().to(weight.device), sparsity))
 
 
 def _lowest(scores: Tensor, sparsity: Pattern, by_row: bool = False) -> Tensor:

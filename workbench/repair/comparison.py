@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class EditComparison(Result):
     overall: dict[str, Accuracy]  # `before` is the unedited model's
     by_group: dict[str, dict[str, Accuracy]]
     perplexities: dict[str, float]  # empty without text
+    first_case: str = field(default="", compare=False)  # how its prompt and answers were joined
 
     def to_frame(self) -> pd.DataFrame:
         """Accuracy and its change for each edit and group, with the ends of their 95% intervals."""
@@ -51,7 +52,7 @@ class EditComparison(Result):
             if self.perplexities:
                 row["perplexity"] = f"{self.perplexities[name] / self.perplexities[UNEDITED] - 1:+.1%}"
             rows.append(row)
-        return f"On {len(self.cases)} cases, with 95% intervals:\n{table(pd.DataFrame(rows))}"
+        return f"On {len(self.cases)} cases, with 95% intervals:\n{table(pd.DataFrame(rows))}\n{self.first_case}"
 
 
 def compare_edits(
@@ -88,4 +89,4 @@ def compare_edits(
     found = {name: accuracies(task.cases, success[UNEDITED], now, seed) for name, now in success.items()}
     overall = {name: entries[0] for name, entries in found.items()}
     by_group = {name: {entry.group: entry for entry in entries[1:]} for name, entries in found.items()}
-    return EditComparison(task.cases, margins, overall, by_group, perplexities)
+    return EditComparison(task.cases, margins, overall, by_group, perplexities, task.first_case)

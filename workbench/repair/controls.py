@@ -1,14 +1,17 @@
-"""Random neurons that resemble the chosen ones in everything but their role."""
+"""Controls: random neurons that resemble the chosen ones in all but their role, and a constant shift of the answers."""
 
 import random
 from collections.abc import Sequence
 
+import numpy as np
+from scipy import optimize, special
 from torch import Tensor
 
 from workbench.causal.activations import moments
 from workbench.causal.units import Neuron
 from workbench.measure.margins import MarginTask
 
+_RIDGE = 0.01  # keeps the offset of a token that is always right, or always wrong, finite
 _NEIGHBOURS = 16  # a control neuron is drawn from this many neurons that are nearest in strength
 
 
@@ -38,3 +41,29 @@ def matched(neurons: Sequence[Neuron], strengths: dict[int, Tensor], rng: random
 
 def total_strength(neurons: Sequence[Neuron], strengths: dict[int, Tensor]) -> float:
     return sum(float(strengths[neuron.layer][neuron.index]) for neuron in neurons)
+
+
+def with_offsets(fitted_on: MarginTask, margins: np.ndarray, task: MarginTask, others: np.ndarray) -> np.ndarray:
+    """The margins `others` of a task, after a constant is added to the logit of each answer's token.
+
+    The constants minimise the logistic loss of `margins`, those of `fitted_on`. They change no neuron and read no prompt.
+    """
+    numbers: dict[tuple[int, ...], int] = {}
+    fitted, tested = (
+        np.array(
+            [
+                [numbers.setdefault(rest[:1], len(numbers)) for rest in (each.correct, each.wrong)]
+                for each in own.tokenized
+            ]
+        )
+        for own in (fitted_on, task)
+    )
+
+    def loss(offsets: np.ndarray) -> tuple[float, np.ndarray]:
+        shifted = margins + offsets[fitted[:, 0]] - offsets[fitted[:, 1]]
+        pulls = np.outer(special.expit(-shifted), [-1, 1]).ravel()
+        slope = np.bincount(fitted.ravel(), pulls, len(offsets)) + _RIDGE * offsets
+        return np.logaddexp(0, -shifted).sum() + _RIDGE * offsets @ offsets / 2, slope
+
+    offsets = optimize.minimize(loss, np.zeros(len(numbers)), jac=True, method="L-BFGS-B").x
+    return np.asarray(others + offsets[tested[:, 0]] - offsets[tested[:, 1]])

@@ -17,9 +17,9 @@ from workbench.inputs.reading import Cases, read_cases
 from workbench.inputs.splits import Split, check_disjoint, split_cases
 from workbench.inputs.text import Text
 from workbench.loading.model import Model, check_model
-from workbench.measure.margins import MarginTask
+from workbench.measure.margins import MarginTask, is_right
 from workbench.measure.perplexity import perplexity_of
-from workbench.repair.controls import matched, output_strengths, total_strength
+from workbench.repair.controls import matched, output_strengths, total_strength, with_offsets
 from workbench.repair.evidence import Verdict, accuracies, judge
 from workbench.repair.guard import split_text
 from workbench.repair.repair import Repair
@@ -122,7 +122,11 @@ def _test(
     if neurons:
         rise = float(text_after) / float(text_before) - 1
         rates = [control.accuracy for control in random_sets]
-        verdict, summary = judge(held_out.cases, before.success, after.success, overall, rates, rise, allowed_rise)
+        searched = search.cases.measure("Fitting offsets", divided=True).values
+        shifted = is_right(with_offsets(search.cases, searched, held_out, before.values))
+        verdict, summary = judge(
+            held_out.cases, before.success, after.success, overall, rates, rise, allowed_rise, shifted
+        )
     elif search.steps[0].accuracy < 1:
         verdict, summary = "nothing found", "No repair was found: nothing generalised from search to validation cases."
         if stopped.startswith(INTERRUPTED):
@@ -146,6 +150,7 @@ def _test(
         split=Split(search.cases.cases, search.validation.cases, held_out.cases),
         steps=search.steps,
         stopped=stopped,
+        first_case=search.cases.first_case,
     )
 
 

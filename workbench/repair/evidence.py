@@ -9,10 +9,19 @@ from scipy import stats
 
 from workbench.inputs.cases import Case, group_rows
 from workbench.inputs.splits import related_sets
-from workbench.measure.intervals import Estimate, bootstrap_mean, bootstrap_rate
+from workbench.measure.intervals import Estimate, bootstrap_change, bootstrap_rate
 
 Verdict = Literal[
-    "repaired", "partial", "harmful", "unspecific", "flipped", "worse", "not generalised", "nothing found", "no errors"
+    "repaired",
+    "partial",
+    "harmful",
+    "unspecific",
+    "bias",
+    "flipped",
+    "worse",
+    "not generalised",
+    "nothing found",
+    "no errors",
 ]
 
 
@@ -34,7 +43,8 @@ def accuracies(cases: Sequence[Case], was: np.ndarray, now: np.ndarray, seed: in
     found = []
     for name, rows in [("all", list(range(len(cases)))), *group_rows(cases).items()]:
         _, sets = np.unique(set_of[rows], return_inverse=True)
-        change = bootstrap_mean(now[rows].astype(float) - was[rows], sets, rng)
+        change = bootstrap_change(now[rows].astype(float) - was[rows], sets, rng)
+        change = Estimate(0.0, 0.0, 0.0) if now is was else change  # the same measurement, not two that agree
         before, after = (bootstrap_rate(right[rows], sets, rng) for right in (was, now))
         found.append(Accuracy(name, len(rows), before, after, change))
     return found
@@ -59,8 +69,12 @@ def judge(
     controls: Sequence[float],
     perplexity_rise: float,
     allowed_rise: float,
+    shifted: np.ndarray | None = None,
 ) -> tuple[Verdict, str]:
-    """The verdict on a repair that changes at least one neuron, and a sentence that explains it."""
+    """The verdict on a repair that changes at least one neuron, and a sentence that explains it.
+
+    `shifted` says which cases are right with no repair, but with a constant offset for each answer.
+    """
     fixed, broken = int((~was & now).sum()), int((was & ~now).sum())
     fallen, risen = {}, False
     for name, rows in group_rows(cases).items():
@@ -87,4 +101,9 @@ def judge(
         return "harmful", f"The repair harms other text: {facts}. Perplexity rose by {perplexity_rise:.1%}."
     if broken >= max(was.sum() / 4, 5) or any(old - new >= 0.25 for old, new in fallen.values()):
         return "partial", f"The repair helps overall, but breaks many cases that were right: {facts}."
+    if shifted is not None and clearly_better(cases, was, shifted) and not clearly_better(cases, shifted, now):
+        return "bias", (
+            f"The repair may only favour some answers over others: {facts}. A constant shift of each answer reached "
+            f"{shifted.mean():.1%}. Add cases in which the same answers have the opposite roles."
+        )
     return "repaired", f"The repair generalises: {facts}."

@@ -1,6 +1,8 @@
 """Ordinary text, which a repair must not harm."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
@@ -13,15 +15,26 @@ from workbench.core.tokens import Tokens
 from workbench.inputs.text import Text, read_text
 from workbench.loading.model import Model
 from workbench.measure.continuations import text_task
-from workbench.measure.windows import take, text_windows
+from workbench.measure.windows import in_pieces, take, text_windows
 from workbench.support.errors import WorkbenchError
 
 _WINDOW = 128
+_LONG = 500_000  # characters
 
 
 def split_text(model: Model, text: Text | None, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
     """Windows to guard the search, from the text's first half, and windows to report on, from its second."""
-    windows = list(dict.fromkeys(text_windows(model, read_text(text), _WINDOW)))  # so no window is in both halves
+    passages = read_text(text)
+    if (length := sum(map(len, passages))) > _LONG:  # halved by characters, so that only what is used gets tokenised
+        pieces = list(in_pieces(passages, _WINDOW))
+        middle = bisect_left(list(accumulate(map(len, pieces))), length // 2)
+        guard = take(text_windows(model, pieces[:middle], _WINDOW), tokens)
+        seen = set(islice(text_windows(model, pieces[:middle], _WINDOW), len(guard)))
+        later = islice(text_windows(model, pieces[middle:], _WINDOW), 100 * len(guard))
+        if other := take((each for each in later if each not in seen), tokens):
+            return guard, other
+        passages = pieces[: _LONG // (64 * _WINDOW)]  # it repeats itself, so its start holds all there is
+    windows = list(dict.fromkeys(text_windows(model, passages, _WINDOW)))  # a repeat would be on both sides
     if len(windows) < 2:
         raise WorkbenchError(
             "The text is too short: one half guards the search and the other checks the result. "

@@ -13,12 +13,12 @@ from workbench.causal.edits import Edit, Origin
 from workbench.causal.units import Neuron, check_units
 from workbench.core.positions import Positions
 from workbench.loading.model import Model, check_model
-from workbench.loading.saving import save_model
+from workbench.loading.saving import save_model, to_save
 from workbench.loading.weights import record_step
 from workbench.support.errors import WorkbenchError
 from workbench.support.formats import Format, Schema
 from workbench.support.results import Result
-from workbench.support.storage import PathLike, write_json
+from workbench.support.storage import PathLike, as_path, write_json
 
 
 class _StoredNeuron(Schema):
@@ -89,6 +89,7 @@ class Repair(Result):
             )
         if any(weight.is_meta for weight in model.hf.parameters()):
             raise WorkbenchError("An offloaded model cannot be baked. Load it whole, for instance with device='cpu'.")
+        model = to_save(model, self._edit().hooks())
         anatomy, weights = model.anatomy, {}
         paths = {module: path for path, module in model.hf.named_modules()}
         for layer in {neuron.layer for neuron in self.neurons}:
@@ -100,7 +101,7 @@ class Repair(Result):
         summary = f"Repaired by scaling {len(self.neurons)} neurons. {self.evidence or 'No test of it was recorded.'}"
         with save_model(record_step(copy.copy(model), model, "repaired", summary, {}), folder, None, weights) as draft:
             self.save(draft / "baked_repair.json")
-        return Path(folder).expanduser()
+        return as_path(folder)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write the repair as JSON."""
@@ -109,7 +110,7 @@ class Repair(Result):
     @classmethod
     def load(cls, path: PathLike) -> "Repair":
         """Read what `save` wrote."""
-        stored = FORMAT.read(path := Path(path).expanduser())
+        stored = FORMAT.read(path := as_path(path))
         neurons = [Neuron(each.layer, each.index) for each in stored.neurons]
         scales, offsets = [each.scale for each in stored.neurons], [each.offset for each in stored.neurons]
         try:

@@ -1,7 +1,7 @@
 """What `wb.diagnose` returns."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,7 @@ class Diagnosis(Result):
     split: Split
     steps: list[Step]
     stopped: str  # why the search ended
+    first_case: str = field(default="", compare=False)  # how its prompt and answers were joined
 
     @property
     def interrupted(self) -> bool:
@@ -85,7 +86,7 @@ class Diagnosis(Result):
             frame = frame.drop(columns="after")
         parts = [
             textwrap.fill(self.summary, 100),
-            textwrap.fill(f"From {sizes}. The search stopped because {self.stopped}.", 100),
+            textwrap.fill(f"From {sizes}. The search stopped because {self.stopped}.", 100) + f"\n{self.first_case}",
             f"Held-out accuracy, with 95% intervals:\n{table(frame)}",
         ]
         if self.neuron_effects:

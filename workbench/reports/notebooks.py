@@ -13,7 +13,7 @@ import nbformat
 from workbench.support.errors import WorkbenchError, did_you_mean
 from workbench.support.files import parse_json, read_file
 from workbench.support.runlog import package_path
-from workbench.support.storage import atomic_write
+from workbench.support.storage import as_path, atomic_write
 
 
 def bundled() -> list[Path]:
@@ -34,8 +34,8 @@ def copy_notebooks(folder: Path) -> list[Path]:
 
 def find(name: str) -> Path:
     """A file, or a shipped notebook by its name or number."""
-    if Path(name).expanduser().is_file():
-        return Path(name).expanduser()
+    if as_path(name).is_file():
+        return as_path(name)
     for path in bundled():
         if name in (path.name, path.stem, path.stem.split("_")[0]):
             return path

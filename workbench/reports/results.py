@@ -29,7 +29,7 @@ def collect(variables: Mapping[str, Any]) -> None:
     assert folder is not None
     text = json.dumps({name: _condensed(to_plain(value)) for name, value in found.items()}, default=_converted)
     # A model that the notebook saved to a temporary folder is named after it.
-    text = re.sub(re.escape(json.dumps(str(folder))[1:-1]) + r"[\w/.-]*", "<temporary>", text)
+    text = re.sub(re.escape(json.dumps(str(folder))[1:-1]) + r"(?:[\w/.-]|\\\\)*", "<temporary>", text)
     (folder / runlog.RESULTS).write_text(text, encoding="utf-8")
 
 

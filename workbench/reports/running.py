@@ -82,7 +82,8 @@ def _execute(notebook: Any, given: dict[str, Any], path: Path, folder: Path, res
     problem = "it ended the run"
     try:
         with _output_to_stderr():
-            papermill.execute_notebook(notebook, str(path), given, extra_arguments=["--log-level=CRITICAL"], **options)
+            literal = str(path).replace("{", "{{").replace("}", "}}")  # papermill fills parameters into a path
+            papermill.execute_notebook(notebook, literal, given, extra_arguments=["--log-level=CRITICAL"], **options)
     except papermill.PapermillExecutionError as error:
         problem = f"{error.ename}: {error.evalue}"
     except DeadKernelError:

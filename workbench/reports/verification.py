@@ -8,6 +8,7 @@ from typing import Any
 from workbench.reports import manifest
 from workbench.reports.results import OWN, differences
 from workbench.reports.running import run
+from workbench.support.storage import as_path
 
 _SHOWN = 3  # differences in one result
 
@@ -51,9 +52,7 @@ def verify(report: Path, out: Path | None, tolerance: float | None) -> Verificat
     """Caches are off, or the rerun would only read back what the first run stored."""
     old, expected = manifest.load(report)
     out = (
-        out.expanduser()
-        if out
-        else next(path for number in count(1) if not (path := report / f"rerun-{number}").exists())
+        as_path(out) if out else next(path for number in count(1) if not (path := report / f"rerun-{number}").exists())
     )
     tolerance = old["tolerance"] if tolerance is None else tolerance
     pins = {name: facts["revision"] for name, facts in old["models"].items() if facts.get("revision")}

@@ -1,5 +1,6 @@
 """The one reader of the files that workbench stores. Each format has a name, a version and a pydantic schema."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -37,7 +38,7 @@ class Format(Generic[S]):
     def read_in(self, folder: Path, name: str) -> S:
         """For a format that is a folder, from the JSON file that describes it."""
         path = folder / name
-        return self.read(path) if path.is_file() else self.validate(None, folder)
+        return self.read(path) if os.path.isfile(path) else self.validate(None, folder)  # noqa: PTH113
 
     def validate(self, stored: object, path: Path) -> S:
         if not isinstance(stored, dict) or stored.get("format") != self.name:

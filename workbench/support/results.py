@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.support.errors import WorkbenchError, did_you_mean
-from workbench.support.storage import PathLike, atomic_write
+from workbench.support.storage import PathLike, as_path, atomic_write
 
 Item = TypeVar("Item")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # noqa: RUF001
@@ -39,7 +39,7 @@ class Result(Serialisable):
         with atomic_write(path, overwrite=overwrite) as draft:
             options = {"encoding": "utf-8-sig", "errors": "backslashreplace", "quoting": csv.QUOTE_NONNUMERIC}
             frame.map(_escape_formula).rename(columns=_escape_formula).to_csv(draft, index=False, **options)
-        return Path(path).expanduser()
+        return as_path(path)
 
 
 class ListResult(Result, Generic[Item]):

@@ -15,14 +15,25 @@ PathLike = str | os.PathLike[str]
 SCRATCH = ".writing-"  # how the names of unfinished drafts begin
 
 
+def as_path(path: PathLike) -> Path:
+    """With "~" expanded. Unlike Path.expanduser, it leaves a name such as "~draft.csv" as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "workbench"
-    return Path(os.environ.get("WORKBENCH_CACHE") or home).expanduser()
+    return as_path(os.environ.get("WORKBENCH_CACHE") or home)
 
 
 def check_writable(path: PathLike, *, overwrite: bool = False, folder: bool = False) -> Path:
     """Fails now for a path that `atomic_write` would fail on, so that long work need not come first."""
-    path = Path(path).expanduser()
+    try:
+        return _check_writable(as_path(path), overwrite, folder)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+
+def _check_writable(path: Path, overwrite: bool, folder: bool) -> Path:
     if folder:
         path = path.resolve()  # a link to an empty folder is filled, not replaced
         if path == Path.cwd() or os.path.ismount(path):  # neither can be replaced by a rename
@@ -50,6 +61,8 @@ def atomic_write(path: PathLike, *, overwrite: bool = False, folder: bool = Fals
             draft = scratch / (path.name or "draft")
             yield draft
             check_writable(path, overwrite=overwrite, folder=folder)
+            if folder and path.is_dir():
+                path.rmdir()  # it is empty, and Windows cannot rename over a folder
             draft.replace(path)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -76,4 +89,4 @@ def check_space(path: Path, needed: int) -> None:
 def write_json(path: PathLike, content: object, *, overwrite: bool = False, **style: Any) -> Path:
     with atomic_write(path, overwrite=overwrite) as draft:
         draft.write_text(json.dumps(content, **style) + "\n", "utf-8", "backslashreplace")
-    return Path(path).expanduser()
+    return as_path(path)

@@ -1,9 +1,10 @@
 """The state of a training run as one safetensors file, which is replaced whole or not at all."""
 
+import hashlib
 import json
+import os
 import shutil
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from workbench.support.errors import WorkbenchError
 from workbench.support.formats import Format, Schema, check_same_run
-from workbench.support.storage import SCRATCH, PathLike, atomic_write, check_space, check_writable
+from workbench.support.storage import SCRATCH, PathLike, as_path, atomic_write, check_space, check_writable
 
 FILE = "state.safetensors"
 
@@ -22,13 +23,14 @@ State = dict[str, dict[str, Tensor]]
 class Header(Schema):
     run: dict[str, Any]
     curve: list[dict[str, Any]]
+    sha256: str | None = None  # of the curve and the tensors; older checkpoints have none
 
 
 class Checkpoint:
     """A folder that belongs to one run. `run` holds everything that decides that run's result."""
 
     def __init__(self, format: Format[Header], folder: PathLike, run: dict[str, Any], size: int) -> None:
-        self.format, self.folder, self.run = format, Path(folder).expanduser(), run
+        self.format, self.folder, self.run = format, as_path(folder), run
         self.path = self.folder / FILE
         others = [p for p in self.folder.glob("*") if not p.name.startswith(SCRATCH)]
         if self.folder.is_file() or (others and not self.path.is_file()):
@@ -50,16 +52,31 @@ class Checkpoint:
                 for key in file.keys():  # noqa: SIM118 (the file is not iterable)
                     part, name = key.split("/", 1)
                     state[part][name] = file.get_tensor(key).clone()  # cloned, as the next save replaces the file
-                return header.curve, state
+            if header.sha256 != _digest(header.curve, state) if header.sha256 else self._ends_in_zeros():
+                raise self.format.damaged(self.path, "its contents are not those that were written")
+            return header.curve, state
         except WorkbenchError:
             raise
         except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
             raise self.format.damaged(self.path, "it is no whole checkpoint") from error
 
+    def _ends_in_zeros(self) -> bool:
+        """As a crash or a broken copy leaves a file. The last tensor is a trained weight, which never does."""
+        with self.path.open("rb") as file:
+            file.seek(-64, os.SEEK_END)
+            return not any(file.read())
+
     def write(self, curve: list[dict[str, Any]], state: State) -> None:
         for leftover in self.folder.glob(f"{SCRATCH}*"):  # from a run that was killed as it wrote
             shutil.rmtree(leftover, ignore_errors=True)
         tensors = {f"{part}/{name}": value for part, values in state.items() for name, value in values.items()}
-        header = {"version": self.format.version, "run": self.run, "curve": curve}
+        header = {"version": self.format.version, "run": self.run, "curve": curve, "sha256": _digest(curve, state)}
         with atomic_write(self.path, overwrite=True) as draft:
             save_file(tensors, draft, metadata={self.format.name: json.dumps(header)})
+
+
+def _digest(curve: list[dict[str, Any]], state: State) -> str:
+    digest = hashlib.sha256(json.dumps(curve).encode())
+    for part, name in sorted((part, name) for part, tensors in state.items() for name in tensors):
+        digest.update(f"{part}/{name}".encode() + state[part][name].cpu().numpy().tobytes())
+    return digest.hexdigest()

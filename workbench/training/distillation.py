@@ -128,7 +128,10 @@ def distill(
     model = copy_model(student, torch.float32)  # it trains with dropout off, so a run depends on its seed alone
 
     def evaluate(step: int) -> Evaluation:
-        theirs, own = divergences([teacher, model], held_out, "Held-out text")
+        rounded = (
+            model if student.hf.dtype == torch.float32 else copy_model(model, student.hf.dtype)
+        )  # as it is returned
+        theirs, own = divergences([teacher, rounded], held_out, "Held-out text")
         return Evaluation(step, step * size, own.kl, own.perplexity, theirs.perplexity)
 
     autocast = student.hf.dtype == torch.bfloat16 and student.device.type == "cuda"
@@ -142,9 +145,11 @@ def distill(
         validation=Validation(evaluate, Evaluation, "kl" if loss == "kl" else "perplexity", every),
         checkpoint=store,
     )
+    # A checkpoint of version 1 may hold figures from before the rounding.
+    best = evaluate(run.best.step) if store and student.hf.dtype != torch.float32 else run.best
     report = Distillation(
-        curve=run.curve,
-        best=run.best,
+        curve=[best if point is run.best else point for point in run.curve],
+        best=best,
         teacher=source_name(teacher),
         loss=loss,
         learning_rate=rate,

@@ -1,0 +1,62 @@
+"""Logits in float32, whatever the weights' dtype.
+
+Many models' logits lie far from 0: Pythia's near 1,000, where bfloat16 moves in steps of 4 or 8.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench.core.tensors import Intercept
+
+_ENTRIES = 1 << 26  # of the head's weight that are converted at a time
+
+
+class _Float32Product(torch.autograd.Function):
+    """x @ weight.T. It converts the weight a slice at a time, and keeps no converted copy for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return torch.cat([F.linear(x, rows.float()) for rows in weight.split(_ENTRIES // weight.shape[1])], dim=-1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, None]:
+        (weight,) = ctx.saved_tensors
+        size = _ENTRIES // weight.shape[1]
+        return sum(
+            part @ rows.float() for part, rows in zip(grad.split(size, -1), weight.split(size), strict=True)
+        ), None
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if weight.dtype.itemsize >= 4:
+        return F.linear(x.to(weight.dtype), weight, bias)
+    product = _Float32Product.apply(x.float(), weight.detach())
+    return product if bias is None else product + bias.detach().float()
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Turns off a caller's autocast, which would round our own float32 arithmetic."""
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else nullcontext()
+
+
+def float32_head(head: Any) -> AbstractContextManager[Any]:
+    """Within the block the output head computes in float32. Its hooks, adapters and offloading work as before."""
+    inner = head.forward
+
+    def forward(x: Tensor) -> Any:
+        with without_autocast(x.device), Intercept({F.linear: _linear}):
+            return inner(x)
+
+    return patch.object(head, "forward", forward)
+
+
+def in_float64(values: Tensor) -> Tensor:
+    """On the same device if that has float64, and otherwise, as for Apple's MPS, on the CPU."""
+    return (values if values.device.type in ("cpu", "cuda") else values.cpu()).double()

@@ -1,0 +1,46 @@
+"""Models that hold peft's adapters, such as LoRA, in place of their stock layers."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from workbench.core.hooks import hooks_in
+from workbench.core.model import ModelBase, eval_mode
+from workbench.support.errors import WorkbenchError
+
+M = TypeVar("M", bound=ModelBase)
+
+
+def adapter_layers(hf: nn.Module) -> dict[str, Any]:
+    return {path: module for path, module in hf.named_modules() if hasattr(module, "get_base_layer")}
+
+
+def merged(model: M) -> M:
+    """The model itself if it has no adapters, or else a copy with the active ones merged into its weights."""
+    if not adapter_layers(model.hf):
+        return model
+    refusal = f"The adapters of {model.name} cannot be merged into a stock checkpoint. Save them with peft instead."
+    if any(weight.is_meta or not weight.is_floating_point() for weight in model.hf.parameters()):
+        raise WorkbenchError(refusal)
+    hf = copy.deepcopy(model.hf, {id(hook): hook for hook in hooks_in(model.hf)})
+    for path, layer in adapter_layers(hf).items():
+        if layer.disable_adapters and layer.merged:
+            layer.unmerge()
+        elif not (layer.disable_adapters or layer.merged):
+            layer.merge()
+        hf.set_submodule(path, layer.get_base_layer())
+    hf._hf_peft_config_loaded = False  # or transformers would save only an adapter
+    twin = type(model)(hf, model.tokenizer, model.name, model.revision)
+    twin.history = model.history
+    with torch.device("meta"):
+        stock = AutoModelForCausalLM.from_config(copy.deepcopy(hf.config), trust_remote_code=False)
+    with torch.no_grad(), eval_mode(model), eval_mode(twin):
+        ids = torch.arange(3, 11, device=model.device)[None]
+        theirs, ours = (each.hf(ids).logits.float().log_softmax(-1) for each in (model, twin))
+    tolerance = 0.02 if hf.dtype == torch.float32 else 0.5
+    if hf.state_dict().keys() != stock.state_dict().keys() or not (theirs - ours).abs().mean() < tolerance:
+        raise WorkbenchError(refusal)
+    return twin
