@@ -94,7 +94,7 @@ def test_ctrl_c_in_distill_saves_the_best_state_unless_the_run_can_resume(tmp_pa
         ("prune ./absent --out new", "Say how much"),
         ("prune ./absent --out new --mlp 25", "give 0.25"),
         ("prune ./absent --out new --sparsity half", "'2:4'"),
-        ("prune ./absent --out new --mlp 0.5 --calibration absent.txt", "Cannot read absent.txt"),
+        ("prune ./absent --out new --mlp 0.5 --calibration absent.txt", "Cannot read 'absent.txt'"),
         ("prune ./absent --out model --mlp 0.5", "already exists"),
         ("prune model --out ./model/ --mlp 0.5", "source model"),
         ("distill ./absent ./absent --out new --checkpoint new/run", "inside the other"),

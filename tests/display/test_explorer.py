@@ -89,6 +89,7 @@ def test_errors_show_in_the_widget_and_change_nothing(app, monkeypatch):
     named(app, "Wrong").value = "a"
     named(app, "Run").click()
     assert 'role="alert">The correct and wrong answers are identical' in page(app) and app.case == CASE
+    named(app, "Wrong").value = CASE.wrong
     named(app, "L1.N7 ").click()
     assert "alert" not in page(app)
     named(app, "Factor").value = 1e39

@@ -30,7 +30,7 @@ def by_plain_hooks(model, layer):
     with model.anatomy.down[layer].register_forward_pre_hook(lambda _, args: seen.append(args[0].flatten(0, -2))):
         for row in ids:
             tiny.logits(model, torch.tensor([row]))
-    return [[model.tokenizer.decode(token) for token in row] for row in ids], [values.numpy() for values in seen]
+    return [model.encoder.sequence_texts(row) for row in ids], [values.numpy() for values in seen]
 
 
 def same(one, other):

@@ -122,8 +122,8 @@ def test_promoted_tokens_are_those_of_the_last_layers_real_effect(model, family)
             return tiny.logits(twin, torch.tensor([[1]]))[0, 0]
 
     moved = logits(1e4) - logits(0)
-    assert found.promotes == model.encoder.token_texts(moved.topk(5).indices.tolist())
-    assert found.suppresses == model.encoder.token_texts((-moved).topk(5).indices.tolist())
+    assert found.promotes == model.encoder.token_labels(moved.topk(5).indices.tolist())
+    assert found.suppresses == model.encoder.token_labels((-moved).topk(5).indices.tolist())
 
 
 def test_cases_choose_the_sign(known, embedder):

@@ -23,7 +23,8 @@ def test_top_token_and_mass(model):
         ids, good, bad = tiny.fork(model, case)
         probabilities = tiny.logits(model, ids)[0, -1].softmax(0)
         close(scores.answer_mass[row] * 100, (probabilities[good] + probabilities[bad]) * 100)
-        assert scores.top_tokens[row] == model.tokenizer.decode([probabilities.argmax()])
+        top = model.tokenizer.decode([probabilities.argmax()])
+        assert "\\x" in scores.top_tokens[row] if "\ufffd" in top else scores.top_tokens[row] == top
         assert scores.top_is_correct[row] == (probabilities.argmax() == good)
 
 
@@ -41,7 +42,9 @@ def test_whole_answers(model):
 def test_a_prefix_answer_compares_going_on_with_stopping(llama, top):
     probabilities = tiny.logits(llama, llama.tokenize("It is 9.1"))[0, -1].softmax(0)
     texts = [llama.tokenizer.decode([token]) for token in range(tiny.VOCABULARY)]
-    stopping = sum(p for p, text in zip(probabilities, texts, strict=True) if not text[0].isalnum())
+    stopping = sum(
+        p for p, text in zip(probabilities, texts, strict=True) if not (text[0].isalnum() or text[0] == "\ufffd")
+    )
     expected = math.log(probabilities[texts.index("1")] / stopping)
     cases = [wb.Case("It is", "9.11", "9.1"), wb.Case("It is", "9.1", "9.11")]
     close(wb.score(llama, cases, top=top).margins, [expected, -expected])
@@ -79,9 +82,8 @@ def test_generation_is_stock_greedy_and_sampling_is_seeded(model):
     ids = model.tokenize("The keys")
     for _ in range(5):
         ids = torch.cat([ids, tiny.logits(model, ids)[:, -1:].argmax(-1)], dim=1)
-    assert "The keys" + wb.generate(model, "The keys", max_new_tokens=5) == model.tokenizer.decode(
-        ids[0], skip_special_tokens=True
-    )
+    stock = model.tokenizer.decode(ids[0], skip_special_tokens=True)  # it may stop in the middle of a character
+    assert "The keys" + wb.generate(model, "The keys", max_new_tokens=5) in (stock, stock.removesuffix("\ufffd"))
     samples = [wb.generate(model, "The keys", max_new_tokens=8, temperature=1.5, seed=seed) for seed in (1, 1, 2)]
     assert samples[0] == samples[1] != samples[2]
 

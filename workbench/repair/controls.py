@@ -46,7 +46,7 @@ def total_strength(neurons: Sequence[Neuron], strengths: dict[int, Tensor]) -> f
 def with_offsets(fitted_on: MarginTask, margins: np.ndarray, task: MarginTask, others: np.ndarray) -> np.ndarray:
     """The margins `others` of a task, after a constant is added to the logit of each answer's token.
 
-    The constants minimise the logistic loss of `margins`, those of `fitted_on`. They change no neuron and read no prompt.
+    The constants minimise the logistic loss of `margins`, which are those of `fitted_on`. They read no prompt.
     """
     numbers: dict[tuple[int, ...], int] = {}
     fitted, tested = (
