@@ -161,9 +161,18 @@ def test_a_shift_toward_an_answer_that_is_always_right_is_no_repair(llama):
 
 
 def test_offsets_equal_the_best_of_a_grid(llama):
-    rng = np.random.default_rng(0)
-    signs = rng.choice([1, -1], 200)
-    task = MarginTask(llama, [wb.Case("It is", *[" a", " the"][::sign]) for sign in signs])
-    margins, grid = rng.normal(1, 1, 200) + 2 * signs, np.linspace(-4, 4, 801)
+    signs = np.random.default_rng(0).choice([1, -1], 200, p=[0.8, 0.2])
+    task = MarginTask(llama, [wb.Case(f"It is {n}", *[" a", " the"][::sign]) for n, sign in enumerate(signs)])
+    margins, grid = task.values(), np.linspace(-10, 10, 2001)
     best = min(grid, key=lambda offset: np.logaddexp(0, -margins - offset * signs).sum())
-    close(controls.with_offsets(task, margins, task, margins), margins + best * signs, 0.01)
+    close(controls.with_offsets(task, margins, controls.fit_offsets(task)), margins + best * signs, 0.01)
+
+
+def test_offsets_are_not_told_which_two_answers_compete(llama):
+    """After one prompt, no constants can do better than to give each answer its share of the cases."""
+    pairs = [(big, small) for big in range(5) for small in range(big)] * 20
+    task = MarginTask(llama, [wb.Case("It is 0.", str(big), str(small)) for big, small in pairs if small])
+    shifted = controls.with_offsets(task, task.values(), controls.fit_offsets(task))
+    both_can_be_right = [row for row, case in enumerate(task.cases) if case.wrong != "1"]
+    shares = [(int(task.cases[row].correct) - 1) / (int(task.cases[row].wrong) - 1) for row in both_can_be_right]
+    close(shifted[both_can_be_right], np.log(shares), 0.02)

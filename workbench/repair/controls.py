@@ -4,15 +4,20 @@ import random
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from scipy import optimize, special
 from torch import Tensor
 
 from workbench.causal.activations import moments
 from workbench.causal.units import Neuron
+from workbench.core import runner
+from workbench.core.tensors import to_numpy
 from workbench.measure.margins import MarginTask
 
 _RIDGE = 0.01  # keeps the offset of a token that is always right, or always wrong, finite
 _NEIGHBOURS = 16  # a control neuron is drawn from this many neurons that are nearest in strength
+
+Offsets = dict[tuple[int, ...], float]  # by an answer's first token that differs from its rival's, if it has one
 
 
 def output_strengths(task: MarginTask, neurons: Sequence[Neuron]) -> dict[int, Tensor]:
@@ -43,27 +48,36 @@ def total_strength(neurons: Sequence[Neuron], strengths: dict[int, Tensor]) -> f
     return sum(float(strengths[neuron.layer][neuron.index]) for neuron in neurons)
 
 
-def with_offsets(fitted_on: MarginTask, margins: np.ndarray, task: MarginTask, others: np.ndarray) -> np.ndarray:
-    """The margins `others` of a task, after a constant is added to the logit of each answer's token.
+def fit_offsets(task: MarginTask) -> Offsets:
+    """The constants which, added to the logits of the answers' tokens, make the correct ones likeliest among them all.
 
-    The constants minimise the logistic loss of `margins`, which are those of `fitted_on`. They read no prompt.
+    A fit to the margins alone would be told which two answers compete. On decimals it would favour large digits so much
+    that the model always said "9".
     """
-    numbers: dict[tuple[int, ...], int] = {}
-    fitted, tested = (
-        np.array(
-            [
-                [numbers.setdefault(rest[:1], len(numbers)) for rest in (each.correct, each.wrong)]
-                for each in own.tokenized
-            ]
-        )
-        for own in (fitted_on, task)
-    )
+    answers = sorted({rest[:1] for each in task.tokenized for rest in (each.correct, each.wrong)})
+    column = {answer: place for place, answer in enumerate(answers)}
+    correct = np.array([column[each.correct[:1]] for each in task.tokenized])
+    logits = _answer_logits(task, answers)
 
     def loss(offsets: np.ndarray) -> tuple[float, np.ndarray]:
-        shifted = margins + offsets[fitted[:, 0]] - offsets[fitted[:, 1]]
-        pulls = np.outer(special.expit(-shifted), [-1, 1]).ravel()
-        slope = np.bincount(fitted.ravel(), pulls, len(offsets)) + _RIDGE * offsets
-        return np.logaddexp(0, -shifted).sum() + _RIDGE * offsets @ offsets / 2, slope
+        log_probs = special.log_softmax(logits + offsets, axis=1)
+        slope = np.exp(log_probs).sum(0) - np.bincount(correct, minlength=len(answers)) + _RIDGE * offsets
+        return _RIDGE * offsets @ offsets / 2 - log_probs[np.arange(len(correct)), correct].sum(), slope
 
-    offsets = optimize.minimize(loss, np.zeros(len(numbers)), jac=True, method="L-BFGS-B").x
-    return np.asarray(others + offsets[tested[:, 0]] - offsets[tested[:, 1]])
+    fitted = optimize.minimize(loss, np.zeros(len(answers)), jac=True, method="L-BFGS-B").x
+    return dict(zip(answers, fitted.tolist(), strict=True))
+
+
+def with_offsets(task: MarginTask, margins: np.ndarray, offsets: Offsets) -> np.ndarray:
+    shifts = [offsets.get(each.correct[:1], 0) - offsets.get(each.wrong[:1], 0) for each in task.tokenized]
+    return margins + np.array(shifts)
+
+
+def _answer_logits(task: MarginTask, answers: Sequence[tuple[int, ...]]) -> np.ndarray:
+    """[case, answer]. The empty answer, which ends where the other goes on, pools the tokens that end a word."""
+    model, found = task.model, np.empty((len(task), len(answers)))
+    for batch in task.batches("Fitting offsets"):
+        logits = runner.logits(model, runner.forward(model, batch)[batch.last])
+        columns = [logits[:, list(answer or model.encoder.word_boundaries)].logsumexp(1) for answer in answers]
+        found[batch.rows] = to_numpy(torch.stack(columns, dim=1))
+    return found

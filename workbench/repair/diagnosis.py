@@ -19,7 +19,7 @@ from workbench.inputs.text import Text
 from workbench.loading.model import Model, check_model
 from workbench.measure.margins import MarginTask, is_right
 from workbench.measure.perplexity import perplexity_of
-from workbench.repair.controls import matched, output_strengths, total_strength, with_offsets
+from workbench.repair.controls import fit_offsets, matched, output_strengths, total_strength, with_offsets
 from workbench.repair.evidence import Verdict, accuracies, judge
 from workbench.repair.guard import split_text
 from workbench.repair.repair import Repair
@@ -30,6 +30,7 @@ from workbench.support.errors import WorkbenchError, check_count, check_number, 
 from workbench.support.progress import say
 
 _SAMPLE = 32  # how many cases are used to measure each neuron's own effect, and the output strengths
+_FIT = 2048  # the most cases that the offset control is fitted on, since it holds a logit for each case and answer
 
 
 class Interrupted(KeyboardInterrupt):
@@ -122,8 +123,8 @@ def _test(
     if neurons:
         rise = float(text_after) / float(text_before) - 1
         rates = [control.accuracy for control in random_sets]
-        searched = search.cases.measure("Fitting offsets", divided=True).values
-        shifted = is_right(with_offsets(search.cases, searched, held_out, before.values))
+        offsets = fit_offsets(_sample(search.cases, rng, _FIT))
+        shifted = is_right(with_offsets(held_out, before.values, offsets))
         verdict, summary = judge(
             held_out.cases, before.success, after.success, overall, rates, rise, allowed_rise, shifted
         )
@@ -154,8 +155,8 @@ def _test(
     )
 
 
-def _sample(task: MarginTask, rng: random.Random) -> MarginTask:
-    return task.subset(rng.sample(range(len(task)), min(len(task), _SAMPLE)))
+def _sample(task: MarginTask, rng: random.Random, size: int = _SAMPLE) -> MarginTask:
+    return task.subset(rng.sample(range(len(task)), min(len(task), size)))
 
 
 def _own_effects(task: MarginTask, neurons: list[Neuron], method: Method) -> list[NeuronEffect]:

@@ -101,9 +101,9 @@ def judge(
         return "harmful", f"The repair harms other text: {facts}. Perplexity rose by {perplexity_rise:.1%}."
     if broken >= max(was.sum() / 4, 5) or any(old - new >= 0.25 for old, new in fallen.values()):
         return "partial", f"The repair helps overall, but breaks many cases that were right: {facts}."
-    if shifted is not None and clearly_better(cases, was, shifted) and not clearly_better(cases, shifted, now):
-        return "bias", (
-            f"The repair may only favour some answers over others: {facts}. A constant shift of each answer reached "
-            f"{shifted.mean():.1%}. Add cases in which the same answers have the opposite roles."
-        )
+    if shifted is not None and clearly_better(cases, was, shifted):
+        facts += f". A constant shift of each answer, with no repair, reached {shifted.mean():.1%}"
+        if not clearly_better(cases, shifted, now):
+            advice = "Add cases in which the same answers have the opposite roles."
+            return "bias", f"The repair may only favour some answers over others: {facts}. {advice}"
     return "repaired", f"The repair generalises: {facts}."
