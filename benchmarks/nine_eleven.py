@@ -36,11 +36,11 @@ def find_repair(model: wb.Model, phrasing: str, scratch: Path) -> wb.Repair:
 
     guard, _ = split_text(model, None, 2048)
     tasks = MarginTask(model, split.search), MarginTask(model, split.validation)
-    neurons, stopped = Search(*tasks, guard, Method(DEFAULT_METHOD), 64, 0.01, 0, tell, steps).run()
+    edit, stopped = Search(*tasks, guard, Method(DEFAULT_METHOD), 64, 0.01, 0, tell, steps).run()
     if stopped.startswith(INTERRUPTED):
         raise SystemExit("Interrupted. Run the same command to carry on.")
     print(f"The search stopped because {stopped}.")
-    return wb.Repair.of(model, neurons)
+    return wb.Repair.of(model, edit.units)
 
 
 def find_concepts(model: wb.Model, folder: Path) -> None:

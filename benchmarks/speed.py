@@ -25,6 +25,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 import workbench as wb
+from workbench.core.answers import tokenize_case
 from workbench.inputs.text import topic_text
 
 JOBS = ["margins", "gradients", "ablation", "recording"]
@@ -50,8 +51,8 @@ def random_model(device: str) -> wb.Model:
 
 def cases_of(model: wb.Model, count: int) -> list[wb.Case]:
     """Those in which two tokens compete, which is all that the peers compare."""
-    tokenized = ((case, model.encoder.tokenize_case(case)) for case in wb.decimal_cases(2 * count))
-    return [case for case, tokens in tokenized if tokens.correct and tokens.wrong][:count]
+    tokenized = ((case, tokenize_case(model.encoder, case)) for case in wb.decimal_cases(2 * count))
+    return [case for case, tokens in tokenized if tokens.correct[0] and tokens.wrong[0]][:count]
 
 
 def inputs_of(model: wb.Model, job: str, turn: int | None) -> tuple[list, list[wb.Neuron]]:
@@ -79,9 +80,9 @@ def ours(model: wb.Model, job: str, items: list, neurons: list[wb.Neuron]):
 
 def theirs(model: wb.Model, peer, size: int, job: str, items: list, neurons: list[wb.Neuron]):
     """Tokenises now. Returns the work to time, and how to lay its result out as ours is."""
-    tokenized = [] if job == "recording" else [model.encoder.tokenize_case(case) for case in items]
+    tokenized = [] if job == "recording" else [tokenize_case(model.encoder, case) for case in items]
     ids = [tokens.shared.ids for tokens in tokenized] or [model.encoder.prompt(text).ids for text in items]
-    answers = [(tokens.correct[0], tokens.wrong[0]) for tokens in tokenized] or [(0, 0)] * len(ids)
+    answers = [(tokens.correct[0][0], tokens.wrong[0][0]) for tokens in tokenized] or [(0, 0)] * len(ids)
     batches = list(batched(ids, answers, size, model.device))
     back = np.argsort([number for rows in batches for number in rows.numbers])
 

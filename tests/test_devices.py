@@ -59,6 +59,8 @@ def lineage(model, embedder):
 
 def diagnosis(model, embedder):
     found = wb.diagnose(model, wb.decimal_cases(60, chat=False), max_neurons=2, controls=1, text_tokens=100)
+    rivals = wb.compare_rivals(model, found, rivals=["offset", "steering", "lora"], steps=1)
+    assert all("offloaded" in reason for reason in rivals.skipped.values())
     return [found.steps[0].loss, *under(wb.Repair.of(model, UNITS[::2]).applied(model), model)]
 
 
@@ -72,6 +74,10 @@ def distillation(model, embedder):
 
 STUDIES = {
     "score": lambda m, _: [*margins(m), *wb.score(m, CASES, top=False, whole=True).margins, loss(m)],
+    "answers": lambda m, _: [
+        *wb.score(m, [wb.Case("", "It is here.", "It are here."), wb.Case(PROMPT, "9.8", ["9.11", "8"])]).margins / 10,
+        wb.evaluate(m, CASES, 2, lambda *_: True, max_new_tokens=3).accuracy,
+    ],
     "activations": lambda m, _: wb.activations(m, CASES, SITE, position="all")[SITE],
     "attribute": lambda m, _: [
         wb.attribute(m, CASES, method=how, steps=2).scores for how in ("gradient", "relp", "integrated")

@@ -93,7 +93,7 @@ STUDIES = DIVIDED | TOO_SMALL | OTHERS
 
 def counted(study):
     """Its result, and how many tokens this process ran."""
-    with patch.object(runner, "_call", wraps=runner._call) as call:
+    with patch.object(runner, "call", wraps=runner.call) as call:
         result = study(tiny.build())
     return {"result": result, "tokens": sum(each.args[1].layout.ids.numel() for each in call.call_args_list)}
 

@@ -48,6 +48,8 @@ from .meanings.descriptions import describe as describe
 from .meanings.indexing import atlas as atlas
 from .meanings.separation import Separation as Separation
 from .meanings.separation import separation as separation
+from .measure.evaluation import Evaluation as Evaluation
+from .measure.evaluation import evaluate as evaluate
 from .measure.generation import generate as generate
 from .measure.perplexity import Perplexity as Perplexity
 from .measure.perplexity import perplexity as perplexity
@@ -68,6 +70,8 @@ from .repair.comparison import compare_edits as compare_edits
 from .repair.diagnosis import diagnose as diagnose
 from .repair.repair import Repair as Repair
 from .repair.report import Diagnosis as Diagnosis
+from .repair.rivals import Rivals as Rivals
+from .repair.rivals import compare_rivals as compare_rivals
 from .support.errors import WorkbenchError as WorkbenchError
 from .support.files import data_path as data_path
 from .training.distillation import Distillation as Distillation

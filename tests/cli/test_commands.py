@@ -104,3 +104,23 @@ def test_a_mistake_is_one_message_and_status_2(line, message):
     done = run(line)
     assert (done.exit_code, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
+
+
+def test_evaluate_writes_its_replies_and_reads_a_file_with_no_header(tmp_path):
+    (tmp_path / "q.csv").write_text("Which?,tin,zinc,B\nAnd now?,lead,gold,A\n")
+    columns = "--no-header --column prompt=0 --column options=1 --column options=2 --column correct=3"
+    done = run(f"evaluate model q.csv {columns} --samples 3 --seed 1 --replies r.csv --figure f.html --json")
+    cases = [wb.Case("Which?", "B", options=["tin", "zinc"]), wb.Case("And now?", "A", options=["lead", "gold"])]
+    assert json.loads(done.stdout)["texts"] == wb.evaluate(wb.load("model"), cases, 3, seed=1).replies
+    assert len(pd.read_csv(tmp_path / "r.csv")) == 6 and (tmp_path / "f.html").exists()
+    assert "already exists" in run(f"evaluate model q.csv {columns} --replies r.csv").stderr
+
+
+def test_diagnose_with_cases_to_keep_and_rivals(tmp_path, monkeypatch):
+    monkeypatch.setitem(wb.compare_rivals.__kwdefaults__, "steps", 1)
+    (tmp_path / "k.csv").write_text("prompt,correct,wrong\n" + "".join(f"Box {n}=,the,a\n" for n in range(12)))
+    found = json.loads(
+        run("diagnose model cases.csv --keep k.csv --scale 0 --scale 2 --rivals --json --figure f.html").stdout
+    )
+    assert found["checks"][1]["passed"] and len(found["rivals"]["methods"]) == 6
+    assert "The repair and its rivals" in (tmp_path / "f.html").read_text(encoding="utf-8")

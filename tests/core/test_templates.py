@@ -7,6 +7,7 @@ from tiny import close
 
 import workbench as wb
 from workbench.attacks.goals import Goal
+from workbench.core.answers import tokenize_case
 
 
 def each_turn(user, reply, ask, before=""):
@@ -106,6 +107,6 @@ def test_a_system_message_that_only_an_open_question_shows_is_kept(prefill):
         "('[Q] ' + (messages[0].content + ' ' if loop.last else '') + m.content + '[/Q]') if m.role == 'user' else ''"
     )
     model = with_template(each_turn(user, "' ' + m.content | trim + eos_token", ""))
-    tokens = model.encoder.tokenize_case(wb.Case(wb.chat(QUESTION, system="Be brief.", prefill=prefill), "the", "a"))
+    tokens = tokenize_case(model.encoder, wb.Case(wb.chat(QUESTION, system="Be brief.", prefill=prefill), "the", "a"))
     expected = f"<s>[Q] Be brief. {QUESTION}[/Q] {prefill} the".replace("  ", " ")
-    assert model.tokenizer.decode(tokens.shared.ids + tokens.correct) == expected
+    assert model.tokenizer.decode(tokens.shared.ids + tokens.correct[0]) == expected

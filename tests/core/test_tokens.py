@@ -3,6 +3,7 @@ import tiny
 from tiny import close
 
 import workbench as wb
+from workbench.core.answers import tokenize_case
 
 
 @pytest.mark.parametrize("wrap", ["$A", "<s> $A"])
@@ -34,8 +35,8 @@ def test_spaces_in_scoring(llama):
 
 @pytest.mark.parametrize(("prefill", "ending"), [("", "<|assistant|>\nyes"), ("I say", "<|assistant|>\nI say yes")])
 def test_chat_answers_follow_the_template(llama, prefill, ending):
-    fork = llama.encoder.tokenize_case(wb.Case(wb.chat("Well?", prefill=prefill), "yes", "no"))
-    assert llama.tokenizer.decode(fork.shared.ids + fork.correct).endswith(ending)
+    fork = tokenize_case(llama.encoder, wb.Case(wb.chat("Well?", prefill=prefill), "yes", "no"))
+    assert llama.tokenizer.decode(fork.shared.ids + fork.correct[0]).endswith(ending)
 
 
 def test_messages_need_a_template(llama):

@@ -1,6 +1,7 @@
 """The explorer, driven through its widgets. test_browser.py does the same in JupyterLab."""
 
 import html
+import re
 import sys
 
 import ipywidgets
@@ -137,3 +138,25 @@ def test_progress_shows_in_the_widget(faulty, monkeypatch):
     monkeypatch.setattr("workbench.display.explorer.resolve_atlas", indexing)
     named(app, "L1.N7 ").click()
     assert "Indexing: 40%" in shown[0]
+
+
+def test_edits_are_tested_on_a_file_of_cases(app, tmp_path):
+    named(app, "Test edits").click()
+    assert "Type the path of a file" in page(app)
+    rows = [f"{case.prompt},{case.correct},{case.wrong},<i>{case.group}" for case in planted.cases()]
+    (tmp_path / "c.csv").write_text("\n".join(["prompt,correct,wrong,group", *rows]))
+    named(app, "L1.N7 ").click()
+    named(app, "Ablate").click()
+    named(app, "Cases").value = str(tmp_path / "c.csv")
+    named(app, "Test edits").click()
+    assert re.search(r"&lt;i&gt;plus</td>.*?>40<.*?>0\.0% .*?>100\.0% ", page(app)) and "<i>" not in page(app)
+    named(app, "Undo").click()
+    assert "your edits</th>" not in page(app)
+
+
+def test_it_opens_on_the_deciding_pair_of_several_answers(faulty):
+    case = wb.Case("3 old things+", "a", ["of", "the", "to"])
+    app = wb.explore(faulty, case, cases=planted.cases())
+    assert app.case.wrong == "the" and margin(faulty, 1, case) in page(app)
+    named(app, "Test edits").click()
+    assert ">50.0% " in page(app)

@@ -33,6 +33,15 @@ RESULTS = {
     "edits": lambda m: wb.compare_edits(
         m, [replace(c, group=MARKUP) for c in CASES], {MARKUP: wb.ablate(m, planted.CULPRIT)}, text=tiny.TEXT[0]
     ),
+    "evaluation": lambda m: wb.evaluate(
+        m, [replace(c, group=MARKUP) for c in CASES], check=lambda *_: False, max_new_tokens=2
+    ),
+    "samples": lambda m: wb.evaluate(m, planted.cases(24), 4, lambda reply, _: len(reply) % 4 == 0, max_new_tokens=2),
+    "edits on replies": lambda m: wb.compare_edits(
+        m, CASES, {MARKUP: wb.ablate(m, planted.CULPRIT)}, replies={"check": lambda *_: True, "max_new_tokens": 2}
+    ),
+    "rivals": lambda m: wb.compare_rivals(m, wb.diagnose(m, planted.cases(), text_tokens=200), steps=1),
+    "repair with a head": lambda m: wb.Repair.of(m, [wb.Neuron(0, 1), wb.Head(0, 1)]),
     "many edits": lambda m: wb.compare_edits(m, CASES, {n: wb.ablate(m, wb.Neuron(0, n)) for n in range(5)}),
     "atlas": lambda m: wb.atlas(m, MARKUP),
     "profile": lambda m: wb.atlas(m, MARKUP)[wb.Neuron(0, 0)],

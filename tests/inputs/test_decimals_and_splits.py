@@ -17,9 +17,11 @@ def test_every_comparison_is_true_and_in_its_stated_group():
     for case in cases:
         first, second = re.findall(r"\d+\.\d+", case.prompt)
         assert {first, second} == {case.correct, case.wrong}
-        assert Decimal(case.correct) > Decimal(case.wrong)
-        kind = {-1: "trap", 0: "same", 1: "agree"}[len(case.correct) - len(case.wrong)]
-        assert case.group == f"{kind}, bigger {'first' if first == case.correct else 'second'}"
+        small, big = sorted([first, second], key=Decimal)
+        asked = "smaller" if re.search("smaller|minimum", case.prompt) else "bigger"
+        assert case.correct == {"smaller": small, "bigger": big}[asked]
+        kind = {-1: "trap", 0: "same", 1: "agree"}[len(big) - len(small)]
+        assert case.group == f"{kind}, {asked} {'first' if first == case.correct else 'second'}"
         assert case.counterfactual in prompts
         assert re.findall(r"\d+\.\d+", case.counterfactual) == [second, first]
     forms = Counter((case.group, re.sub(r"[\d.]", "", case.prompt)) for case in cases)

@@ -1,10 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import tiny
 import torch
 
 import workbench as wb
-from workbench.measure.generation import generate_tokens
+from workbench.measure.decoding import generate_tokens
 
 PROMPTS = [list(range(5, 5 + length)) for length in (9, 2, 6)]
 
@@ -53,3 +54,50 @@ def test_two_threads_do_not_disturb_each_others_samples():
     models = [tiny.build(seed=seed) for seed in (0, 1)]
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(sample, models)) == list(map(sample, models))
+
+
+TEXTS = [wb.chat(text[: 9 + 7 * row], system="Answer in a few plain words.") for row, text in enumerate(tiny.TEXT[:7])]
+
+
+def one_at_a_time(model, prompts):
+    rows = [stock(model, model.tokenize(prompt)[0].tolist()) for prompt in prompts]
+    return [model.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+
+
+def same_replies(model, prompts):
+    """Bar the part of a character at the end of a reply, which we leave out."""
+    found, expected = wb.generate(model, prompts, max_new_tokens=8), one_at_a_time(model, prompts)
+    assert [each.rstrip("\ufffd") for each in found] == [each.rstrip("\ufffd") for each in expected]
+
+
+def test_a_list_of_prompts_equals_stock_generation_while_rows_end_and_under_an_edit(model, monkeypatch):
+    ends = [int(stock(model, model.tokenize(TEXTS[row])[0].tolist())[step]) for row, step in ((0, 2), (3, 4), (6, 0))]
+    monkeypatch.setattr(model.hf.generation_config, "eos_token_id", ends)
+    monkeypatch.setattr("workbench.core.runner.CPU_BUDGET", 60)
+    same_replies(model, [*TEXTS, "Hi", TEXTS[1]])
+    with wb.ablate(model, [wb.Neuron(0, 3), wb.Head(1, 1)]):
+        same_replies(model, TEXTS[:4])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda m: wb.ablate(m, [wb.Neuron(0, n) for n in range(20)], mode="resample", reference=tiny.TEXT[:2]),
+        lambda m: wb.steer(m, "blocks.0.hook_resid_post", torch.ones(32), positions="generated"),
+        lambda m: m.edit("blocks.0.hook_resid_post", lambda x: x + x[:, :1]),
+    ],
+)
+def test_a_list_equals_stock_generation_under_edits_that_depend_on_the_layout(llama, edit, monkeypatch):
+    monkeypatch.setattr("workbench.measure.decoding._ROWS", 3)
+    with edit(llama):
+        same_replies(llama, [*TEXTS, TEXTS[2]])
+
+
+def test_samples_differ_by_row_and_do_not_depend_on_the_batches(llama, monkeypatch):
+    options = {"max_new_tokens": 8, "temperature": 1, "seed": 3}
+    found = wb.generate(llama, ["The keys"] * 4, **options)
+    assert len(set(found)) == 4 and found[0] == wb.generate(llama, "The keys", **options)
+    monkeypatch.setattr("workbench.measure.decoding._ROWS", 3)
+    assert wb.generate(llama, ["The keys"] * 4, **options) == found
+    with pytest.raises(wb.WorkbenchError, match="Prompt 2: The prompt is empty"):
+        wb.generate(llama, ["a", ""])

@@ -10,9 +10,11 @@ from planted import CULPRIT
 from tiny import close
 
 import workbench as wb
+from workbench.causal.edits import Edit
 from workbench.causal.gradients import Method
 from workbench.causal.units import UnitIndex
 from workbench.measure.margins import MarginTask
+from workbench.measure.perplexity import perplexity_of
 from workbench.repair import controls, guard, search
 
 QUICK = {"text_tokens": 300, "verbose": False}
@@ -54,7 +56,7 @@ def test_held_out_cases_cannot_steer_the_search(faulty):
 
 def test_a_step_that_harms_text_is_rejected_when_measured(monkeypatch):
     model = planted.faulty(harm=1.0)
-    monkeypatch.setattr(search, "predicted_harm", lambda model, windows, index: torch.zeros(3 * 48))
+    monkeypatch.setattr(search, "predicted_harm", lambda *args: (torch.zeros(3 * 48), guard.predicted_harm(*args)[1]))
     found = wb.diagnose(model, planted.cases(), **QUICK)
     assert any(step.neurons == [CULPRIT] and step.outcome == "harms text" for step in found.steps)
     assert CULPRIT not in found.repair.neurons
@@ -65,10 +67,9 @@ def test_harm_is_predicted_for_the_neuron_that_text_needs():
     model = planted.faulty(harm=0.5)
     guarded, other = guard.split_text(model, None, 300)
     assert not set(guarded) & set(other)
-    assert (
-        wb.Neuron(*divmod(int(guard.predicted_harm(model, guarded, UnitIndex(model, wb.Neuron)).argmax()), 48))
-        == CULPRIT
-    )
+    harm, perplexity = guard.predicted_harm(model, guarded, UnitIndex(model, wb.Neuron))
+    assert wb.Neuron(*divmod(int(harm.argmax()), 48)) == CULPRIT
+    assert perplexity == pytest.approx(float(perplexity_of(model, guarded)), rel=1e-4)
 
 
 def test_random_labels_are_never_called_repaired(llama):
@@ -116,7 +117,8 @@ def test_ctrl_c_keeps_what_was_found(faulty, monkeypatch):
 def test_a_proposal_prefers_separating_cases_to_shifting_them():
     margins = torch.tensor([-1.0, 1.0])
     scores = torch.tensor([[-9.0, -2.0, -3.0], [4.0, 0.0, 0.0]])  # a big shift, a fix, and a better fix that harms text
-    assert search.propose(margins, scores, torch.tensor([0, 0, 0.9]), 1, 0.0) == [1]
+    assert search.propose(margins, scores, torch.tensor([0, 0, 0.9]), 1, 0.0) == [(1, 0.0)]
+    assert search.propose(margins, -scores, torch.tensor([9, 0, 9]), 1, 0.0, (0, 2)) == [(1, 2)]
 
 
 def test_controls_match_layer_and_write_strength(model):
@@ -125,12 +127,12 @@ def test_controls_match_layer_and_write_strength(model):
     with model.record(neurons[0].site) as seen:
         tiny.margin(model, tiny.CASES[0])
     writes = seen[neurons[0].site][0, 1:, :, None] * model.anatomy.output_weights(1)
-    close(strengths[1], writes.square().sum(-1).mean(0).sqrt())
-    stand_ins = controls.matched(neurons, strengths, random.Random(0))
+    close(strengths[neurons[0].site], writes.square().sum(-1).mean(0).sqrt())
+    stand_ins = controls.matched(Edit.of(neurons), strengths, random.Random(0)).units
     assert len({*neurons, *stand_ins}) == 6
     for neuron, stand_in in zip(neurons, stand_ins, strict=True):
         assert stand_in.layer == neuron.layer
-        sizes = strengths[neuron.layer].numpy()
+        sizes = strengths[neuron.site].numpy()
         distance = np.abs(np.log(sizes.clip(1e-12)) - np.log(sizes[neuron.index].clip(1e-12)))
         assert (distance < distance[stand_in.index]).sum() < 20
 
@@ -142,7 +144,7 @@ def test_a_search_resumed_from_any_step_ends_as_the_whole_one(llama, monkeypatch
 
     def steps_from(start):
         guard = [llama.encoder.prompt(tiny.OTHER_TEXT[0])]
-        run = search.Search(*tasks, guard, Method("gradient"), 12, 0.02, 0, lambda message: None, start)
+        run = search.Search(*tasks, guard, Method("gradient"), 24, 0.02, 0, lambda message: None, start)
         run.run()
         return run.steps
 
@@ -150,29 +152,3 @@ def test_a_search_resumed_from_any_step_ends_as_the_whole_one(llama, monkeypatch
     assert {"accepted"} < {step.outcome for step in whole[1:]}
     for done in range(1, len(whole), 2):
         assert steps_from(whole[:done]) == whole
-
-
-def test_a_shift_toward_an_answer_that_is_always_right_is_no_repair(llama):
-    cases = [wb.Case(f"It is {n}", " a", " the") for n in range(100, 300)]
-    if wb.score(llama, cases).accuracy > 0.5:
-        cases = [wb.Case(case.prompt, case.wrong, case.correct) for case in cases]
-    found = wb.diagnose(llama, cases, max_perplexity_rise=100, controls=1, **QUICK)
-    assert found.overall.change.low > 0 and found.verdict == "bias" and "reached 100.0%" in found.summary
-
-
-def test_offsets_equal_the_best_of_a_grid(llama):
-    signs = np.random.default_rng(0).choice([1, -1], 200, p=[0.8, 0.2])
-    task = MarginTask(llama, [wb.Case(f"It is {n}", *[" a", " the"][::sign]) for n, sign in enumerate(signs)])
-    margins, grid = task.values(), np.linspace(-10, 10, 2001)
-    best = min(grid, key=lambda offset: np.logaddexp(0, -margins - offset * signs).sum())
-    close(controls.with_offsets(task, margins, controls.fit_offsets(task)), margins + best * signs, 0.01)
-
-
-def test_offsets_are_not_told_which_two_answers_compete(llama):
-    """After one prompt, no constants can do better than to give each answer its share of the cases."""
-    pairs = [(big, small) for big in range(5) for small in range(big)] * 20
-    task = MarginTask(llama, [wb.Case("It is 0.", str(big), str(small)) for big, small in pairs if small])
-    shifted = controls.with_offsets(task, task.values(), controls.fit_offsets(task))
-    both_can_be_right = [row for row, case in enumerate(task.cases) if case.wrong != "1"]
-    shares = [(int(task.cases[row].correct) - 1) / (int(task.cases[row].wrong) - 1) for row in both_can_be_right]
-    close(shifted[both_can_be_right], np.log(shares), 0.02)

@@ -3,7 +3,8 @@ import pytest
 from scipy import stats
 
 import workbench as wb
-from workbench.repair.evidence import accuracies, judge
+from workbench.repair.evidence import accuracies
+from workbench.repair.verdicts import judge
 
 
 def cases_in(count, size=1, groups=False):

@@ -98,7 +98,7 @@ def test_nothing_is_overwritten_or_half_written(llama, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"format": "other"}, "not a repair"),
         ({"neurons": [{"layer": 1}]}, "damaged .it lacks 'index'"),
         ({"neurons": [{"layer": 1, "index": 1, "scale": "x", "offset": 0}]}, "damaged"),
@@ -109,3 +109,21 @@ def test_bad_files_are_explained(tmp_path, change, message):
     (tmp_path / "r.json").write_text(json.dumps(json.loads(VERSION_1.read_text()) | change))
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.Repair.load(tmp_path / "r.json")
+
+
+def test_a_repair_with_heads_saves_as_version_2_and_bakes(model, tmp_path):
+    repair = wb.Repair.of(model, [wb.Head(1, 2), NEURONS[0]], scale=[2, 0])
+    assert wb.Repair.load(repair.save(tmp_path / "r.json")) == repair and repair.to_dict()["version"] == 2
+    with wb.ablate(model, NEURONS[0]), wb.ablate(model, wb.Head(1, 2), mode="scale", value=2):
+        expected = tiny.margins(model)
+    with repair.applied(model):
+        close(tiny.margins(model), expected)
+    baked = wb.load(repair.bake(model, tmp_path / "baked"))
+    baked.hf.set_attn_implementation(model.hf.config._attn_implementation)
+    close(tiny.margins(baked), expected)
+
+
+def test_format_version_2_opens():
+    repair = wb.Repair.load(path := VERSION_1.with_name("repair-v2.json"))
+    assert (repair.neurons, repair.heads, repair.head_scales) == (NEURONS[:1], [wb.Head(1, 2)], [2])
+    assert repair.to_dict() == json.loads(path.read_text())

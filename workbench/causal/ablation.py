@@ -17,7 +17,7 @@ from workbench.core.tokens import Tokens
 from workbench.inputs.cases import Case
 from workbench.inputs.text import Text, read_text
 from workbench.loading.model import Model, check_model
-from workbench.measure.margins import MarginTask
+from workbench.measure.margins import case_sequences
 from workbench.measure.windows import take, text_windows
 from workbench.support.errors import WorkbenchError, check_choice, check_number, check_seed
 
@@ -103,5 +103,5 @@ class Ablation:
 
 def _reference(model: Model, reference: Any) -> list[Tokens]:
     if isinstance(reference, list | tuple) and reference and isinstance(reference[0], Case):
-        return MarginTask(model, reference).sequences
+        return case_sequences(model, reference)
     return take(text_windows(model, read_text(reference), 256))

@@ -13,10 +13,10 @@ from workbench.core.sites import check_sites
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.inputs.cases import Case
-from workbench.inputs.reading import CASE_SUFFIXES
+from workbench.inputs.tables import CASE_SUFFIXES
 from workbench.inputs.text import names_a_path
 from workbench.loading.model import Model, check_model
-from workbench.measure.margins import MarginTask
+from workbench.measure.margins import case_sequences
 from workbench.support.errors import WorkbenchError
 
 
@@ -70,12 +70,12 @@ def _sequences(model: Model, prompts: Any) -> list[Tokens]:
         return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping) and "role" in item[0]
 
     if isinstance(prompts, str) and prompts.lower().endswith(CASE_SUFFIXES) and names_a_path(prompts):
-        return MarginTask(model, prompts).sequences
+        return case_sequences(model, prompts)
     if isinstance(prompts, str | Case) or is_messages(prompts):
         prompts = [prompts]
     if isinstance(prompts, list | tuple) and prompts and all(isinstance(p, str) or is_messages(p) for p in prompts):
         return [model.encoder.prompt(prompt) for prompt in prompts]
-    return MarginTask(model, prompts).sequences
+    return case_sequences(model, prompts)
 
 
 def iter_activations(

@@ -90,14 +90,17 @@ def attribute(
         scores[chosen] = means.reshape(len(chosen), -1)
         return Attribution(method, chosen, values, scores)
     values = np.empty(len(task))
-    by_token = [np.full((len(scores), len(own.ids), model.d_mlp), np.nan, np.float32) for own in task.sequences]
+    shown = [own.ids + sum(own.branches, ()) for own in task.sequences]  # one branch after another
+    by_token = [np.full((len(scores), len(ids), model.d_mlp), np.nan, np.float32) for ids in shown]
     for batch in runner.batches(model, task.sequences, share="none", label="Attributing"):
         found, by_site = contributions(task, batch, index.sites, how)
         values[batch.rows] = to_numpy(found)
-        for row, nodes in zip(batch.rows, batch.nodes, strict=True):
-            by_token[row][chosen] = np.stack([to_numpy(each[nodes]) for each in by_site.values()])
+        for row, trunk, paths in zip(batch.rows, batch.nodes, batch.paths, strict=True):
+            copies, rests = torch.stack([path[: len(trunk)] for path in paths]), [path[len(trunk) :] for path in paths]
+            by_layer = [torch.cat([each[copies].sum(0), each[torch.cat(rests)]]) for each in by_site.values()]
+            by_token[row][chosen] = to_numpy(torch.stack([each.cpu() for each in by_layer]))
     scores[chosen] = sum(each[chosen].sum(1, dtype=np.float64) for each in by_token)
-    tokens = [model.encoder.sequence_texts(sequence.ids) for sequence in task.sequences]
+    tokens = [model.encoder.sequence_texts(ids) for ids in shown]
     return Attribution(method, chosen, values, scores / len(task), tokens, by_token)
 
 
@@ -126,7 +129,8 @@ def per_case_scores(whole: MarginTask, index: UnitIndex[Any], method: Method) ->
     for batch in runner.batches(task.model, task.sequences, share="prefix", cache=cached, label="Attributing"):
         found, by_site = contributions(task, batch, index.sites, method)
         values[batch.rows] = to_numpy(found)
-        for row, nodes in zip(batch.rows, batch.nodes, strict=True):
+        for place, row in enumerate(batch.rows):
+            nodes = batch.all_nodes(place)
             scores[row] = index.join({site: each[nodes].sum(0) for site, each in by_site.items()})
     return partition.all_gather(values), partition.all_gather(scores)
 

@@ -11,7 +11,7 @@ from numbers import Real
 from pydantic import ConfigDict, with_config
 from torch import Tensor
 
-from workbench.causal.units import Neuron, Unit
+from workbench.causal.units import Unit, output_weights
 from workbench.core.hooks import Hook, editing
 from workbench.core.positions import Positions, TokenLayout
 from workbench.loading.model import Model
@@ -89,9 +89,9 @@ class Origin:
     fingerprint: str
 
     @classmethod
-    def of(cls, model: Model, neurons: Iterable[Neuron]) -> "Origin":
+    def of(cls, model: Model, units: Iterable[Unit]) -> "Origin":
         # Hash the weights' signs, which survive a change of dtype but not fine-tuning, which flips some small ones.
         digest = hashlib.sha256()
-        for neuron in sorted(neurons):
-            digest.update(model.anatomy.output_weights(neuron.layer)[neuron.index].signbit().cpu().numpy().tobytes())
+        for unit in sorted(units):
+            digest.update(output_weights(model, unit.site)[unit.index].signbit().cpu().numpy().tobytes())
         return cls(model.name, model.revision, model.anatomy.family, model.n_layers, model.d_mlp, digest.hexdigest())

@@ -1,7 +1,7 @@
 """Activation patching: run a prompt with one activation taken from its counterfactual."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workbench.causal.activations import iter_activations
 from workbench.core import runner, sites
+from workbench.core.answers import tokenize_case
 from workbench.core.hooks import hooked
 from workbench.core.positions import TokenLayout
 from workbench.core.tensors import to_numpy
@@ -99,7 +100,12 @@ def _counterfactual(task: MarginTask, row: int) -> Tokens:
     with naming(locate(case, row)):
         if case.counterfactual is None:
             raise WorkbenchError("Patching needs a counterfactual prompt, and this case has none. Add one.")
-        other = task.model.encoder.tokenize_case(case, case.counterfactual).shared
+        if own.branches:
+            raise WorkbenchError(
+                "Patching needs answers that all part at one token, and these part at several. Keep one right and one "
+                "wrong answer, or give a metric."
+            )
+        other = replace(tokenize_case(task.model.encoder, case, case.counterfactual).shared, branches=())
         if len(other.ids) != len(own.ids):
             raise WorkbenchError(
                 f"The prompt has {len(own.ids)} tokens and its counterfactual {len(other.ids)}. Patching lines them "
@@ -128,7 +134,7 @@ class _CasePatches:
 
     def _value(self, sequence: Tokens) -> float:
         (batch,) = runner.batches(self.task.model, [sequence])
-        return float(self.task.margins([self.row], runner.forward(self.task.model, batch)[batch.last]))
+        return float(self.task.objective(replace(batch, rows=[self.row]), runner.forward(self.task.model, batch)))
 
     def changes(self, layer: int) -> np.ndarray:
         model, name = self.task.model, sites.site_name(layer, self.kind)
@@ -137,8 +143,10 @@ class _CasePatches:
             columns = [self.columns[copy] for copy in batch.rows]
             resume = runner.Resume(layer, self.streams[layer].stream[0, batch.layout.positions])
             with hooked(model, {name: partial(self._patched, batch.nodes, columns, self.donors[name])}):
-                hidden = runner.forward(model, batch, resume=resume)[batch.last]
-            changes[columns] = to_numpy(self.task.margins([self.row] * len(columns), hidden)) - self.baseline
+                hidden = runner.forward(model, batch, resume=resume)
+            changes[columns] = (
+                to_numpy(self.task.objective(replace(batch, rows=[self.row] * len(columns)), hidden)) - self.baseline
+            )
         return changes
 
     def _patched(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from workbench.core import sites
+from workbench.core.anatomy import by_input
 from workbench.loading.model import Model
 from workbench.support.errors import WorkbenchError
 from workbench.support.results import Serialisable
@@ -107,6 +108,13 @@ def count_units(model: Model, kind: type[Unit], layer: int) -> int:
     shape = sites.find_site(model, kind(layer, 0).site).shape
     assert shape is not None
     return shape[0]
+
+
+def output_weights(model: Model, site: str) -> Tensor:
+    """[unit, dimension, d_model]: what the units of a site write. A neuron has one dimension."""
+    found = sites.find_site(model, site)
+    assert found.shape is not None
+    return by_input(found.module).unflatten(0, (found.shape[0], -1))
 
 
 def check_units(model: Model, units: Any) -> list[Unit]:

@@ -10,7 +10,7 @@ import workbench as wb
 from workbench.cli.attacks import attack
 from workbench.cli.audits import lineage, memorization
 from workbench.cli.pruning import distill, prune
-from workbench.cli.repair import diagnose, score
+from workbench.cli.repair import diagnose, evaluate, score
 from workbench.cli.reports import notebooks, report
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError
@@ -38,8 +38,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Trace a language model's errors to its neurons and repair them, make the model smaller, attack it or audit it.
 
-    MODEL is a Hugging Face id or a folder. CASES is a CSV, TSV, Excel, JSON or JSON Lines file with the columns
-    prompt, correct and wrong.
+    MODEL is a Hugging Face id or a folder. CASES is a CSV, TSV, Excel, JSON, JSON Lines or Parquet file with
+    the columns prompt, correct and wrong.
     """
     name = click.get_current_context().invoked_subcommand
     if launch.world_size() > 1 and name not in _DIVIDED:
@@ -48,5 +48,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for command in (score, diagnose, prune, distill, attack, lineage, memorization, report, notebooks):
+for command in (score, evaluate, diagnose, prune, distill, attack, lineage, memorization, report, notebooks):
     main.add_command(command)

@@ -39,8 +39,13 @@ model_options = options(
 )
 shared_options = options(
     click.option(
-        "--column", multiple=True, metavar="FIELD=NAME", help="Read a field of the cases from another column."
+        "--column",
+        multiple=True,
+        metavar="FIELD=NAME",
+        help="Read a field from another column, a template, or several.",
     ),
+    click.option("--no-header", is_flag=True, help="The case file has no header; its columns are numbered from 0."),
+    click.option("--rows", metavar="KEY", help="The list of cases, in a JSON file that holds several."),
     click.option("--encoding", help="That of the case file, such as cp1250. By default it is detected."),
     click.option("--chat", is_flag=True, help="Put each case's prompt through the model's chat template."),
     click.option("--prefill", default="", help="Start each answer with this text. Implies --chat."),
@@ -68,10 +73,15 @@ def _pairs(given: list[str], usage: str) -> list[tuple[str, str]]:
     return [pair.partition("=")[::2] for pair in given]
 
 
-def read_cases(shared: dict[str, Any]) -> list["wb.Case"]:
-    columns = dict(_pairs(shared["column"], "--column takes FIELD=NAME, as in --column prompt=question."))
+def read_cases(shared: dict[str, Any], name: str = "cases") -> list["wb.Case"]:
+    columns: dict[str, Any] = {}
+    for field, column in _pairs(shared["column"], "--column takes FIELD=NAME, as in --column prompt=question."):
+        columns.setdefault(field, []).append(int(column) if shared["no_header"] and column.isdecimal() else column)
     return wb.read_cases(
-        shared["cases"], columns=columns, **{name: shared[name] for name in ("chat", "prefill", "encoding")}
+        shared[name],
+        columns={field: own[0] if len(own) == 1 else own for field, own in columns.items()},
+        header=not shared["no_header"],
+        **{option: shared[option] for option in ("chat", "prefill", "encoding", "rows")},
     )
 
 
@@ -95,8 +105,10 @@ def show(result: Any, shared: dict[str, Any]) -> None:
     write_figure(result, shared)
 
 
-def write_figure(result: Any, shared: dict[str, Any]) -> None:
+def write_figure(result: Any, shared: dict[str, Any], second: Any = None) -> None:
     if shared["figure"]:
         with atomic_write(shared["figure"], overwrite=shared["overwrite"]) as draft:
-            wb.plot(result).write_html(draft, include_plotlyjs=True)
+            top, end, rest = wb.plot(result).to_html(include_plotlyjs=True).rpartition("</body>")
+            below = "" if second is None else wb.plot(second).to_html(include_plotlyjs=False, full_html=False)
+            draft.write_text(top + below + end + rest, encoding="utf-8")
         click.echo(f"Wrote {shared['figure']}", err=True)

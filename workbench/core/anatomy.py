@@ -226,18 +226,9 @@ class Anatomy:
         limit = getattr(self.config, "final_logit_softcapping", None)
         return logits if limit is None else torch.tanh(logits / limit) * limit
 
-    def neuron_axis(self, layer: int) -> int:
-        """The axis of the down-projection's weight that runs over neurons."""
-        return 0 if isinstance(self.down[layer], Conv1D) else 1
-
     def output_weights(self, layer: int) -> Tensor:
-        """[neuron, d_model]: what each neuron writes. Offloaded weights are fetched."""
-        down: Any = self.down[layer]
-        with align_module_device(down):
-            weight = down.weight.detach()
-        if not weight.is_floating_point():
-            raise WorkbenchError("This needs the MLP weights, which are quantised. Load the model unquantised.")
-        return weight.movedim(self.neuron_axis(layer), 0)
+        """[neuron, d_model]: what each neuron writes."""
+        return by_input(self.down[layer])
 
     def direct_logits(self, layer: int, written: Tensor) -> Tensor:
         """[n, vocabulary]: how [n, d_model] outputs of a layer's MLP move the logits directly, up to scale."""
@@ -267,3 +258,17 @@ def matrix(linear: Any) -> Tensor:
     """[output, input]: a view of a linear map's weight. GPT-2 stores it transposed."""
     weight: Tensor = linear.weight.detach()
     return weight.T if isinstance(linear, Conv1D) else weight
+
+
+def input_axis(linear: Any) -> int:
+    """The axis of a linear map's weight that runs over its inputs."""
+    return 0 if isinstance(linear, Conv1D) else 1
+
+
+def by_input(linear: Any) -> Tensor:
+    """[input, output]: a linear map's weight. An offloaded one is fetched."""
+    with align_module_device(linear):
+        weight: Tensor = linear.weight.detach()
+    if not weight.is_floating_point():
+        raise WorkbenchError("This needs the weights, which are quantised. Load the model unquantised.")
+    return weight.movedim(input_axis(linear), 0)

@@ -1,4 +1,4 @@
-"""Float32 matrix products through oneDNN, which with AVX-512 can beat the BLAS that `F.linear` calls."""
+"""Faster float32 matrix products on a CPU, above all through oneDNN, which with AVX-512 can beat the BLAS."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -81,6 +81,18 @@ def onednn_matmuls(device: torch.device, train: bool = False) -> AbstractContext
     return (
         Intercept({F.linear: partial(_linear, train), torch.addmm: partial(_addmm, train)}) if usable else nullcontext()
     )
+
+
+def thin_matmuls(device: torch.device) -> AbstractContextManager[Any]:
+    """For the few rows of a step of generation, the BLAS is up to twice as fast with the weight on the left."""
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not _suits(x, weight, bias) or (rows := x.reshape(-1, x.shape[-1])).shape[0] == 1:
+            return F.linear(x, weight, bias)
+        product = (weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1)
+        return product if bias is None else product + bias
+
+    return Intercept({F.linear: linear}) if device.type == "cpu" else nullcontext()
 
 
 def cross_products(a: Tensor, b: Tensor) -> Tensor:

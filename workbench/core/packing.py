@@ -22,11 +22,16 @@ class Batch:
     sees: Tensor | None = None  # [node, node], whether one attends to the other; None for padded rows
     cached: int = 0
     past: Past = ()
+    paths: Sequence[Sequence[Tensor]] = ()  # like `nodes`, but one for each of a sequence's branches, up to its end
 
     @property
     def last(self) -> Tensor:
         """Each sequence's final node."""
         return torch.stack([nodes[-1] for nodes in self.nodes])
+
+    def all_nodes(self, place: int) -> Tensor:
+        """The nodes of the sequence at a place in `rows`, with those of its branches."""
+        return torch.cat(list(self.paths[place])).unique()
 
 
 def common_prefix(sequences: Sequence[Tokens]) -> int:
@@ -39,18 +44,25 @@ def padded(sequences: Sequence[Tokens], budget: int) -> Iterator[Batch]:
     """Right-padded rows in the order given, at most `budget` tokens a batch unless one sequence is longer."""
     start = 0
     while start < len(sequences):
-        end, width = start + 1, len(sequences[start].ids)
-        while end < len(sequences) and (end + 1 - start) * max(width, len(sequences[end].ids)) <= budget:
-            end, width = end + 1, max(width, len(sequences[end].ids))
+        end, count, width = start, 0, 0
+        while end < len(sequences):
+            own = sequences[end].paths
+            longest = max(width, *map(len, own))
+            if count and (count + len(own)) * longest > budget:
+                break
+            end, count, width = end + 1, count + len(own), longest
         members = sequences[start:end]
-        ids = torch.tensor([member.ids + (0,) * (width - len(member.ids)) for member in members])
-        lengths = torch.tensor([len(member.ids) for member in members])
+        lines = [(member, path) for member in members for path in member.paths]  # each branch is a row of its own
+        ids = torch.tensor([path + (0,) * (width - len(path)) for _, path in lines])
+        lengths = torch.tensor([len(path) for _, path in lines])
         positions = torch.arange(width).where(torch.arange(width) < lengths[:, None], -1)
-        prompt_lengths = torch.tensor([member.prompt_length for member in members])
-        nodes = [torch.arange(len(member.ids)) + row * width for row, member in enumerate(members)]
-        ends, hashes = torch.tensor([member.end for member in members]), token_hashes(ids, positions).cumsum(1)
+        prompt_lengths = torch.tensor([member.prompt_length for member, _ in lines])
+        ends, hashes = torch.tensor([member.end for member, _ in lines]), token_hashes(ids, positions).cumsum(1)
         layout = TokenLayout(ids, positions, hashes, prompt_lengths, ends, "rows" if start else None, from_runner=True)
-        yield Batch(list(range(start, end)), nodes, layout)
+        nodes = (torch.arange(len(path)) + line * width for line, (_, path) in enumerate(lines))
+        paths = [[next(nodes) for _ in member.paths] for member in members]
+        trunks = [own[0][: len(member.ids)] for member, own in zip(members, paths, strict=True)]
+        yield Batch(list(range(start, end)), trunks, layout, paths=paths)
         start = end
 
 
@@ -63,25 +75,36 @@ def trees(
     Without `share`, only the cached prefix is shared, and every sequence has its own nodes.
     """
     trunk = common_prefix(sequences) - cached if share else 0  # in every tree, so it is not counted
-    rows: list[int] = []
-    paths: list[list[int]] = []
-    ids: list[int] = []
-    previous: tuple[int, ...] = ()
+    tree = _Tree()
     for row in sorted(range(len(sequences)), key=lambda row: sequences[row].ids):
-        tokens = sequences[row].ids[cached:]
-        shared = shared_length(previous, tokens) if share else 0
-        if rows and len(ids) + len(tokens) - shared - trunk > budget:
-            yield _tree(rows, paths, ids, sequences[0].ids[:cached], past)
-            rows, paths, ids, shared = [], [], [], 0
-        paths.append((paths[-1][:shared] if paths else []) + list(range(len(ids), len(ids) + len(tokens) - shared)))
-        rows.append(row)
-        ids += tokens[shared:]
-        previous = tokens
-    yield _tree(rows, paths, ids, sequences[0].ids[:cached], past)
+        paths = [path[cached:] for path in sequences[row].paths]
+        before = [tree.previous if share else (), *paths]
+        new = sum(len(path) - shared_length(other, path) for other, path in zip(before, paths, strict=False))
+        if tree.paths and len(tree.ids) + new - trunk > budget:
+            yield _batch(tree, sequences, cached, past)
+            tree = _Tree()
+        tree.paths[row] = [tree.add(path, share or at > 0) for at, path in enumerate(paths)]
+    yield _batch(tree, sequences, cached, past)
 
 
-def _tree(rows: list[int], paths: list[list[int]], tokens: list[int], prefix: tuple[int, ...], past: Past) -> Batch:
-    ids, nodes, cached = torch.tensor(tokens), [torch.tensor(path) for path in paths], len(prefix)
+class _Tree:
+    def __init__(self) -> None:
+        self.ids: list[int] = []  # by node
+        self.paths: dict[int, list[Tensor]] = {}  # by row
+        self.previous: tuple[int, ...] = ()  # the tokens of the path that was added last
+        self._nodes: list[int] = []  # and its nodes
+
+    def add(self, tokens: tuple[int, ...], share: bool) -> Tensor:
+        shared = shared_length(self.previous, tokens) if share else 0
+        self._nodes = self._nodes[:shared] + list(range(len(self.ids), len(self.ids) + len(tokens) - shared))
+        self.ids += tokens[shared:]
+        self.previous = tokens
+        return torch.tensor(self._nodes)
+
+
+def _batch(tree: _Tree, sequences: Sequence[Tokens], cached: int, past: Past) -> Batch:
+    ids, prefix = torch.tensor(tree.ids), sequences[0].ids[:cached]
+    nodes = [path for own in tree.paths.values() for path in own]
     positions, hashes = torch.empty_like(ids), torch.empty_like(ids)
     before = token_hashes(torch.tensor(prefix, dtype=torch.long), torch.arange(cached)).sum()
     sees = torch.zeros(len(ids), len(ids), dtype=torch.bool)
@@ -95,7 +118,9 @@ def _tree(rows: list[int], paths: list[list[int]], tokens: list[int], prefix: tu
         hashes[path] = before + own[path].cumsum(0)
     end = positions.amax()[None] + 1  # unused: hooks that choose positions get padded rows
     layout = TokenLayout(ids[None], positions[None], hashes[None], end, end, from_runner=True)
-    return Batch(rows, nodes, layout, sees.tril(), cached, past)  # an ancestor is an earlier node of the same path
+    trunks = [own[0][: len(sequences[row].ids) - cached] for row, own in tree.paths.items()]
+    sees = sees.tril()  # an ancestor is an earlier node of the same path
+    return Batch(list(tree.paths), trunks, layout, sees, cached, past, list(tree.paths.values()))
 
 
 def tree_mask(batch: Batch, window: int | None, dtype: torch.dtype) -> Tensor:

@@ -73,16 +73,24 @@ def budget(model: ModelBase) -> int:
     return CPU_BUDGET if model.device.type == "cpu" else GPU_BUDGET
 
 
+def may_pack(model: ModelBase) -> bool:
+    """Whether its attention takes our masks, and its hooks any layout."""
+    return model.hf.config._attn_implementation in ("sdpa", "eager") and packable(model.hf)
+
+
 def _plan(model: ModelBase, sequences: Sequence[Tokens], share: Sharing, cache: int | None) -> Iterator[Batch]:
     size, limit = budget(model), model.anatomy.rope_limit
-    if limit is not None and any(len(sequence.ids) >= limit for sequence in sequences):
+    lengths = [len(path) for sequence in sequences for path in sequence.paths]
+    if limit is not None and any(length >= limit for length in lengths):
         return padded(sequences, budget=0)
-    takes_masks = model.hf.config._attn_implementation in ("sdpa", "eager")
-    if share == "none" or len(sequences) == 1 or not (takes_masks and packable(model.hf)):
+    if share == "none" or len(lengths) == 1 or not may_pack(model):
         return padded(sequences, size)
     common = common_prefix(sequences)
     cached = common if cache is None else min(common, cache)
-    if max(len(sequence.ids) for sequence in sequences) - common > MAX_OWN or common - cached > MAX_TRUNK:
+    if (
+        max(len(each.ids) + sum(map(len, each.branches)) for each in sequences) - common > MAX_OWN
+        or common - cached > MAX_TRUNK
+    ):
         return padded(sequences, size)
     if cached < MIN_CACHED:
         return trees(sequences, size, share=share == "all")
@@ -91,20 +99,28 @@ def _plan(model: ModelBase, sequences: Sequence[Tokens], share: Sharing, cache: 
 
 def _prefix(model: ModelBase, ids: tuple[int, ...]) -> Past:
     cache = DynamicCache()  # built without the config: a sliding cache would drop keys that our mask indexes
-    with torch.no_grad():
-        _call(model, next((trees if len(ids) <= CPU_BUDGET else padded)([Tokens(ids, len(ids))], len(ids))), cache)
+    forward(model, next((trees if len(ids) <= CPU_BUDGET else padded)([Tokens(ids, len(ids))], len(ids))), into=cache)
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
 def forward(
-    model: ModelBase, batch: Batch, *, grad: bool = False, train: bool = False, resume: Resume | None = None
+    model: ModelBase,
+    batch: Batch,
+    *,
+    grad: bool = False,
+    train: bool = False,
+    resume: Resume | None = None,
+    into: DynamicCache | None = None,
 ) -> Tensor:
-    """[node, width]: what the output head reads. `grad` lets activations be differentiated; `train`, weights too."""
-    cache = DynamicCache() if batch.past else None  # a new one each time, as a pass appends to it
+    """[node, width]: what the output head reads. `grad` lets activations be differentiated; `train`, weights too.
+
+    An empty cache that is given as `into` receives the keys and values.
+    """
+    cache = DynamicCache() if batch.past and into is None else into  # a new one each time, as a pass appends to it
     for layer, (keys, values) in enumerate(batch.past):
         cache.update(keys, values, layer)  # type: ignore[union-attr]
     with torch.set_grad_enabled(grad or train), _resumed(model, resume):
-        return _call(model, batch, cache, train).flatten(0, 1)
+        return call(model, batch.layout, _mask(model, batch), cache, train).flatten(0, 1)
 
 
 class _Stop(Exception):
@@ -131,15 +147,19 @@ def read_sites(model: ModelBase, batch: Batch, names: Iterable[str], resume: Res
     return found
 
 
-def _call(model: ModelBase, batch: Batch, cache: Any, train: bool = False) -> Tensor:
-    anatomy, layout, device = model.anatomy, batch.layout, model.device
-    mask: Tensor | dict[str, Tensor]
+def _mask(model: ModelBase, batch: Batch) -> Tensor | dict[str, Tensor]:
     if batch.sees is None:
-        mask = (layout.positions >= 0).long().to(device)
-    elif isinstance(windows := anatomy.windows, dict):
-        mask = {kind: tree_mask(batch, window, model.hf.dtype).to(device) for kind, window in windows.items()}
-    else:
-        mask = tree_mask(batch, windows, model.hf.dtype).to(device)
+        return (batch.layout.positions >= 0).long().to(model.device)
+    if isinstance(windows := model.anatomy.windows, dict):
+        return {kind: tree_mask(batch, window, model.hf.dtype).to(model.device) for kind, window in windows.items()}
+    return tree_mask(batch, windows, model.hf.dtype).to(model.device)
+
+
+def call(
+    model: ModelBase, layout: TokenLayout, mask: Tensor | dict[str, Tensor], cache: Any, train: bool = False
+) -> Tensor:
+    """One pass of the model without its output head."""
+    anatomy, device = model.anatomy, model.device
     anatomy.reset_rope(device)
     with eval_mode(model), using_layout(layout), onednn_matmuls(device, train), tree_attention(mask):
         output = anatomy.base(

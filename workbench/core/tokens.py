@@ -25,21 +25,16 @@ class Tokens:
     ids: tuple[int, ...]
     prompt_length: int
     answer_length: int = 0  # trailing tokens that are only there to be scored
+    branches: tuple[tuple[int, ...], ...] = ()  # continuations that are each run after `ids`, to score several answers
+
+    @property
+    def paths(self) -> list[tuple[int, ...]]:
+        return [self.ids + branch for branch in self.branches] or [self.ids]
 
     @property
     def end(self) -> int:
         """Where negative positions count back from."""
         return len(self.ids) - self.answer_length
-
-
-@dataclass(frozen=True)
-class TokenizedCase:
-    """The tokens that a case's two answers share, then the rest of each. An empty rest means that the answer ends."""
-
-    shared: Tokens
-    correct: tuple[int, ...]
-    wrong: tuple[int, ...]
-    ambiguous: bool = False  # whether a space was only guessed to stand between the prompt and an answer
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -65,25 +60,32 @@ class Encoder:
         self.check_fits(len(ids), room)
         return Tokens(ids, len(ids))
 
-    def tokenize_case(self, case: Case, prompt: Prompt | None = None) -> TokenizedCase:
-        """Each answer is tokenised together with the prompt (or with another one), as the model would meet it."""
-        prompt = case.prompt if prompt is None else prompt
+    def with_answers(self, case: Case, prompt: Prompt) -> tuple[tuple[int, ...], list[tuple[int, ...]], bool]:
+        """The prompt's tokens, and those of the prompt with each answer, right ones first, as the model would meet it.
+
+        The last value says whether a space between the two was only a guess.
+        """
+        answers, ambiguous = case.rights + case.wrongs, False
+        if not prompt:
+            return (self.start_id,), [self._known((self.start_id, *self._bare(each))) for each in answers], False
         text, gap = self._render(prompt)
-        answers, ambiguous = [case.correct, case.wrong], False
         if gap is not None:
             answers = [gap + (answer if case.verbatim else answer.lstrip(" ")) for answer in answers]
         elif not case.verbatim:
             ambiguous = any(is_ambiguous(text, answer) for answer in answers)
             answers = [spaced(text, answer) for answer in answers]
-        correct, wrong = (self._encode(text + answer, prompt) for answer in answers)
-        if correct == wrong:
-            raise WorkbenchError(f"The answers {case.correct!r} and {case.wrong!r} have identical tokens. Change one.")
-        shared = shared_length(correct, wrong)
-        if not shared:
-            raise WorkbenchError("The prompt merges into the answers' first token. Give a longer prompt.")
-        self.check_fits(shared)
-        length = shared_length(self._encode(text, prompt), correct[:shared])
-        return TokenizedCase(Tokens(correct[:shared], max(length, 1)), correct[shared:], wrong[shared:], ambiguous)
+        own, joined = self._encode(text, prompt), [self._encode(text + answer, prompt) for answer in answers]
+        intact = [ids[: len(own)] == own for ids in joined]
+        if case.verbatim and len(answers) > 2 and any(intact) and not text[-1].isspace():
+            # After "16", the answer "00" must not become the token "1600" and compete with "16" itself.
+            joined = [joined[at] if intact[at] else own + self.continuation(each) for at, each in enumerate(answers)]
+        return own, joined, ambiguous
+
+    @property
+    def start_id(self) -> int:
+        """The token that begins a document, even if the tokenizer does not add it."""
+        starts = (*self.bos_ids, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, 0)
+        return next(token for token in starts if token is not None)
 
     def as_reply(self, prompt: Prompt, text: str) -> str:
         """The start of a reply as the model would write it: after a space, if its template puts one there."""

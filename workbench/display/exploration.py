@@ -16,6 +16,7 @@ from workbench.loading.model import Model
 from workbench.measure.generation import generate
 from workbench.measure.margins import MarginTask
 from workbench.repair.repair import Repair
+from workbench.repair.wrong_answers import with_wrong_answers
 from workbench.support.errors import WorkbenchError, check_number
 
 REPLY_TOKENS, TOP_TOKENS, RANKED = 12, 5, 14
@@ -61,10 +62,10 @@ class Exploration:
         with self.edit.applied(self.model):
             reply = generate(model, self.case.prompt, max_new_tokens=REPLY_TOKENS)
             (batch,) = runner.batches(model, task.sequences)
-            hidden = runner.forward(model, batch)[batch.last]
-        chances, tokens = runner.logits(model, hidden)[0].softmax(0).topk(TOP_TOKENS)
+            hidden = runner.forward(model, batch)
+        chances, tokens = runner.logits(model, hidden[batch.last])[0].softmax(0).topk(TOP_TOKENS)
         top = list(zip(model.encoder.token_labels(tokens.tolist()), chances.tolist(), strict=True))
-        return Behaviour(reply, float(task.margins([0], hidden)), top)
+        return Behaviour(reply, float(task.objective(batch, hidden)), top)
 
     def attribution(self) -> TokenAttribution:
         with self.edit.applied(self.model):
@@ -102,3 +103,20 @@ class Exploration:
             f"    print(wb.generate(model, case.prompt, max_new_tokens={REPLY_TOKENS}))\n"
             "    print(wb.score(model, case))\n"
         )
+
+
+def as_pair(model: Model, case: Case) -> Case:
+    """The form has room for two answers, so it gets the likeliest right one and the likeliest wrong one."""
+    if case.is_sentences:
+        raise WorkbenchError("The explorer needs a prompt. Give the start of the sentences, with their next words.")
+    (case,) = with_wrong_answers(model, [case])
+    if len(case.rights) + len(case.wrongs) == 2:
+        return replace(case, correct=case.rights[0], wrong=case.wrongs[0])
+    right = case.rights[0]
+    wrong = case.wrongs[
+        MarginTask(model, [replace(case, correct=right, wrong=w) for w in case.wrongs]).values().argmin()
+    ]
+    right = case.rights[
+        MarginTask(model, [replace(case, correct=r, wrong=wrong) for r in case.rights]).values().argmax()
+    ]
+    return replace(case, correct=right, wrong=wrong)

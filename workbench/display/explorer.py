@@ -12,28 +12,36 @@ import ipywidgets as widgets
 from workbench.causal.edits import Edit
 from workbench.causal.units import Neuron
 from workbench.display import panels
-from workbench.display.exploration import Behaviour, Exploration
-from workbench.inputs.cases import Case, Messages, chat
+from workbench.display.exploration import Behaviour, Exploration, as_pair
+from workbench.inputs.cases import Case, Messages, chat, check_prompt
+from workbench.inputs.reading import Cases, read_cases
 from workbench.loading.model import Model, check_model
 from workbench.meanings.atlas import SIGNS, Atlas
 from workbench.meanings.descriptions import Description, describe, gather_evidence
 from workbench.meanings.embedder import MINILM
 from workbench.meanings.indexing import resolve_atlas
 from workbench.meanings.vectors import SignedNeuron
+from workbench.repair.comparison import compare_edits
 from workbench.repair.repair import Repair
 from workbench.support.errors import WorkbenchError
 from workbench.support.storage import PathLike
 
 
 def explore(
-    model: Model, case: Case | None = None, *, atlas: Atlas | None = None, embedder: PathLike = MINILM
+    model: Model,
+    case: Case | None = None,
+    *,
+    cases: Cases | None = None,
+    atlas: Atlas | None = None,
+    embedder: PathLike = MINILM,
 ) -> "Explorer":
     """An app for Jupyter: type a prompt and two answers, find the neurons behind the choice, and edit them.
 
         wb.explore(model)
 
-    `case` fills in the form. Without `atlas`, the default one is made, or read from the cache, at the first click on a
-    neuron. Edits hold only while the app measures, so the model is never left changed.
+    `case` fills in the form. The edits can be tested on `cases`, or on a file whose path you type. Without
+    `atlas`, the default one is made, or read from the cache, at the first click on a neuron. Edits hold only while the
+    app measures, so the model is never left changed.
     """
     check_model(model)
     model.anatomy  # noqa: B018 (refuses an unsupported architecture)
@@ -43,7 +51,8 @@ def explore(
         case = Case("The keys to the cabinet", "are", "is")
     elif not isinstance(case, Case):
         raise WorkbenchError(f"case must be one wb.Case, not {case!r:.80}.")
-    return Explorer(model, case, None if atlas is None else resolve_atlas(model, atlas), embedder)
+    atlas = None if atlas is None else resolve_atlas(model, atlas)
+    return Explorer(model, as_pair(model, case), atlas, embedder, None if cases is None else read_cases(cases))
 
 
 class _Form(widgets.VBox):
@@ -55,8 +64,8 @@ class _Form(widgets.VBox):
         self._earlier: Messages = turns[:-1]
         self._role, self._verbatim = turns[-1]["role"], case.verbatim
         self.prompt = widgets.Textarea(turns[-1]["content"], description="Prompt", rows=2, layout={"width": "auto"})
-        self.correct = widgets.Text(case.correct, description="Correct")
-        self.wrong = widgets.Text(case.wrong, description="Wrong")
+        self.correct = widgets.Text(case.rights[0], description="Correct")
+        self.wrong = widgets.Text(case.wrongs[0], description="Wrong")
         self.chat = widgets.Checkbox(not isinstance(case.prompt, str), description="Use the chat template")
         self.prefill = widgets.Text(prefill, description="Reply starts", disabled=not self.chat.value)
         self.chat.observe(lambda change: setattr(self.prefill, "disabled", not change["new"]), "value")
@@ -70,7 +79,7 @@ class _Form(widgets.VBox):
         if self.chat.value and prompt:
             prefill = [{"role": "assistant", "content": start}] * bool(start)
             prompt = [*self._earlier, {"role": self._role, "content": prompt}, *prefill]
-        return Case(prompt, self.correct.value, self.wrong.value, verbatim=self._verbatim)
+        return Case(check_prompt(prompt), self.correct.value, self.wrong.value, verbatim=self._verbatim)
 
 
 class _StatusStream(io.StringIO):
@@ -89,8 +98,10 @@ class _StatusStream(io.StringIO):
 class Explorer(widgets.VBox):
     """What `wb.explore` returns. `case`, `repair` and `code` give its current state."""
 
-    def __init__(self, model: Model, case: Case, atlas: Atlas | None, embedder: PathLike) -> None:
-        self._model, self._atlas, self._embedder = model, atlas, embedder
+    def __init__(
+        self, model: Model, case: Case, atlas: Atlas | None, embedder: PathLike, cases: list[Case] | None
+    ) -> None:
+        self._model, self._atlas, self._embedder, self._cases = model, atlas, embedder, cases
         self._state = Exploration(model, case, Edit())
         self._history: list[Edit] = []
         self._before: Behaviour | None = None
@@ -111,6 +122,9 @@ class Explorer(widgets.VBox):
             self._button("Label", self._label),
         ]
         self._undo = self._button("Undo", self._go_back)
+        hint = f"the {len(cases)} cases that you gave, or a path" if cases else "the path of a file of cases"
+        self._file, self._tested = widgets.Text(description="Cases", placeholder=hint), widgets.HTML()
+        self._file.layout.width = "420px"
         ablate, scale, label = self._on_neuron
         wrapped = {"flex_flow": "row wrap"}
         self._ranking, self._removals = widgets.VBox(), widgets.HBox(layout=wrapped)
@@ -123,7 +137,9 @@ class Explorer(widgets.VBox):
                 self._outcome,
                 self._removals,
                 widgets.HBox([self._name, ablate, self._factor, scale, self._undo, label], layout=wrapped),
+                widgets.HBox([self._file, self._button("Test edits", self._test)], layout=wrapped),
                 self._status,
+                self._tested,
                 widgets.HBox([ranking, self._neuron], layout=wrapped),
                 self._map,
                 self._code,
@@ -191,6 +207,8 @@ class Explorer(widgets.VBox):
         known = self._before if state.case == self._state.case else None
         before = known or replace(state, edit=Edit()).behaviour()
         after, found = state.behaviour() if edit.units else None, state.attribution()
+        if edit != self._state.edit:
+            self._tested.value = ""
         self._state, self._before, self._history = state, before, history
         self._outcome.value, self._code.value = panels.outcome(before, after, edit), panels.code(state.code)
         self._map.value, self._ranked = panels.attribution_map(found), list(found.ranked)
@@ -206,6 +224,14 @@ class Explorer(widgets.VBox):
         ]
         if known is None:
             self._show_neuron()
+
+    def _test(self) -> None:
+        path = self._file.value.strip().strip('"')
+        if not (cases := read_cases(path) if path else self._cases):
+            raise WorkbenchError("Type the path of a file of cases, with the columns prompt, correct and wrong.")
+        edits = {"your edits": self._state.edit.applied(self._model)} if self._state.edit.units else {}
+        found = compare_edits(self._model, cases, edits, replies=any(case.wrong is None for case in cases))
+        self._tested.value = panels.tested(found)
 
     def _choose(self, neuron: Neuron) -> None:
         self._chosen, self._name.value, self._neuron.value = neuron, panels.chosen(neuron), ""

@@ -7,7 +7,7 @@ from workbench.causal.attribution import Attribution
 from workbench.causal.effects import Effects
 from workbench.causal.patching import Patching
 from workbench.display.style import BLUE, DIVERGING, GREY, ORANGE, apply_style, draw, label, named_ticks
-from workbench.inputs.cases import group_rows, prompt_text
+from workbench.inputs.cases import case_text, group_rows
 from workbench.measure.perplexity import Perplexity
 from workbench.measure.scoring import Scores
 
@@ -22,7 +22,7 @@ def scores_figure(result: Scores) -> go.Figure:
         figure.add_scatter(
             x=result.margins[rows],
             y=place + (np.linspace(-0.25, 0.25, len(rows)) if len(rows) > 1 else np.zeros(1)),
-            text=[label(prompt_text(result.cases[row].prompt), 120) for row in rows],
+            text=[label(case_text(result.cases[row]), 120) for row in rows],
             hoverinfo="x+text",
             mode="markers",
             marker={"color": _by_sign(result.margins[rows]), "opacity": 0.7},

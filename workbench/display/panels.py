@@ -11,6 +11,7 @@ from workbench.display.exploration import Behaviour, TokenAttribution
 from workbench.display.style import BLUE, ORANGE, visible
 from workbench.meanings.atlas import Profile
 from workbench.meanings.descriptions import Description
+from workbench.repair.comparison import EditComparison
 
 STYLE = """<style>
 .wb-explorer .widget-html-content { line-height: 1.5; min-width: 0; }
@@ -74,6 +75,24 @@ def outcome(before: Behaviour, after: Behaviour | None, edit: Edit) -> str:
         f'<div class="wb-pair"><div class="wb-box wb-before"><h4>Before</h4>{_behaviour(before)}</div>'
         f'<div class="wb-box wb-after"><h4>After {edits}</h4>{edited}</div></div>'
     )
+
+
+def tested(found: EditComparison) -> str:
+    """Accuracy by group, without the edits and with them."""
+    columns = [[found.overall[name], *found.by_group[name].values()] for name in found.overall]
+    heads = ["group", "cases", *found.overall, *["change"] * (len(columns) > 1)]
+    rows = [
+        [own[0].group, own[0].n_cases, *(each.after for each in own), *(each.change for each in own[1:])]
+        for own in zip(*columns, strict=True)
+    ]
+    lines = (
+        "<tr>"
+        + "".join(f'<{tag} style="padding:0 10px;text-align:right">{escape(str(cell))}</{tag}>' for cell in row)
+        + "</tr>"
+        for tag, row in [("th", heads), *(("td", row) for row in rows)]
+    )
+    about = f"Accuracy of {'margins' if found.margins else 'replies'}, with 95% intervals. {found.first_case}"
+    return f'<div class="wb-box wb-tested"><table>{"".join(lines)}</table>{note(about)}</div>'
 
 
 def _behaviour(found: Behaviour) -> str:

@@ -1,4 +1,4 @@
-"""A case: a prompt, the answer that should follow it, and one that should not."""
+"""A case: a prompt, the answers that should follow it, and those that should not."""
 
 import json
 import re
@@ -7,10 +7,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
+from workbench.inputs.options import check_options, letters_of, to_letter, with_options
 from workbench.support.errors import WorkbenchError
 
 Messages = list[dict[str, str]]
 Prompt = str | Messages
+Answers = str | list[str]
 
 
 def chat(question: str, *, prefill: str = "", system: str | None = None) -> Messages:
@@ -64,26 +66,31 @@ class Case:
 
         wb.Case("The keys to the cabinet", "are", "is", group="plural")
 
+    `correct` and `wrong` may be lists, and `wrong` may be left out. An empty prompt compares whole sentences.
     `group` names a subset to report separately. `counterfactual` is a second prompt, for patching. Cases with the same
     `related` value stay in one split. An answer gets the leading space that it needs, unless `verbatim` is set.
-    `source` says where the case came from, for error messages.
+    `options` are listed in the prompt as A, B, C…, and `correct` then names one of them. `source` says where the case
+    came from, for error messages.
     """
 
     prompt: Prompt
-    correct: str
-    wrong: str
+    correct: Answers
+    wrong: Answers | None = None
     _: KW_ONLY
     group: str | None = None
     counterfactual: Prompt | None = None
     related: str | None = None
     verbatim: bool = False
+    options: list[str] | None = field(default=None, compare=False, repr=False)
     source: str | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        if self.options is not None:
+            self._list_options()
         checked: dict[str, Any] = {
-            "prompt": check_prompt(self.prompt),
-            "correct": _answer(self.correct, "correct", self.verbatim),
-            "wrong": _answer(self.wrong, "wrong", self.verbatim),
+            "prompt": "" if self.is_sentences else check_prompt(self.prompt),
+            "correct": check_answers(self.correct, "correct", self.verbatim),
+            "wrong": None if self.wrong is None else check_answers(self.wrong, "wrong", self.verbatim),
             "group": None if self.group is None else str(self.group) or None,
             "related": None if self.related is None else str(self.related),
         }
@@ -91,11 +98,71 @@ class Case:
             checked["counterfactual"] = check_prompt(self.counterfactual, "counterfactual")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        if self.correct == self.wrong or (not self.verbatim and self.correct.strip(" ") == self.wrong.strip(" ")):
-            raise WorkbenchError(f"The correct and wrong answers are identical ({self.correct!r}). Make them differ.")
+        if self.is_sentences and self.wrong is None:
+            raise WorkbenchError("The prompt is empty. Give one, or give a wrong sentence to compare with.")
+        spaces = "" if self.verbatim else " "
+        wrongs = {answer.strip(spaces) for answer in self.wrongs}
+        for answer in self.rights:
+            if answer.strip(spaces) in wrongs:
+                raise WorkbenchError(
+                    f"The correct and wrong answers are identical ({answer!r}): no answer can be both right and wrong. "
+                    "Make them differ."
+                )
+
+    def _list_options(self) -> None:
+        """With no wrong answer yet, the options are put to the model under letters, and the other letters are wrong."""
+        own, options = vars(self), check_options(self.options)
+        own["options"] = options
+        if self.wrong is None:
+            given: Any = self.correct if isinstance(self.correct, list | tuple) else [self.correct]
+            right = [to_letter(answer, options) for answer in given]
+            own["correct"] = right[0] if len(right) == 1 else right
+            own["wrong"] = [letter for letter in letters_of(options) if letter not in right]
+            for name in ("prompt", "counterfactual"):
+                own[name] = None if own[name] is None else with_options(check_prompt(own[name], name), options)
 
     def __hash__(self) -> int:
-        return hash((prompt_key(self.prompt), self.correct, self.wrong))
+        return hash((prompt_key(self.prompt), *self.rights, *self.wrongs))
+
+    @property
+    def rights(self) -> list[str]:
+        return as_list(self.correct)
+
+    @property
+    def wrongs(self) -> list[str]:
+        return as_list(self.wrong)
+
+    @property
+    def is_sentences(self) -> bool:
+        return isinstance(self.prompt, str) and not self.prompt
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether the model continues a text or a prefill, as opposed to starting a reply of its own."""
+        return isinstance(self.prompt, str) or self.prompt[-1]["role"] == "assistant"
+
+
+def as_list(answers: Answers | None) -> list[str]:
+    return [answers] if isinstance(answers, str) else answers or []
+
+
+def case_text(case: Case) -> str:
+    """A case on one line: its prompt, or its correct sentence."""
+    return prompt_text(case.prompt) or case.rights[0]
+
+
+def answers_text(answers: Answers | None) -> str:
+    """Answers in one cell of a table."""
+    return " | ".join(as_list(answers))
+
+
+def check_answers(value: Any, name: str, verbatim: bool) -> Answers:
+    value = value.tolist() if getattr(value, "ndim", None) == 1 else value
+    if not isinstance(value, list | tuple | range):
+        return _answer(value, name, verbatim)
+    if not value:
+        raise WorkbenchError(f"The list of {name} answers is empty. Give at least one.")
+    return [_answer(each, name, verbatim) for each in value]
 
 
 def _answer(value: Any, name: str, verbatim: bool) -> str:
@@ -109,7 +176,8 @@ def _answer(value: Any, name: str, verbatim: bool) -> str:
     if value is not None and not isinstance(value, str):
         raise WorkbenchError(f"The {name} answer must be text, not {value!r:.80}. Give it as a string.")
     if not value or not (verbatim or value.strip(" ")):
-        raise WorkbenchError(f"The {name} answer is empty. Every case needs a correct and a wrong answer.")
+        fix = "Fill it in, or leave the wrong answers out altogether." if name == "wrong" else "Fill it in."
+        raise WorkbenchError(f"The {name} answer is empty. {fix}")
     return check_characters(value, f"{name} answer")
 
 

@@ -18,18 +18,20 @@ _DATE = re.compile(rf"\d\d?[-.] ?{_MONTH}|{_MONTH}[- ]\d\d?|\d{{1,4}}([-./])\d\d
 
 def check_unconverted(case: Case) -> None:
     prompt = prompt_text(case.prompt)
-    for cell in () if case.verbatim else (prompt, case.correct, case.wrong):
+    for cell in () if case.verbatim else (prompt, *case.rights, *case.wrongs, *(case.options or ())):
         if _ERROR.fullmatch(cell.strip()):
             raise WorkbenchError(
                 f"{cell!r} is a spreadsheet's error, as when it takes '-ing' for a formula. Format the column as text "
                 "and type the value again. If it is meant, set the row's verbatim column to true."
             )
-    numbers, answers = _NUMBER.findall(prompt), [case.correct.strip(), case.wrong.strip()]
+    numbers, answers = _NUMBER.findall(prompt), [answer.strip() for answer in (*case.rights, *case.wrongs)]
     lost = [number for number in dict.fromkeys(numbers) if "." in number and number not in answers]
-    for answer, other in () if case.verbatim else (answers, answers[::-1]):
+    for answer in answers if lost and not case.verbatim else ():
         if re.search(rf"(?<![\d.]){re.escape(answer)}(?!\.?\d)", prompt):
             continue
-        offered, rounded = other in numbers, {each for each in lost if _as_number(other, each)}
+        others = [other for other in answers if other != answer]
+        offered = any(other in numbers for other in others)
+        rounded = {each for each in lost if any(_as_number(other, each) for other in others)}
         for number in lost:
             # "2.50 + 0.00" may well have the answer 2.5. In a choice between its numbers, a prompt would not.
             choice = offered or len(rounded) > (number in rounded)

@@ -15,7 +15,11 @@ PHRASINGS = {
     "larger": ("Which number is larger: {a} or {b}?", "The larger number is"),
     "maximum": ("What is the maximum of {a} and {b}?", "The maximum is"),
     "compare": ("Compare {a} with {b}. Which is greater?", "The greater one is"),
+    "smaller": ("Which is smaller, {a} or {b}?", "The smaller number is"),
+    "smaller-numbers-first": ("{a} and {b}, which is smaller?", "The answer is"),
+    "minimum": ("What is the minimum of {a} and {b}?", "The minimum is"),
 }
+_ASK_SMALLER = {PHRASINGS[name] for name in ("smaller", "smaller-numbers-first", "minimum")}
 
 
 def decimal_cases(
@@ -24,6 +28,7 @@ def decimal_cases(
     phrasings: str | Sequence[str | tuple[str, str]] = "bigger",
     kinds: str | Sequence[str] = ("trap", "agree", "same"),
     chat: bool = True,
+    prefill: bool = True,
     seed: int = 0,
 ) -> list[Case]:
     """`n` comparisons of two decimals with the same whole part, each pair in both orders.
@@ -32,7 +37,9 @@ def decimal_cases(
     bigger (9.3, 9.45). *same*: equal lengths. *teen*: a trap whose longer decimal ends in .11 to .19. A group is a kind
     and an order, the counterfactual is the other order, and pairs with the same fractional parts are related. A
     phrasing is a built-in name (see docs/cases.md), or your own (question with {a} and {b}, start of the answer).
-    `chat=False` gives plain text, for models with no template.
+    `chat=False` gives plain text, for models with no template. `prefill=False` leaves the start of the answer out.
+
+        wb.decimal_cases(400, phrasings=["bigger", "smaller"])  # no constant shift of the digits solves both
     """
     check_count("n", n, 2)
     if n % 2:
@@ -50,12 +57,13 @@ def decimal_cases(
         turn, kind = number // len(pools), list(pools)[number % len(pools)]
         small, big = pools[kind][turn % len(pools[kind])]
         whole = rng.randint(1, 20)
-        correct, wrong = f"{whole}.{big}", f"{whole}.{small}"
-        form = forms[turn % len(forms)]
-        first, second = _prompt(form, correct, wrong, chat), _prompt(form, wrong, correct, chat)
+        form, bigger, smaller = forms[turn % len(forms)], f"{whole}.{big}", f"{whole}.{small}"
+        asked, answers = ("smaller", (smaller, bigger)) if form in _ASK_SMALLER else ("bigger", (bigger, smaller))
+        form = form if prefill else (form[0], "")
+        first, second = _prompt(form, answers, chat), _prompt(form, answers[::-1], chat)
         for order, prompt, other in (("first", first, second), ("second", second, first)):
-            group = f"{kind}, bigger {order}"
-            cases.append(Case(prompt, correct, wrong, group=group, counterfactual=other, related=f".{small} < .{big}"))
+            group = f"{kind}, {asked} {order}"
+            cases.append(Case(prompt, *answers, group=group, counterfactual=other, related=f".{small} < .{big}"))
     return cases
 
 
@@ -80,9 +88,9 @@ def _phrasing(form: str | tuple[str, str]) -> tuple[str, str]:
         return PHRASINGS[form]
     if len(form) != 2 or "{a}" not in form[0] or "{b}" not in form[0]:
         raise WorkbenchError(f"A phrasing is (question with {{a}} and {{b}}, start of the answer), not {form!r}.")
-    return form
+    return form[0], form[1]
 
 
-def _prompt(form: tuple[str, str], a: str, b: str, chat: bool) -> Prompt:
-    question = form[0].replace("{a}", a).replace("{b}", b)
+def _prompt(form: tuple[str, str], numbers: tuple[str, str], chat: bool) -> Prompt:
+    question = form[0].replace("{a}", numbers[0]).replace("{b}", numbers[1])
     return case_types.chat(question, prefill=form[1]) if chat else f"{question} {form[1]}".rstrip()

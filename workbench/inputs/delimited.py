@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice, zip_longest
 from pathlib import Path
+from typing import Any
 
 from workbench.support.errors import WorkbenchError
 from workbench.support.files import read_file
@@ -23,21 +24,29 @@ def column_key(name: object) -> str:
 
 
 def delimited_records(
-    path: Path, required: Collection[str], encoding: str | None = None
-) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-    """(place, [(column, cell), ...]) for each row under the header, which is the row that names `required`."""
+    path: Path, required: Collection[str] | None, encoding: str | None = None
+) -> Iterator[tuple[str, list[tuple[Any, str]]]]:
+    """(place, [(column, cell), ...]) for each row under the header, which is the row that names `required`.
+
+    With None there is no header, and the columns are numbered from 0.
+    """
     text = read_file(path, encoding)
-    delimiter, header_row = _find_header(text, required, path.name)
+    if required is None:
+        yield from _numbered(text, path.name)
+        return
+    delimiter, header_row = _find_header(text, required, path.name) if required else (_delimiter(text, path.name), 0)
+    if not text.strip():
+        return
     _, header = next(islice(_rows(text, delimiter, path.name), header_row, None))
     # In a file whose header reads "prompt, correct, wrong", that space belongs to the separator.
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     rows = _rows(text, delimiter, path.name, spaced=spaced)
     _, header = next(islice(rows, header_row, None))
-    named = max(column for column, name in enumerate(header) if name.strip()) + 1
+    named = max((column for column, name in enumerate(header) if name.strip()), default=0) + 1
     body = [(where, cells) for where, cells in rows if any(cell.strip() for cell in cells)]
     body = [(where, cells) for where, cells in body if not repeats_header(where, cells, header, required)]
     # An unquoted separator pushes the row's last cell out. If that one is optional and empty, only its place shows it.
-    last_required = column_key(header[named - 1]) in map(column_key, required)
+    last_required = bool(header) and column_key(header[named - 1]) in map(column_key, required)
     trailing = len(body) > 1 and len({len(cells) for _, cells in body}) == 1  # as some programs end every row
     for where, cells in body:
         pushed = len(cells) > len(header) and cells[named - 1].strip() and not last_required
@@ -49,10 +58,41 @@ def delimited_records(
         yield where, list(zip(header, cells + [""] * len(header), strict=False))
 
 
+def _numbered(text: str, name: str) -> Iterator[tuple[str, list[tuple[Any, str]]]]:
+    delimiter, width = _delimiter(text, name), 0
+    for where, cells in _rows(text, delimiter, name):
+        if any(map(str.strip, cells)):
+            if len(cells) != (width := width or len(cells)):
+                raise WorkbenchError(
+                    f"{where} has {len(cells)} cells, and the first row {width}. In a file with no header, all need "
+                    f"as many. Put text that holds {delimiter!r} in double quotes."
+                )
+            _check_row(where, cells, delimiter, width)
+            yield where, list(enumerate(cells))
+
+
+def _delimiters(name: str) -> str:
+    return "\t,;|" if name.lower().endswith(".tsv") else ",\t;|"
+
+
+def _delimiter(text: str, name: str) -> str:
+    """With no names to look for, it is the one that gives each of the first rows the most cells."""
+
+    def cells(delimiter: str) -> int:
+        try:
+            rows = islice(csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), HEADER_WITHIN)
+            return min((len(row) for row in rows if any(map(str.strip, row))), default=0)
+        except csv.Error:
+            return 0
+
+    best = max(_delimiters(name), key=cells)
+    return best if cells(best) > 1 else _delimiters(name)[0]
+
+
 def repeats_header(where: str, cells: Sequence[str], header: Sequence[str], required: Collection[str]) -> bool:
     """Files that were joined end to end repeat their header. If its columns have moved, later rows would be misread."""
     own, first = ([column_key(cell) for cell in row] for row in (cells, header))
-    if len(required) == 1:  # a lone name may as well be a value
+    if len(required) <= 1:  # a lone name may as well be a value
         return [cell.lstrip("\ufeff") for cell in cells] == list(header)
     if not set(map(column_key, required)) <= set(own):
         return False
@@ -92,7 +132,7 @@ def _find_header(text: str, required: Collection[str], name: str) -> tuple[str, 
     wanted = {column_key(column) for column in required}
     closest: list[str] = []
     best, matches = (-1, 0), []
-    for delimiter in "\t,;|" if name.lower().endswith(".tsv") else ",\t;|":  # a lone column fits any
+    for delimiter in _delimiters(name):  # a lone column fits any
         lines = islice(io.StringIO(text), HEADER_WITHIN)
         try:
             rows = list(csv.reader(lines, delimiter=delimiter))
@@ -129,7 +169,9 @@ def check_header(name: str, wanted: set[str], top: Sequence[Sequence[str]], late
 def missing_columns(where: str, required: Collection[str], present: Collection[str]) -> WorkbenchError:
     keys = {column_key(name) for name in present}
     missing = [name for name in required if column_key(name) not in keys]
+    sentences = " For pairs of whole sentences, give columns={'prompt': None, ...}." * ("prompt" in missing)
     return MissingColumns(
         f"{where} has no column {' or '.join(map(repr, missing))}; it has {list(present)!r:.400}. Rename the columns, "
         "or say which to use: columns={'prompt': 'question'} in Python, --column prompt=question on the command line."
+        f"{sentences} If the first row is not a header, pass header=False and number the columns from 0."
     )

@@ -9,20 +9,38 @@ from workbench.support.errors import WorkbenchError
 from workbench.support.files import parse_json, read_file
 
 _LINES = re.compile(r"\s*\{.*\}[ \t]*\n[\s\ufeff]*\{")  # JSON Lines, whatever the file is called
+_LIST = re.compile(r"\s*\[\s*\{")  # and likewise a list of objects
 
 
-def json_records(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Any]]:
-    """(place, record) for a JSON list, or for JSON Lines. Numbers keep their spelling, so 9.10 stays "9.10"."""
+def json_records(path: Path, encoding: str | None = None, rows: str | None = None) -> Iterator[tuple[str, Any]]:
+    """(place, record) for a JSON list, or for JSON Lines. Numbers keep their spelling, so 9.10 stays "9.10".
+
+    A list inside an object is found by itself if it is the only one. Otherwise `rows` names it, as in "data.test".
+    """
     text = read_file(path, encoding)
     as_written = {"parse_float": str, "parse_int": str}
-    if path.suffix.lower() != ".json" or _LINES.match(text):
+    if _LINES.match(text) or not (path.suffix.lower() == ".json" or _LIST.match(text)):
         for number, line in enumerate(text.split("\n"), 1):
             if (line := line.removeprefix("\ufeff")).strip():  # each of several joined files may have that mark
                 where = f"{path.name}, line {number}"
                 yield where, parse_json(line, where, **as_written)
         return
-    records = parse_json(text, path.name, **as_written)
-    if not isinstance(records, list):
+    lists = dict(_lists_in(parse_json(text, path.name, **as_written)))
+    if not lists:
         raise WorkbenchError(f"{path.name} must hold a list, with one item for each row: [{{...}}, {{...}}].")
-    for number, record in enumerate(records, 1):
+    if rows not in lists and (rows is not None or len(lists) > 1):
+        raise WorkbenchError(
+            f"{path.name} holds the lists {list(lists)!r:.400}. Name the one with the cases, as in "
+            f"rows={next(iter(lists))!r} (--rows on the command line)."
+        )
+    for number, record in enumerate(lists[next(iter(lists)) if rows is None else rows], 1):
         yield f"{path.name}, row {number}", record
+
+
+def _lists_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, list[Any]]]:
+    """The file's own list, or the lists of objects within its objects, each by its keys."""
+    if isinstance(value, list) and (not keys or (value and isinstance(value[0], dict))):
+        yield ".".join(keys), value
+    elif isinstance(value, dict) and len(keys) < 8:
+        for key, inner in value.items():
+            yield from _lists_in(inner, (*keys, key))

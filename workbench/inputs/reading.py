@@ -2,90 +2,86 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from workbench.inputs import cases as case_types
 from workbench.inputs.cases import Case
+from workbench.inputs.columns import MISSING, Column, Row, check_column, names_in
 from workbench.inputs.conversions import check_unconverted
-from workbench.inputs.delimited import column_key, delimited_records, missing_columns
-from workbench.inputs.json_records import json_records
-from workbench.inputs.workbooks import WORKBOOKS, workbook_records
+from workbench.inputs.tables import DELIMITED, file_records
 from workbench.support.errors import WorkbenchError, did_you_mean, naming
 from workbench.support.storage import as_path
 
 Cases = Case | Iterable[Any] | str | os.PathLike[str]
 
-_JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
-CASE_SUFFIXES = _JSON + _DELIMITED + WORKBOOKS
-_REQUIRED = ("prompt", "correct", "wrong")
-_FIELDS = (*_REQUIRED, "group", "counterfactual", "related", "prefill", "verbatim")
+_FIELDS = ("prompt", "correct", "wrong", "options", "group", "counterfactual", "related", "prefill", "verbatim")
 _FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
 def read_cases(
     source: Cases,
     *,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, Column] | None = None,
     chat: bool = False,
     prefill: str = "",
     encoding: str | None = None,
+    header: bool = True,
+    rows: str | None = None,
 ) -> list[Case]:
-    """Cases from a CSV, TSV, Excel or JSON (Lines) file, a DataFrame, or Cases, dicts or (prompt, correct, wrong).
+    """Cases from a CSV, TSV, Excel, JSON (Lines) or Parquet file, a DataFrame, a data set, or Cases, dicts or tuples.
 
         wb.read_cases("cases.csv", columns={"prompt": "question"}, prefill="The answer is")
 
-    `columns` maps our field names to the source's. With `chat`, a `prefill` or a prefill column, a string prompt
-    becomes the user's turn of a conversation. A file's `encoding` is detected unless you name it, as in "cp1250".
+    `columns` says where each field comes from: a column ("question", or "item.text" in nested data), a list of columns,
+    a template ("{context} {question}") or a function of the row. A prompt of None compares whole sentences. With
+    `chat`, a `prefill` or a prefill column, a string prompt becomes the user's turn of a conversation. With
+    `header=False`, columns are numbered from 0. `rows` names the list of cases in a JSON file that holds several.
+    A file's `encoding` is detected unless you name it, as in "cp1250".
     """
     columns = {} if columns is None else columns
     if not isinstance(columns, Mapping):
         raise WorkbenchError(f"columns must map fields to names, as in {{'prompt': 'question'}}, not {columns!r}.")
-    for field in columns:
+    for field, column in columns.items():
         if field not in _FIELDS:
             raise WorkbenchError(f"{field!r} is not a case field ({', '.join(_FIELDS)}).{did_you_mean(field, _FIELDS)}")
-    names = {field: columns.get(field, field) for field in _FIELDS}
-    required = [names[field] for field in _FIELDS if field in _REQUIRED or field in columns]
+        check_column(field, column)
+    if not (header or columns):
+        columns = {"prompt": 0, "correct": 1, "wrong": 2}
+    wanted = {"prompt": "prompt", "correct": "correct"} | dict(columns)
+    from_sheet = isinstance(source, str | os.PathLike) and as_path(source).suffix.lower() in DELIMITED
     cases = []
-    for where, record in _records(source, required, list(names.values()), encoding):
+    for where, record in _records(source, wanted, encoding, header, rows):
         if isinstance(record, Case) and not (chat or prefill):
             cases.append(record)
             continue
-        fields = _fields(record, names, required, where)
+        fields = _fields(record, wanted, where)
         with naming(where):
             cases.append(_build(fields, chat, prefill, where))
-            if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _DELIMITED:
+            if from_sheet:
                 check_unconverted(cases[-1])
     if not cases:
-        raise WorkbenchError("There are no cases. Give at least one, with a prompt, a correct and a wrong answer.")
+        raise WorkbenchError("There are no cases. Give at least one, with a prompt and a correct answer.")
+    if callable(wanted["prompt"]) and len({case.is_sentences for case in cases}) > 1:
+        empty = next(case for case in cases if case.is_sentences)
+        raise WorkbenchError(f"{empty.source}: The prompt is empty. Give some text for the model to continue.")
     return cases
 
 
-class _Cells(list[tuple[Any, Any]]):
-    """A table's row as (column, cell) pairs, which can show a column that is named twice."""
-
-
-def _records(source: Any, required: list[str], used: list[str], encoding: str | None) -> Iterator[tuple[str, Any]]:
+def _records(
+    source: Any, wanted: Mapping[str, Column], encoding: str | None, header: bool, rows: str | None
+) -> Iterator[tuple[str, Any]]:
     if isinstance(source, str | os.PathLike):
-        path = as_path(source)
-        if path.name.startswith("~$"):
-            raise WorkbenchError(f"{path.name} is the lock file of an open workbook. Give {path.name[2:]} itself.")
-        if path.suffix.lower() in _JSON:
-            yield from json_records(path, encoding)
-        elif path.suffix.lower() in _DELIMITED:
-            yield from ((where, _Cells(cells)) for where, cells in delimited_records(path, required, encoding))
-        elif path.suffix.lower() in WORKBOOKS:
-            yield from ((where, _Cells(cells)) for where, cells in workbook_records(path, required, used))
-        else:
-            raise WorkbenchError(
-                f"Cannot read cases from {str(source)!r:.200}. Give a .csv, .tsv, .xlsx, .json or .jsonl file."
-            )
+        required = [name for column in wanted.values() for name in names_in(column)]
+        headers = [[*required, "wrong"]] * ("wrong" not in wanted) + [required]
+        used = None if any(map(callable, wanted.values())) else [*required, *(set(_FIELDS) - set(wanted) - {"options"})]
+        yield from file_records(as_path(source), headers if header else [], used, encoding, rows)
     elif isinstance(source, pd.DataFrame):
         for label, *cells in source.itertuples(name=None):
-            yield f"DataFrame row {label}", _Cells(zip(source.columns, cells, strict=True))
+            yield (where := f"DataFrame row {label}"), Row(where, zip(source.columns, cells, strict=True))
+    elif isinstance(source, Mapping) and any(hasattr(split, "column_names") for split in source.values()):
+        raise WorkbenchError(f"This data set has the splits {list(source)}. Give one: data[{next(iter(source))!r}].")
     elif isinstance(source, Case | Mapping):
         yield "Case 1", source
     elif isinstance(source, Iterable):
@@ -94,41 +90,49 @@ def _records(source: Any, required: list[str], used: list[str], encoding: str | 
         raise WorkbenchError(f"Cannot read cases from a {type(source).__name__}. Give a file, a DataFrame or a list.")
 
 
-def _fields(record: Any, names: dict[str, str], required: list[str], where: str) -> dict[str, Any]:
+def _fields(record: Any, wanted: Mapping[str, Column], where: str) -> dict[str, Any]:
+    """A field that the record lacks is left out. The prompt is None for a pair of sentences."""
     if isinstance(record, Case):
-        return dict(vars(record))
-    if isinstance(record, Mapping):
-        record = _Cells(record.items())
-    if not isinstance(record, _Cells):
-        if isinstance(record, tuple | list) and len(record) == len(_REQUIRED):
-            return dict(zip(_REQUIRED, record, strict=True))
+        return vars(record) | {"prompt": record.prompt or None}
+    if isinstance(record, tuple | list) and any(isinstance(column, int) for column in wanted.values()):
+        record = dict(enumerate(record))
+    elif isinstance(record, tuple | list) and len(record) in (2, 3):
+        return dict(zip(_FIELDS, record, strict=False)) | {"prompt": _or_sentences(record[0])}
+    row = Row(where, record.items()) if isinstance(record, Mapping) else record
+    if not isinstance(row, Row):
         raise WorkbenchError(f"{where} must have a prompt, a correct and a wrong answer, but is {record!r:.80}.")
-    keys = [column_key(name) for name, _ in record]
-    fields = {}
-    for field, name in names.items():
-        count = keys.count(column_key(name))
-        if count > 1:
-            raise WorkbenchError(f"{where} has {count} columns named {name!r}. Keep one.")
-        if count:
-            cell = record[keys.index(column_key(name))][1]
-            blank = pd.api.types.is_scalar(cell) and (pd.isna(cell) or cell == "")
-            fields[field] = None if blank else cell.tolist() if isinstance(cell, np.ndarray) else cell
-        elif name in required:
-            raise missing_columns(where, required, [name for name, _ in record])
-    return fields
+    fields = {field: row.take(column) for field, column in wanted.items() if column not in (None, "")}
+    for field in _FIELDS:
+        # Beside wrong answers, a column that happens to be called "options" is not ours.
+        unused = field in wanted or (field == "options" and "wrong" in fields)
+        if not unused and (cell := row.find(field)) is not MISSING:
+            fields[field] = cell
+    for field in ("correct", "wrong", "options"):
+        if isinstance(wanted.get(field), list | tuple):  # rows may have fewer answers than there are columns
+            last = max((at for at, cell in enumerate(fields[field]) if cell not in (None, "")), default=-1)
+            fields[field] = [c for c in fields[field][: last + 1] if field == "options" or c not in (None, "")]
+    if isinstance(wanted["prompt"], list | tuple):
+        fields["prompt"] = "\n".join(str(cell) for cell in fields["prompt"] if cell not in (None, ""))
+    prompt = "" if fields.get("prompt", MISSING) is None else fields.get("prompt")
+    return fields | {"prompt": _or_sentences(prompt) if callable(wanted["prompt"]) else prompt}
+
+
+def _or_sentences(prompt: Any) -> Any:
+    return None if isinstance(prompt, str) and not prompt else "" if prompt is None else prompt
 
 
 def _build(fields: dict[str, Any], chat: bool, prefill: str, where: str) -> Case:
     prefill = fields.get("prefill") or prefill
 
-    def as_prompt(value: Any) -> Any:
-        if isinstance(value, str) and value and (chat or prefill):
-            return case_types.chat(value, prefill=prefill)
-        if prefill and value:
-            messages = case_types.check_prompt(value)
-            if isinstance(messages, list) and messages[-1]["role"] != "assistant":
-                return [*messages, {"role": "assistant", "content": prefill}]
-        return value
+    def as_prompt(value: Any, name: str) -> Any:
+        prompt = case_types.check_prompt(value, name)
+        if isinstance(prompt, str):
+            return case_types.chat(prompt, prefill=prefill) if chat or prefill else prompt
+        return (
+            [*prompt, {"role": "assistant", "content": prefill}]
+            if prefill and prompt[-1]["role"] != "assistant"
+            else prompt
+        )
 
     def label(name: str) -> str | None:
         return None if fields.get(name) is None else str(fields[name]).strip() or None
@@ -136,13 +140,16 @@ def _build(fields: dict[str, Any], chat: bool, prefill: str, where: str) -> Case
     verbatim = (label("verbatim") or "false").lower()
     if verbatim not in _FLAGS:
         raise WorkbenchError(f"verbatim must be true or false, not {verbatim!r}.")
+    if fields["prompt"] is None and (chat or prefill):
+        raise WorkbenchError("Whole sentences have no prompt to put in a chat. Leave chat and prefill out.")
     return Case(
-        as_prompt(fields["prompt"] or ""),
-        fields["correct"],
-        fields["wrong"],
+        "" if fields["prompt"] is None else as_prompt(fields["prompt"], "prompt"),
+        fields.get("correct"),  # type: ignore[arg-type]
+        fields.get("wrong"),
         group=label("group"),
-        counterfactual=as_prompt(fields.get("counterfactual")),
+        counterfactual=as_prompt(fields["counterfactual"], "counterfactual") if fields.get("counterfactual") else None,
         related=label("related"),
         verbatim=_FLAGS[verbatim],
+        options=fields.get("options"),
         source=fields.get("source") or where,
     )

@@ -24,12 +24,20 @@ class _Sheet(NamedTuple):
 
 
 def workbook_records(
-    path: Path, required: Collection[str], used: Collection[str]
-) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-    """(place, [(column, cell), ...]) for the `used` columns of the one sheet whose header names `required`."""
-    sheet, start = _find_header(path, required)
-    keys = set(map(column_key, used))
-    header = {column: cell.value for column, cell in sheet.rows[start].items() if column_key(cell.value) in keys}
+    path: Path, required: Collection[str] | None, used: Collection[str] | None
+) -> Iterator[tuple[str, list[tuple[Any, str]]]]:
+    """(place, [(column, cell), ...]) for the `used` columns (or all) of the one sheet whose header names `required`.
+
+    With None there is no header, and the columns are numbered from 0.
+    """
+    sheet, start = _find_header(path, required or ())
+    if required is None:
+        start, header = 0, {column: column - 1 for column in sorted(set().union(*sheet.rows.values()))}
+    else:
+        header = {column: cell.value for column, cell in sheet.rows[start].items()}
+    keys = set(map(column_key, header.values() if used is None else used))
+    if not (header := {column: name for column, name in header.items() if column_key(name) in keys}):
+        raise WorkbenchError(f"{path.name} has none of the columns {used}. With no header, they count from 0.")
     for place, problem in sheet.false_blanks:
         if place.max_row > start and any(place.min_col <= column <= place.max_col for column in header):
             raise WorkbenchError(f"In {path.name}, {place.coord} {problem}")
@@ -41,7 +49,7 @@ def workbook_records(
                 for column, name in header.items()
             ]
             names, texts = zip(*found, strict=True)
-            if any(map(str.strip, texts)) and not repeats_header(where, texts, names, required):
+            if any(map(str.strip, texts)) and not repeats_header(where, texts, names, required or ()):
                 yield where, found
 
 
@@ -52,7 +60,7 @@ def _find_header(path: Path, required: Collection[str]) -> tuple[_Sheet, int]:
     for title, sheet in sheets.items():
         top = [[str(cell.value) for cell in sheet.rows.get(row + 1, {}).values()] for row in range(HEADER_WITHIN)]
         first = first or next(filter(None, top), [])
-        if matches := [number for number, row in enumerate(top) if wanted <= set(map(column_key, row))]:
+        if matches := [number for number, row in enumerate(top) if row and wanted <= set(map(column_key, row))]:
             headers[title] = matches[0] + 1
             check_header(path.name, wanted, top[: matches[0] + 1], [top[number] for number in matches[1:]])
     if not headers:

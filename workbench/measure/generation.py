@@ -1,46 +1,78 @@
 """Text from a model."""
 
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from unittest.mock import patch
+from functools import lru_cache
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
 
 from workbench.core.characters import PARTIAL, ends_mid_character
 from workbench.core.hooks import hooks_in
-from workbench.core.model import eval_mode
-from workbench.core.precision import float32_head
-from workbench.core.tensors import check_finite
 from workbench.inputs.cases import Prompt
 from workbench.loading.model import Model, check_model
-from workbench.support.errors import WorkbenchError, check_count, check_number, check_seed
+from workbench.measure.decoding import Draw, Ids, decode, end_tokens
+from workbench.support.errors import WorkbenchError, check_count, check_number, check_seed, naming
+from workbench.support.progress import progress
 
-Draw = Callable[[Tensor], Tensor]  # from float32 [row, vocabulary] logits to each row's next token
+
+class Reply(NamedTuple):
+    text: str
+    cut_off: bool  # whether it reached the limit on its tokens before the model ended it
 
 
-def generate(model: Model, prompt: Prompt, *, max_new_tokens: int = 40, temperature: float = 0.0, seed: int = 0) -> str:
-    """The text that follows a string, or a list of messages, without the prompt.
+@overload
+def generate(  # type: ignore[overload-overlap]
+    model: Model, prompt: Prompt, *, max_new_tokens: int = ..., temperature: float = ..., seed: int = ...
+) -> str: ...
+@overload
+def generate(
+    model: Model, prompt: Sequence[Prompt], *, max_new_tokens: int = ..., temperature: float = ..., seed: int = ...
+) -> list[str]: ...
+def generate(model: Model, prompt: Any, *, max_new_tokens: int = 40, temperature: float = 0.0, seed: int = 0) -> Any:
+    """The text that follows a string, or a list of messages, without the prompt. A list of prompts gives a list.
 
         wb.generate(model, wb.chat("Which is bigger, 9.8 or 9.11?", prefill="The bigger number is"))
 
     It is greedy at temperature 0, and otherwise samples from the whole distribution. The checkpoint's own sampling
-    settings and penalties are not applied; for those, or for batches, call `model.hf.generate`.
+    settings and penalties are not applied; for those, call `model.hf.generate`.
     """
     check_model(model)
     check_count("max_new_tokens", max_new_tokens)
-    if check_number("temperature", temperature) < 0:
-        raise WorkbenchError(f"temperature must be 0 (greedy) or more, not {temperature}.")
-    ids = list(model.encoder.prompt(prompt, room=max_new_tokens).ids)
-    draw = _sampler(float(temperature), seed := check_seed(seed), model.device)
-    with _seeded_globally(seed, model.device) if hooks_in(model.hf) else nullcontext():
-        (new,) = generate_tokens(model, [ids], max_new_tokens, draw)
+    draw = sampler(temperature, seed := check_seed(seed))
+    prompt = prompt.tolist() if getattr(prompt, "ndim", None) == 1 else prompt
+    many = isinstance(prompt, list | tuple) and bool(prompt) and not isinstance(prompt[0], Mapping)
+    prompts = []
+    for number, each in enumerate(prompt if many else [prompt], 1):
+        with naming(f"Prompt {number}") if many else nullcontext():
+            prompts.append(model.encoder.prompt(each, room=max_new_tokens).ids)
+    found = dict(continue_all(model, prompts, max_new_tokens, draw, seed, "Generating" if many else None))
+    texts = [as_reply(model, ids, found[row]).text for row, ids in enumerate(prompts)]
+    return texts if many else texts[0]
+
+
+def continue_all(
+    model: Model, prompts: Sequence[Ids], limit: int, draw: Draw, seed: int, label: str | None
+) -> Iterator[tuple[int, list[int]]]:
+    """(row, new tokens), in the order in which the batches finish."""
+    with (
+        _seeded_globally(seed, model.device) if hooks_in(model.hf) else nullcontext(),
+        progress(label or "", len(prompts), "reply") as bar,
+    ):
+        bar.disable |= label is None
+        for batch in decode(model, prompts, limit, draw):
+            bar.update(len(batch))
+            yield from batch.items()
+
+
+def as_reply(model: Model, prompt: Ids, new: list[int]) -> Reply:
     # Decoded with the prompt, since SentencePiece drops the leading space of a continuation on its own.
-    before, after, alone = (model.encoder.decode(row, special=False) for row in (ids, ids + new, new))
-    reply = after[len(before) :] if after.startswith(before) else alone
-    cut_short = reply.endswith(PARTIAL) and ends_mid_character(b"".join(model.encoder.to_bytes(new[-4:])))
-    return reply.rstrip(PARTIAL) if cut_short else reply
+    before, after, alone = (model.encoder.decode(row, special=False) for row in (list(prompt), [*prompt, *new], new))
+    text = after[len(before) :] if after.startswith(before) else alone
+    halved = text.endswith(PARTIAL) and ends_mid_character(b"".join(model.encoder.to_bytes(new[-4:])))
+    return Reply(text.rstrip(PARTIAL) if halved else text, new[-1] not in end_tokens(model))
 
 
 @contextmanager
@@ -53,35 +85,19 @@ def _seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _sampler(temperature: float, seed: int, device: torch.device) -> Draw:
+def sampler(temperature: float, seed: int) -> Draw:
+    """Each row has its own random numbers, so its sample does not depend on the batches. Row 0 uses `seed` itself."""
+    if check_number("temperature", temperature) < 0:
+        raise WorkbenchError(f"temperature must be 0 (greedy) or more, not {temperature}.")
     if not temperature:
-        return lambda logits: logits.argmax(1)
-    generator = torch.Generator(device).manual_seed(seed)
-    return lambda logits: torch.multinomial((logits / temperature).softmax(1), 1, generator=generator)[:, 0]
+        return lambda logits, rows: logits.argmax(1)
 
+    @lru_cache(maxsize=1024)  # more than a batch has rows
+    def generator(row: int, device: torch.device) -> torch.Generator:
+        return torch.Generator(device).manual_seed(random.Random(f"{seed} {row}").getrandbits(63) if row else seed)
 
-def generate_tokens(
-    model: Model, prompts: Sequence[Sequence[int]], max_new_tokens: int, draw: Draw, *, stop_at_eos: bool = True
-) -> list[list[int]]:
-    """The new tokens of each prompt, generated as one left-padded batch by the stock model, so on any architecture."""
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    eos = model.hf.generation_config.eos_token_id if stop_at_eos else None
-    settings = GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=eos, pad_token_id=0)
+    def draw(logits: Tensor, rows: list[int]) -> Tensor:
+        lines = zip((logits / temperature).softmax(1), rows, strict=True)
+        return torch.cat([torch.multinomial(line, 1, generator=generator(row, line.device)) for line, row in lines])
 
-    def force_drawn(ids: Tensor, logits: Tensor) -> Tensor:
-        """transformers decodes greedily, from scores in which only the drawn token is possible."""
-        check_finite(logits.amax(1))
-        return torch.full_like(logits, -torch.inf).scatter_(1, draw(logits).to(logits.device)[:, None], 0)
-
-    # A config that is passed as an argument would be filled in from the model's own.
-    with (
-        eval_mode(model),
-        patch.object(model.hf, "generation_config", settings),
-        float32_head(model.hf.get_output_embeddings()),
-    ):
-        output = model.hf.generate(ids, attention_mask=mask, logits_processor=LogitsProcessorList([force_drawn]))
-    ends = {eos} if isinstance(eos, int) else set(eos or ())
-    rows = output[:, width:].tolist()
-    return [row[: next((at + 1 for at, token in enumerate(row) if token in ends), None)] for row in rows]
+    return draw

@@ -14,7 +14,7 @@ from workbench.core.onednn import onednn_matmuls
 from workbench.core.tokens import Tokens
 from workbench.loading.model import Model
 from workbench.loading.weights import config_text, fingerprint
-from workbench.measure.generation import generate_tokens
+from workbench.measure.decoding import generate_tokens
 from workbench.support.errors import WorkbenchError
 from workbench.support.formats import Format, Schema
 from workbench.support.progress import progress, say
@@ -34,7 +34,7 @@ def sampled_windows(model: Model, window: int, seed: int) -> Iterator[Tokens]:
     """They never run out."""
     length = min(_LENGTH, window, model.encoder.context or window)
     config = config_text(model)
-    key = hashlib.sha256(f"{fingerprint(model)} {config} {_first_token(model)} {length} {seed}".encode()).hexdigest()
+    key = hashlib.sha256(f"{fingerprint(model)} {config} {model.encoder.start_id} {length} {seed}".encode()).hexdigest()
     for number in count():
         path = cache_folder() / "samples" / f"{key[:32]}-{number}.json"
         rows = _read(path, length, model.encoder.vocabulary)
@@ -56,14 +56,9 @@ def _read(path: Path, length: int, vocabulary: int) -> list[list[int]] | None:
     return None
 
 
-def _first_token(model: Model) -> int:
-    starts = (*model.encoder.bos_ids, model.tokenizer.bos_token_id, model.tokenizer.eos_token_id, 0)
-    return next(token for token in starts if token is not None)
-
-
 def _sample(model: Model, length: int, seed: int) -> list[list[int]]:
     """Documents from their start, at temperature 1. An end-of-text token simply begins another."""
-    generator, start = torch.Generator().manual_seed(seed), [_first_token(model)]
+    generator, start = torch.Generator().manual_seed(seed), [model.encoder.start_id]
     kept = start if model.encoder.bos_ids else []  # where prompts start with no special token, nor should these
 
     def draw(logits: Tensor) -> Tensor:

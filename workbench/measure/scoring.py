@@ -5,21 +5,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from workbench.core import runner
+from workbench.core.answers import END
+from workbench.core.packing import Batch
 from workbench.core.tensors import check_finite, to_numpy
-from workbench.core.tokens import Tokens
-from workbench.inputs.cases import Case, group_rows, locate, prompt_text
+from workbench.inputs.cases import Case, answers_text, group_rows, prompt_text
 from workbench.inputs.reading import Cases
 from workbench.loading.model import Model
-from workbench.measure.continuations import ContinuationTask
-from workbench.measure.margins import MarginTask, answer_logits, is_right, stop_tokens
-from workbench.support.errors import naming
-from workbench.support.results import Result, table
+from workbench.measure.margins import MarginTask, answer_shares, is_right, margin, stop_tokens
+from workbench.measure.robustness import Judged
+from workbench.support.results import table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scores(Result):
+class Scores(Judged):
     """One entry for each case, in order. The fields about the top token and the mass are None with `top=False`."""
 
     _derived = ("accuracy", "by_group")
@@ -27,27 +28,25 @@ class Scores(Result):
     margins: np.ndarray  # log p(correct) − log p(wrong); positive is right
     top_is_correct: np.ndarray | None = None  # whether the likeliest token of all is the correct one
     top_tokens: list[str] | None = None
-    answer_mass: np.ndarray | None = None  # the probability that the two answers hold between them
+    answer_mass: np.ndarray | None = None  # the probability that the answers hold between them
     first_case: str = field(default="", compare=False)  # how its prompt and answers were joined
+    shares: list[np.ndarray] = field(default_factory=list, compare=False)  # see `answer_shares`
+    n_right: list[int] = field(default_factory=list, compare=False)  # how many of each case's shares are right answers
 
     @property
     def success(self) -> np.ndarray:
         return is_right(self.margins)
 
-    @property
-    def accuracy(self) -> float:
-        """The share of positive margins."""
-        return float(self.success.mean())
-
-    @property
-    def by_group(self) -> dict[str, float]:
-        """Accuracy in each group."""
-        return {name: float(self.success[rows].mean()) for name, rows in group_rows(self.cases).items()}
+    def _confidence(self) -> tuple[np.ndarray, np.ndarray] | None:
+        sides = (np.split(np.exp(own), [count]) for own, count in zip(self.shares, self.n_right, strict=True))
+        chosen = [right.sum() if won else wrong.max() for (right, wrong), won in zip(sides, self.success, strict=False)]
+        return (np.array(chosen), self.success) if chosen else None
 
     def to_frame(self) -> pd.DataFrame:
         columns: dict[str, Any] = {
             "prompt": [prompt_text(case.prompt) for case in self.cases],
-            **{name: [getattr(case, name) for case in self.cases] for name in ("correct", "wrong", "group")},
+            **{name: [answers_text(getattr(case, name)) for case in self.cases] for name in ("correct", "wrong")},
+            "group": [case.group for case in self.cases],
             "margin": self.margins,
             "top_token": self.top_tokens,
             "top_is_correct": self.top_is_correct,
@@ -58,11 +57,12 @@ class Scores(Result):
     def __repr__(self) -> str:
         right = int(self.success.sum())
         lines = [f"{self.accuracy:.1%} right ({right} of {len(self.cases)}), mean margin {self.margins.mean():+.2f}"]
-        if self.top_is_correct is not None and self.answer_mass is not None:
+        if self.top_is_correct is not None and self.answer_mass is not None and not self.cases[0].is_sentences:
             lines.append(
                 f"The correct token is the top one in {self.top_is_correct.mean():.1%}; "
-                f"the two answers hold {self.answer_mass.mean():.1%} of the probability."
+                f"the answers hold {self.answer_mass.mean():.1%} of the probability."
             )
+        lines += self._robustness_lines()
         groups = [
             (name, len(rows), f"{self.success[rows].mean():.1%}", f"{self.margins[rows].mean():+.2f}")
             for name, rows in group_rows(self.cases).items()
@@ -77,46 +77,49 @@ def score(model: Model, cases: Cases, *, top: bool = True, whole: bool = False) 
 
         wb.score(model, [wb.Case("The keys to the cabinet", "are", "is")]).margins
 
+    With several answers, it is that of the best right one against the best wrong one. Sentences are compared whole.
     Where one answer's tokens begin the other's (9.1 and 9.11), going on is compared with stopping. `whole` compares the
     log-probabilities of the whole answers, which favours short ones. `top=False` skips the rest of the vocabulary.
     """
-    task = MarginTask(model, cases)
-    rest = _rest_of_answers(task) if whole else 0.0
-    if not top:
-        return Scores(task.cases, task.values() + rest, first_case=task.first_case)
-    count = len(task.cases)
-    margins, mass, best = np.empty(count), np.empty(count), np.empty(count, dtype=int)
-    for batch in task.batches("Scoring"):
-        hidden = runner.forward(model, batch)[batch.last]
-        margins[batch.rows] = to_numpy(task.margins(batch.rows, hidden))
-        logits = runner.logits(model, hidden)
-        pair = answer_logits(model, [task.tokenized[row] for row in batch.rows], logits)
-        mass[batch.rows] = to_numpy(check_finite(pair.logsumexp(1) - logits.logsumexp(1)).exp())
-        best[batch.rows] = logits.argmax(1).tolist()
-    hits = [
-        token == tokens.correct[0] if tokens.correct else token in stop_tokens(model, tokens.wrong[0])
-        for tokens, token in zip(task.tokenized, best.tolist(), strict=True)
-    ]
-    return Scores(
-        task.cases, margins + rest, np.array(hits), model.encoder.token_labels(best.tolist()), mass, task.first_case
+    return score_task(MarginTask(model, cases, whole=whole), top=top)
+
+
+def score_task(task: MarginTask, label: str = "Scoring", *, top: bool = True, divided: bool = False) -> Scores:
+    """With `divided`, a launcher's workers each take some of the cases."""
+    partition, part = task.partition() if divided else (None, task)
+    sizes = [len(case.correct) + len(case.wrong) for case in task.tokenized]
+    found = np.zeros((len(part), 4 + max(sizes)))  # the margin, the mass, two about the top token, then the shares
+    for batch in part.batches(label):
+        hidden = runner.forward(task.model, batch)
+        for row, logits in zip(batch.rows, part.step_logits(batch, hidden), strict=True):
+            own = answer_shares(part.tokenized[row], logits)
+            found[row, 0], found[row, 4 : 4 + len(own)] = float(check_finite(margin(part.tokenized[row], logits))), own
+        if top:
+            logits = runner.logits(task.model, hidden[batch.last])
+            found[batch.rows, 1] = to_numpy(part.log_mass(batch.rows, logits).exp())
+            found[batch.rows, 2:4] = _top_tokens(part, batch, hidden, logits.argmax(1).tolist())
+    found = partition.all_gather(found) if partition else found
+    (margins, mass, best, hits), shares = (
+        found[:, :4].T.copy(),
+        [row[4 : 4 + n] for row, n in zip(found, sizes, strict=True)],
     )
+    about_top = (hits > 0, task.model.encoder.token_labels(best.astype(int).tolist()), mass) if top else (None,) * 3
+    return Scores(
+        task.cases, margins, *about_top, task.first_case, shares, [len(case.correct) for case in task.tokenized]
+    )  # type: ignore[call-arg]
 
 
-def _rest_of_answers(task: MarginTask) -> np.ndarray:
-    """What the answers' tokens after the first differing one add to each margin."""
-    sequences, starts, targets, rows, signs = [], [], [], [], []
-    for row, tokens in enumerate(task.tokenized):
-        for sign, answer in ((1, tokens.correct), (-1, tokens.wrong)):
-            if len(answer) > 1:
-                with naming(locate(task.cases[row], row)):
-                    task.model.encoder.check_fits(len(tokens.shared.ids), len(answer))
-                sequences.append(Tokens(tokens.shared.ids + answer, tokens.shared.prompt_length, len(answer)))
-                starts.append(len(tokens.shared.ids) + 1)
-                targets.append(answer[1:])
-                rows.append(row)
-                signs.append(sign)
-    rest = np.zeros(len(task.tokenized))
-    if sequences:
-        found = ContinuationTask(task.model, sequences, starts, targets).values("Scoring whole answers")
-        np.add.at(rest, rows, found * signs)
-    return rest
+def _top_tokens(task: MarginTask, batch: Batch, hidden: Tensor, firsts: list[int]) -> list[tuple[int, bool]]:
+    """Each row's likeliest token, and whether a right answer takes the likeliest wherever it parts from a wrong one."""
+    found = []
+    for row, nodes, first in zip(batch.rows, task.point_nodes(batch), firsts, strict=True):
+        case = task.tokenized[row]
+        later = [at for at, point in enumerate(case.points) if at and point.parts]
+        tops = runner.logits(task.model, hidden[[nodes[at] for at in later]]).argmax(1).tolist() if later else []
+        taken = {}  # the step that greedy decoding takes at each point
+        for at, token in zip([0, *later], [first, *tops], strict=True):
+            ends = END in case.points[at].steps and token in stop_tokens(task.model, case.points[at])
+            taken[at] = END if ends else token
+        routes = [[(at, case.points[at].steps[step]) for at, step in case.route(each)] for each in case.correct]
+        found.append((first, any(all(taken.get(at, step) == step for at, step in route) for route in routes)))
+    return found

@@ -1,5 +1,6 @@
 """Ordinary text, which a repair must not harm."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, islice
@@ -44,14 +45,19 @@ def split_text(model: Model, text: Text | None, tokens: int) -> tuple[list[Token
     return take(windows[:half], tokens), take(windows[half:], tokens)
 
 
-def predicted_harm(model: Model, windows: Sequence[Tokens], index: UnitIndex[Any]) -> Tensor:
-    """[column]: the rise in log-perplexity expected from zeroing each unit, from one backward pass.
+def predicted_harm(model: Model, windows: Sequence[Tokens], index: UnitIndex[Any]) -> tuple[Tensor, float]:
+    """[column]: the rise in log-perplexity expected from zeroing each unit. The same pass gives the perplexity.
 
     The estimate is the first-order term, if positive, plus a second-order term with the squared gradient as curvature.
     """
     task, (first, second) = text_task(model, windows), torch.zeros(2, len(index))
+    log_probability = 0.0
     for batch in runner.batches(model, windows, share="none", label="Reading ordinary text"):
-        by_site = gradients(model, batch, index.sites, task.objective).contributions()
+        found = gradients(model, batch, index.sites, task.objective)
+        by_site, log_probability = found.contributions(), log_probability + float(found.values.sum())
         first += index.join({site: each.sum(0) for site, each in by_site.items()})
-        second += index.join({site: each.square().sum(0) for site, each in by_site.items()})
-    return (first.clamp(min=0) + second / 2) / int(task.n_targets.sum())
+        by_unit = {site: each.sum(2) if each.ndim == 3 else each for site, each in by_site.items()}
+        second += index.join({site: each.square().sum(0) for site, each in by_unit.items()})
+        del found, by_site, by_unit  # before the next pass
+    tokens = int(task.n_targets.sum())
+    return (first.clamp(min=0) + second / 2) / tokens, math.exp(-log_probability / tokens)

@@ -1,17 +1,19 @@
-"""A repair: changes to a few neurons, which can be applied, saved, or baked into the weights."""
+"""A repair: changes to a few neurons and heads, which can be applied, saved, or baked into the weights."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from workbench.causal.edits import Edit, Origin
-from workbench.causal.units import Neuron, check_units
+from workbench.causal.units import Head, Neuron, Unit, by_site, check_units, output_weights
+from workbench.core.anatomy import input_axis
 from workbench.core.positions import Positions
+from workbench.core.sites import find_site
 from workbench.loading.model import Model, check_model
 from workbench.loading.saving import save_model, to_save
 from workbench.loading.weights import record_step
@@ -28,50 +30,75 @@ class _StoredNeuron(Schema):
     offset: float
 
 
+class _StoredHead(Schema):
+    layer: int
+    index: int
+    scale: float
+
+
 class _StoredRepair(Schema):
     model: Origin
     evidence: str | None
     neurons: list[_StoredNeuron]
+    heads: list[_StoredHead] = []  # noqa: RUF012 (pydantic copies it); since version 2
 
 
 FORMAT = Format(
-    "workbench.repair", 1, _StoredRepair, "a repair", "Give a whole file that Repair.save or `diagnose --save` wrote."
+    "workbench.repair",
+    2,
+    _StoredRepair,
+    "a repair",
+    "Give a whole file that Repair.save or `diagnose --save` wrote.",
+    older=(1,),
 )
 
 
 @dataclass(frozen=True, repr=False)
 class Repair(Result):
-    """Each neuron's activation becomes activation × scale + offset. `wb.diagnose` finds one; `Repair.of` makes one."""
+    """Each neuron's activation becomes activation × scale + offset, and each head's output is scaled.
+
+    `wb.diagnose` finds one, and `Repair.of` makes one.
+    """
 
     neurons: list[Neuron]
     scales: list[float]
     offsets: list[float]
     origin: Origin
     evidence: str | None = None  # the summary of its diagnosis; None if it was never tested
+    heads: list[Head] = field(default_factory=list)
+    head_scales: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        edit = self._edit()  # building an Edit validates the scales and offsets
-        vars(self).update(scales=edit.scales, offsets=edit.offsets)
+        neurons = Edit(self.neurons, self.scales, self.offsets)  # building an Edit validates the scales and offsets
+        heads = Edit.of(self.heads, self.head_scales)
+        vars(self).update(scales=neurons.scales, offsets=neurons.offsets, head_scales=heads.scales)
+
+    @property
+    def units(self) -> list[Unit]:
+        """Its neurons, then its heads."""
+        return [*self.neurons, *self.heads]
 
     def _edit(self, positions: Positions = "all") -> Edit:
-        return Edit(self.neurons, self.scales, self.offsets, positions)
+        return Edit(self.units, self.scales + self.head_scales, self.offsets + [0.0] * len(self.heads), positions)
 
     @classmethod
     def of(
         cls,
         model: Model,
-        neurons: Iterable[Neuron],
+        neurons: Iterable[Unit],
         *,
         scale: float | Iterable[float] = 0.0,
         offset: float | Iterable[float] = 0.0,
     ) -> "Repair":
-        """A repair from your own neurons. By default it zeroes them."""
+        """A repair from your own neurons, which may include heads. By default it zeroes them."""
         check_model(model)
-        listed: list[Any] = check_units(model, neurons)
-        if not all(isinstance(unit, Neuron) for unit in listed):
-            raise WorkbenchError("A repair holds neurons only. For heads, use wb.ablate.")
-        edit = Edit.of(listed, scale, offset)
-        return cls(listed, list(edit.scales), list(edit.offsets), Origin.of(model, listed))
+        edit: Any = Edit.of(check_units(model, neurons), scale, offset)
+        cells, heads = ([each for each in edit if isinstance(each[0], kind)] for kind in (Neuron, Head))
+        if any(offset for _, _, offset in heads):
+            raise WorkbenchError("A repair can scale a head, but gives it no offset. For that, use wb.ablate.")
+        units, scales, offsets = ([each[part] for each in cells] for part in range(3))
+        origin = Origin.of(model, edit.units)
+        return cls(units, scales, offsets, origin, None, [each[0] for each in heads], [each[1] for each in heads])
 
     def applied(
         self, model: Model, *, positions: Positions = "all", force: bool = False
@@ -90,15 +117,14 @@ class Repair(Result):
         if any(weight.is_meta for weight in model.hf.parameters()):
             raise WorkbenchError("An offloaded model cannot be baked. Load it whole, for instance with device='cpu'.")
         model = to_save(model, self._edit().hooks())
-        anatomy, weights = model.anatomy, {}
-        paths = {module: path for path, module in model.hf.named_modules()}
-        for layer in {neuron.layer for neuron in self.neurons}:
-            rows = anatomy.output_weights(layer).clone()
-            for neuron, scale in zip(self.neurons, self.scales, strict=True):
-                if neuron.layer == layer:
-                    rows[neuron.index] *= scale
-            weights[f"{paths[anatomy.down[layer]]}.weight"] = rows.movedim(0, anatomy.neuron_axis(layer)).contiguous()
-        summary = f"Repaired by scaling {len(self.neurons)} neurons. {self.evidence or 'No test of it was recorded.'}"
+        paths, weights = {module: path for path, module in model.hf.named_modules()}, {}
+        for site in by_site(self.units):
+            rows, linear = output_weights(model, site).clone(), find_site(model, site).module
+            for unit, scale, _ in self._edit():
+                if unit.site == site:
+                    rows[unit.index] *= scale
+            weights[f"{paths[linear]}.weight"] = rows.flatten(0, 1).movedim(0, input_axis(linear)).contiguous()
+        summary = f"Repaired by scaling {count_text(self.units)}. {self.evidence or 'No test of it was recorded.'}"
         with save_model(record_step(copy.copy(model), model, "repaired", summary, {}), folder, None, weights) as draft:
             self.save(draft / "baked_repair.json")
         return as_path(folder)
@@ -114,21 +140,26 @@ class Repair(Result):
         neurons = [Neuron(each.layer, each.index) for each in stored.neurons]
         scales, offsets = [each.scale for each in stored.neurons], [each.offset for each in stored.neurons]
         try:
-            return cls(neurons, scales, offsets, stored.model, stored.evidence)
+            heads = [Head(each.layer, each.index) for each in stored.heads], [each.scale for each in stored.heads]
+            return cls(neurons, scales, offsets, stored.model, stored.evidence, *heads)
         except WorkbenchError as error:
             raise FORMAT.damaged(path, error) from error
 
     def to_dict(self) -> dict[str, Any]:
-        edits = [unit.to_dict() | {"scale": scale, "offset": offset} for unit, scale, offset in self._edit()]
-        return FORMAT.header | {"model": asdict(self.origin), "evidence": self.evidence, "neurons": edits}
+        """A repair with no heads is written as version 1, which earlier releases open too."""
+        edits = [asdict(unit) | {"scale": scale, "offset": offset} for unit, scale, offset in self._edit()]
+        stored = {"model": asdict(self.origin), "evidence": self.evidence, "neurons": edits[: len(self.neurons)]}
+        heads = [asdict(head) | {"scale": scale} for head, scale in zip(self.heads, self.head_scales, strict=True)]
+        return FORMAT.header | stored | ({"heads": heads} if heads else {"version": 1})
 
     def to_frame(self) -> pd.DataFrame:
-        return pd.DataFrame(self.to_dict()["neurons"], columns=["layer", "index", "scale", "offset"])
+        rows = [(unit.layer, unit.index, scale, offset) for unit, scale, offset in self._edit()]
+        frame = pd.DataFrame(rows, columns=["layer", "index", "scale", "offset"])
+        return frame.assign(kind=[unit.kind for unit in self.units]) if self.heads else frame
 
     def __repr__(self) -> str:
-        return (
-            f"Repair of {len(self.neurons)} neurons in {self.origin.name}: {' '.join(map(str, self.neurons)) or 'none'}"
-        )
+        names = " ".join(scaled_name(unit, scale) for unit, scale, _ in self._edit())
+        return f"Repair of {count_text(self.units)} in {self.origin.name}: {names or 'none'}"
 
     def _check(self, model: Model, force: bool) -> None:
         check_model(model)
@@ -142,10 +173,19 @@ class Repair(Result):
                 f"This repair was made for {origin.name} (family, layers, neurons: {made_for}), not for {model.name} "
                 f"{given}. Load that model, or diagnose this one."
             )
-        check_units(model, self.neurons)
-        if not force and Origin.of(model, self.neurons).fingerprint != origin.fingerprint:
+        check_units(model, self.units)
+        if not force and Origin.of(model, self.units).fingerprint != origin.fingerprint:
             at = f" at revision {origin.revision}" if origin.revision else ""
             raise WorkbenchError(
                 f"This repair was made for {origin.name}{at}, and the weights of its neurons differ in {model.name} "
                 "(or its list of neurons was edited). Load that model, or pass force=True to apply it anyway."
             )
+
+
+def count_text(units: Sequence[Unit]) -> str:
+    heads = sum(isinstance(unit, Head) for unit in units)
+    return f"{len(units) - heads} neurons" + f" and {heads} heads" * bool(heads)
+
+
+def scaled_name(unit: Unit, scale: float) -> str:
+    return f"{unit}×{scale:g}" if scale else str(unit)

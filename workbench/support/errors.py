@@ -17,7 +17,7 @@ def naming(place: str) -> Iterator[None]:
     try:
         yield
     except WorkbenchError as error:
-        raise WorkbenchError(f"{place}: {error}") from None
+        raise WorkbenchError(f"{place}: {error}") from error.__cause__
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -26,6 +26,7 @@ class Format(Generic[S]):
     schema: type[S]
     what: str  # how an error names such a file: "a repair"
     fix: str  # what to do about one that cannot be read
+    older: tuple[int, ...] = ()  # earlier versions, which the same schema reads
 
     @property
     def header(self) -> dict[str, Any]:
@@ -43,7 +44,7 @@ class Format(Generic[S]):
     def validate(self, stored: object, path: Path) -> S:
         if not isinstance(stored, dict) or stored.get("format") != self.name:
             raise WorkbenchError(f"{path} is not {self.what}, or is damaged. {self.fix}")
-        if (version := stored.get("version")) != self.version:
+        if (version := stored.get("version")) not in (self.version, *self.older):
             raise WorkbenchError(
                 f"{path} has format version {version!r}, and this release reads {self.version}. Upgrade workbench."
             )

@@ -1,0 +1,118 @@
+"""New tokens for many prompts.
+
+Where the runner may pack, the prompts run as prefix trees, and a row leaves its batch as soon as it ends. Otherwise the
+stock `generate` runs prompts of equal length together, which is exact on any architecture and under any hook.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from workbench.core import runner
+from workbench.core.model import eval_mode
+from workbench.core.onednn import thin_matmuls
+from workbench.core.positions import TokenLayout, token_hashes
+from workbench.core.precision import float32_head
+from workbench.core.row_cache import drop_rows, prefill
+from workbench.core.tensors import check_finite
+from workbench.loading.model import Model
+
+Ids = Sequence[int]
+Draw = Callable[[Tensor, list[int]], Tensor]  # from float32 [row, vocabulary] logits, and their rows, to next tokens
+_ROWS, _CACHE_BYTES = 64, 2**29  # the most in one batch; a GPU takes four times the rows and the bytes
+
+
+def end_tokens(model: Model) -> list[int]:
+    eos = model.hf.generation_config.eos_token_id
+    return [eos] if isinstance(eos, int) else list(eos or ())
+
+
+def decode(model: Model, prompts: Sequence[Ids], limit: int, draw: Draw) -> Iterator[dict[int, list[int]]]:
+    """For one batch after another, each row's new tokens: up to `limit`, with the end-of-text token if it came."""
+    order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), prompts[row]))
+    packs = model.supported and len(prompts) > 1 and runner.may_pack(model)
+    if packs and (rope := model.anatomy.rope_limit) is not None:
+        packs = len(prompts[order[-1]]) + limit < rope
+    for _, alike in groupby(order, key=lambda row: packs or len(prompts[row])):
+        rows: list[int] = []
+        for row in [*alike, None]:
+            if rows and (row is None or len(rows) >= _capacity(model, len(prompts[row]) + limit)):
+                own = [prompts[each] for each in rows]
+                if packs:
+                    yield _decode_packed(model, own, rows, limit, draw)
+                else:
+                    found = generate_tokens(model, own, limit, lambda logits, rows=rows: draw(logits, rows))  # type: ignore[misc]
+                    yield dict(zip(rows, found, strict=True))
+                rows = []
+            rows += [] if row is None else [row]
+
+
+def _capacity(model: Model, length: int) -> int:
+    """How many rows of this length one batch holds."""
+    scale = 1 if model.device.type == "cpu" else 4
+    if not model.supported:
+        return 8 * scale
+    anatomy = model.anatomy
+    each = 2 * anatomy.n_layers * anatomy.n_kv_heads * anatomy.d_head * model.hf.dtype.itemsize * length
+    return scale * min(_ROWS, _CACHE_BYTES // each)
+
+
+def _decode_packed(model: Model, prompts: list[Ids], rows: list[int], limit: int, draw: Draw) -> dict[int, list[int]]:
+    hidden, cache, hashes = prefill(model, prompts, limit)
+    ends = torch.tensor([len(prompt) for prompt in prompts])
+    mask = (torch.arange(int(ends.max())).flip(0) < ends[:, None]).long()
+    new: dict[int, list[int]] = {row: [] for row in rows}
+    stops = torch.tensor(end_tokens(model), dtype=torch.long)
+    for step in range(limit):
+        with thin_matmuls(model.device):
+            logits = runner.logits(model, hidden)
+        check_finite(logits.amax(1))
+        tokens = draw(logits, rows).cpu()
+        for row, token in zip(rows, tokens.tolist(), strict=True):
+            new[row].append(token)
+        ended = torch.isin(tokens, stops)
+        if step + 1 == limit or ended.all():
+            break
+        going = drop_rows(cache, ended)
+        rows, tokens, ends, hashes, mask = [rows[at] for at in going], *(x[going] for x in (tokens, ends, hashes, mask))
+        mask, positions = torch.cat([mask, mask[:, -1:]], dim=1), ends + step
+        hashes = hashes + token_hashes(tokens, positions)
+        layout = TokenLayout(tokens[:, None], positions[:, None], hashes[:, None], ends, ends, "steps", True)
+        with torch.no_grad(), thin_matmuls(model.device):
+            hidden = runner.call(model, layout, mask.to(model.device), cache)[:, 0]
+    return new
+
+
+def generate_tokens(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    draw: Callable[[Tensor], Tensor],
+    *,
+    stop_at_eos: bool = True,
+) -> list[list[int]]:
+    """The new tokens of each prompt, generated as one left-padded batch by the stock model, so on any architecture."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+    ends = end_tokens(model) if stop_at_eos else []
+    settings = GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=ends or None, pad_token_id=0)
+
+    def force_drawn(ids: Tensor, logits: Tensor) -> Tensor:
+        """transformers decodes greedily, from scores in which only the drawn token is possible."""
+        check_finite(logits.amax(1))
+        return torch.full_like(logits, -torch.inf).scatter_(1, draw(logits).to(logits.device)[:, None], 0)
+
+    # A config that is passed as an argument would be filled in from the model's own.
+    with (
+        eval_mode(model),
+        patch.object(model.hf, "generation_config", settings),
+        float32_head(model.hf.get_output_embeddings()),
+    ):
+        output = model.hf.generate(ids, attention_mask=mask, logits_processor=LogitsProcessorList([force_drawn]))
+    rows = output[:, width:].tolist()
+    return [row[: next((at + 1 for at, token in enumerate(row) if token in ends), None)] for row in rows]

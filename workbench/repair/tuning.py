@@ -1,0 +1,137 @@
+"""The rivals that are trained: a steering vector, and LoRA. Each works on a twin that shares the model's weights.
+
+They get what the search gets. Their loss is the logistic loss of the search cases and of the cases to keep, plus any
+probability that the answers lose, plus the KL from the unedited model on the guard text.
+"""
+
+import copy
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from workbench.causal.activations import token_activations
+from workbench.core import runner
+from workbench.core.hooks import hooks_in
+from workbench.core.sites import RESID_POST, site_name
+from workbench.core.workers import count_true
+from workbench.inputs.cases import Case
+from workbench.inputs.splits import Split
+from workbench.loading.adapters import merged
+from workbench.loading.model import Model
+from workbench.measure.margins import MarginTask, logistic_loss
+from workbench.measure.perplexity import perplexity_of
+from workbench.measure.scoring import score_task
+from workbench.measure.windows import take
+from workbench.repair.held_out import Material
+from workbench.support import launch
+from workbench.support.errors import WorkbenchError
+from workbench.training.loop import Validation, train
+from workbench.training.losses import next_token_loss
+
+RANK, LORA_RATE, STEERING_RATE = 8, 1e-3, 0.02  # the last is a share of the residual stream's typical entry
+_BATCH, _TEXT_TOKENS, _MEASUREMENTS, _SHORTENINGS = 8, 64, 3, 6
+
+
+class _Point(NamedTuple):
+    step: int
+    loss: float  # on the validation cases
+
+
+class _AddVector(nn.Module):
+    allows_packing = True
+
+    def __init__(self, like: torch.Tensor) -> None:
+        super().__init__()
+        self.vector = nn.Parameter(torch.zeros_like(like))
+
+    def forward(self, module: nn.Module, args: Any, stream: torch.Tensor) -> torch.Tensor:
+        return stream + self.vector.to(stream)
+
+
+def steered(model: Model, split: Split, material: Material, steps: int) -> Model:
+    """One vector, added to the residual stream after the middle layer at every token.
+
+    After training it is shortened until the guard text is within the limit that the search has.
+    """
+    twin, layer = _twin(model), (model.n_layers - 1) // 2
+    _, stream = next(token_activations(model, material.guard_text[:1], [site_name(layer, RESID_POST)]))
+    twin.anatomy.blocks[layer].register_forward_hook(add := _AddVector(stream[0]))
+    rate = STEERING_RATE * float(stream.abs().median())
+    _trained(twin, {"vector": add.vector}, rate, model, split, material, steps)
+    limit = float(perplexity_of(model, material.guard_text)) * (1 + material.allowed_rise / 2)
+    for _ in range(_SHORTENINGS):
+        if not count_true(float(perplexity_of(twin, material.guard_text)) > limit):
+            break
+        add.vector.data *= 0.7
+    return twin
+
+
+def with_lora(model: Model, split: Split, material: Material, steps: int) -> Model:
+    """Low-rank adapters on every linear map of every block."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    twin = _twin(model)
+    paths = {module: path for path, module in twin.hf.named_modules()}
+    linears = [each for layer in range(twin.n_layers) for group in twin.anatomy.linears(layer) for each in group]
+    transposed = not isinstance(linears[0], nn.Linear)
+    config = LoraConfig(
+        r=RANK, lora_alpha=2 * RANK, target_modules=[paths[each] for each in linears], fan_in_fan_out=transposed
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(material.seed)
+        twin = Model(inject_adapter_in_model(config, twin.hf), model.tokenizer, model.name, model.revision)
+    twin.template_args = model.template_args
+    weights = {name: weight for name, weight in twin.hf.named_parameters() if weight.requires_grad}
+    for weight in weights.values():
+        weight.data = weight.data.float()
+    return _trained(twin, weights, LORA_RATE, model, split, material, steps)
+
+
+def _twin(model: Model) -> Model:
+    if any(weight.is_meta or not weight.is_floating_point() for weight in model.hf.parameters()):
+        raise WorkbenchError("An offloaded or quantised model cannot be trained here.")
+    source = merged(model).hf
+    shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in source.parameters()}
+    hf = copy.deepcopy(source, shared | {id(hook): hook for hook in hooks_in(source)})
+    twin = Model(hf, model.tokenizer, model.name, model.revision)
+    twin.template_args = model.template_args
+    return twin
+
+
+def _trained(
+    twin: Model, weights: dict[str, Any], rate: float, model: Model, split: Split, material: Material, steps: int
+) -> Model:
+    rng, pool = random.Random(material.seed), [*split.search, *material.keep_guard]
+    order = [case for _ in range(steps * _BATCH // len(pool) + 1) for case in rng.sample(pool, len(pool))][
+        : steps * _BATCH
+    ]
+    seen = list(dict.fromkeys(order))
+    masses: Any = score_task(MarginTask(model, seen), "Reading the answers' probability", divided=True).answer_mass
+    floors = dict(zip(seen, np.log(masses.clip(1e-30)).tolist(), strict=True))
+    text_loss, validation = next_token_loss(twin, model), MarginTask(twin, split.validation)
+
+    def loss(cases: Sequence[Case], whole: Sequence[Case]) -> float:
+        window = take([rng.choice(material.guard_text)], _TEXT_TOKENS)
+        task, total = MarginTask(twin, cases), text_loss(window, window * launch.world_size())
+        for batch in runner.batches(twin, task.sequences, cache=0):
+            hidden = runner.forward(twin, batch, train=True)
+            mass = task.log_mass(batch.rows, runner.logits(twin, hidden[batch.last]))
+            lost = F.relu(torch.tensor([floors[cases[row]] for row in batch.rows]) - mass)
+            value = (F.softplus(-task.objective(batch, hidden)) + lost).sum() / len(whole)
+            value.backward()
+            total += value.item()
+        return total
+
+    def measure(step: int) -> _Point:
+        return _Point(step, logistic_loss(validation.measure("Validating", divided=True).values))
+
+    batches = (order[start : start + _BATCH] for start in range(0, len(order), _BATCH))
+    every = Validation(measure, _Point, "loss", -(-steps // _MEASUREMENTS))
+    if train(twin, weights, loss, batches, steps=steps, rate=rate, validation=every).interrupted:
+        raise KeyboardInterrupt
+    return twin

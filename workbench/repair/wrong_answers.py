@@ -1,0 +1,64 @@
+"""Wrong answers for cases that have only a right one, taken from what the model says."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from workbench.core import runner
+from workbench.inputs.cases import Case, locate
+from workbench.loading.model import Model
+from workbench.measure.continuations import ContinuationTask, followed_by
+from workbench.measure.evaluation import evaluate_cases
+from workbench.measure.margins import tokenize_cases
+from workbench.support.errors import WorkbenchError
+
+_CANDIDATES = 32  # tokens at each place of the right answer
+
+
+def with_wrong_answers(model: Model, cases: list[Case]) -> list[Case]:
+    """The answer in the model's reply, if that is wrong. Otherwise its likeliest way of leaving the right answer."""
+    rows = [row for row, case in enumerate(cases) if case.wrong is None]
+    if not rows:
+        return cases
+    alone, filled = [replace(cases[row], source=locate(cases[row], row)) for row in rows], list(cases)
+    said = evaluate_cases(model, alone, label="Reading the model's own answers")
+    for row, case, (answer,), (outcome,), others in zip(
+        rows, alone, said.answers, said.outcomes, _departures(model, alone), strict=True
+    ):
+        words = len(case.rights[0].split())
+        own = (
+            [" " * case.rights[0].startswith(" ") + " ".join(answer.split()[:words]).rstrip(",;:")]
+            if answer and outcome == "wrong"
+            else []
+        )
+        wrong = next((each for each in own + others if _differs(each, case, whole=each in own)), None)
+        if wrong is None:
+            raise WorkbenchError(f"{case.source}: the model offers no other answer to compare with. Give a wrong one.")
+        filled[row] = replace(case, wrong=wrong)
+    return filled
+
+
+def _differs(answer: str, case: Case, whole: bool) -> bool:
+    """Another spelling of a right answer is no rival. Nor is its start, unless the model stopped there."""
+    own, rights = answer.strip().lower(), [each.strip().lower() for each in case.rights]
+    return own[-1:].isalnum() and not any(each == own if whole else each.startswith(own) for each in rights)
+
+
+def _departures(model: Model, cases: list[Case]) -> list[list[str]]:
+    """For each case, starts of its right answer that end in another token, sorted by that token's lead."""
+    tokenized = tokenize_cases(model, cases)
+    prompts, targets = [each.shared.ids for each in tokenized], [each.correct[0] for each in tokenized]
+    task = ContinuationTask(model, map(followed_by, prompts, targets), map(len, prompts), targets)
+
+    def read(logits: Tensor, wanted: Tensor) -> Tensor:
+        top = logits[:, : len(model.tokenizer)].topk(_CANDIDATES)
+        return torch.stack([top.values - logits.gather(1, wanted[:, None]), top.indices.float()], dim=2)
+
+    found: list[list[str]] = [[] for _ in cases]
+    for batch in task.batches("Finding rival answers"):
+        for row, own in zip(batch.rows, task.map_logits(batch, runner.forward(model, batch), read), strict=True):
+            for place in own[..., 0].flatten().argsort(descending=True)[: 2 * _CANDIDATES].tolist():
+                tokens = [*targets[row][: place // _CANDIDATES], int(own.flatten(0, 1)[place, 1])]
+                found[row].append("".join(model.encoder.sequence_texts(tokens)))
+    return found
