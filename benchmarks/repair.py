@@ -50,6 +50,7 @@ def true_labels(task: str, split: Split, text: Path | None, seed: int) -> dict[s
         "neurons": len(found.repair.neurons),
         "before %": 100 * overall.before.value,
         "after %": 100 * overall.after.value,
+        "best offset %": 100 * found.offset_accuracy,
         "errors removed %": 100 * overall.change.value / (1 - overall.before.value),
         "perplexity rise %": 100 * found.perplexity_rise,
     }

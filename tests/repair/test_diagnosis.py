@@ -139,7 +139,7 @@ def test_controls_match_layer_and_write_strength(model):
 
 def test_a_search_resumed_from_any_step_ends_as_the_whole_one(llama, monkeypatch):
     monkeypatch.setattr(search, "SAMPLE_CASES", (8, 8))  # so that the draws matter
-    cases = [wb.Case(text[:20], "a", "the") for text in tiny.TEXT]
+    cases = [wb.Case(text[:20], *["a", "the"][:: 1 if n % 3 else -1]) for n, text in enumerate(tiny.TEXT)]
     tasks = MarginTask(llama, cases[:24]), MarginTask(llama, cases[24:])
 
     def steps_from(start):

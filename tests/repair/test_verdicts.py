@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import planted
 import pytest
+import tiny
 import torch
 from planted import CULPRIT
 
@@ -67,7 +68,7 @@ def test_offsets_find_a_position_even_for_answers_that_they_never_saw(llama):
 def test_offsets_do_as_well_as_the_best_of_a_grid(llama):
     margins = wb.score(llama, [wb.Case(f"It is {n}", " a", " the") for n in range(300)]).margins
     signs = np.where(
-        margins + np.random.default_rng(0).normal(0, margins.std() / 4, 300) > np.quantile(margins, 0.8), 1, -1
+        margins + np.random.default_rng(0).normal(0, margins.std() / 4, 300) > np.quantile(margins, 0.5), 1, -1
     )
     task = MarginTask(llama, [wb.Case(f"It is {n}", *[" a", " the"][::sign]) for n, sign in enumerate(signs)])
     scored = task, score_task(task)
@@ -130,12 +131,20 @@ def test_sentences_and_several_answers_can_be_diagnosed():
         assert (found.verdict, found.repair.neurons) == ("repaired", [CULPRIT])
 
 
-def test_the_search_finds_a_head_and_a_scale_that_made_the_labels(llama):
+def test_the_search_finds_a_head_that_made_the_labels(llama):
     cases = [wb.Case(f"{word} is {n}", " a", " the") for n in range(10, 70) for word in ("It", "That", "He")]
-    for unit, scale, options in ((wb.Head(2, 1), 0, {"heads": True}), (wb.Neuron(2, 7), 4, {"scales": (0, 4)})):
-        with wb.ablate(llama, unit, mode="scale", value=scale):
-            signs = np.where(wb.score(llama, cases).margins > 0, 1, -1)
-        labelled = [wb.Case(case.prompt, *[" a", " the"][::sign]) for case, sign in zip(cases, signs, strict=True)]
-        found = wb.diagnose(llama, labelled, max_neurons=1, max_perplexity_rise=1e3, **QUICK, **options)
-        assert found.repair == replace(wb.Repair.of(llama, [unit], scale=scale), evidence=found.summary)
-        assert found.overall.after.value == 1
+    with wb.ablate(llama, wb.Head(2, 1)):
+        signs = np.where(wb.score(llama, cases).margins > 0, 1, -1)
+    labelled = [wb.Case(case.prompt, *[" a", " the"][::sign]) for case, sign in zip(cases, signs, strict=True)]
+    found = wb.diagnose(llama, labelled, heads=True, max_neurons=1, max_perplexity_rise=1e3, **QUICK)
+    assert (found.repair.units, found.overall.after.value) == ([wb.Head(2, 1)], 1)
+    assert isinstance(found.controls[0].neurons[0], wb.Head) and "L2.H1" in repr(found)
+
+
+def test_the_search_amplifies_a_neuron_that_is_too_weak():
+    weak = tiny.scaled_weights(planted.faulty(), [CULPRIT], 0.2)
+    with pytest.warns(UserWarning, match="fixed preference"):
+        found = wb.diagnose(weak, NEEDED, scales=(0, 5), max_neurons=1, **QUICK)
+    assert (found.repair.neurons, found.repair.scales) == ([CULPRIT], [5])
+    tiny.close(found.margins_after, wb.score(planted.faulty(), found.split.held_out).margins)
+    assert found.neuron_effects[0].predicted > 0 < found.neuron_effects[0].measured

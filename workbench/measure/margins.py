@@ -1,7 +1,6 @@
 """The task of cases: the margin between their right and wrong answers, or the user's own metric."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -178,14 +177,20 @@ def margin(case: TokenizedCase, logits: Tensor) -> Tensor:
     return logits[at, own] - logits[at, rival]
 
 
-def answer_shares(case: TokenizedCase, logits: Tensor) -> np.ndarray:
-    """[answer], right ones first: each one's log-probability, given that the model gives one of them."""
+def answer_shares(case: TokenizedCase, logits: Tensor) -> tuple[np.ndarray, float, float]:
+    """Given that the model gives one of the answers: the log-probability of each, right ones first; the probability of
+    the right ones together; and that of the likeliest wrong one.
+
+    Answers of one side that start alike are not told apart, so each has the probability of all of them.
+    """
     values = logits.tolist()
     if not case.whole:
         values = [line[: len(own.steps)].log_softmax(0).tolist() for line, own in zip(logits, case.points, strict=True)]
-    routes = [tuple(case.route(answer)) for answer in case.correct + case.wrong]
-    alike = Counter(routes)  # answers of one side that start alike are not told apart, so they share a probability
-    return special.log_softmax([_total(route, values) - np.log(alike[route]) for route in routes])
+    right, wrong = ([tuple(case.route(answer)) for answer in side] for side in (case.correct, case.wrong))
+    routes = list(dict.fromkeys(right + wrong))
+    shares = dict(zip(routes, special.log_softmax([_total(route, values) for route in routes]), strict=True))
+    pooled, best = sum(np.exp(shares[route]) for route in set(right)), np.exp(max(shares[route] for route in wrong))
+    return np.array([shares[route] for route in right + wrong]), pooled, best
 
 
 def _total(route: Sequence[tuple[int, int]], values: list[list[float]]) -> float:

@@ -1,6 +1,6 @@
 """Does the model prefer the correct answer?"""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,16 +31,14 @@ class Scores(Judged):
     answer_mass: np.ndarray | None = None  # the probability that the answers hold between them
     first_case: str = field(default="", compare=False)  # how its prompt and answers were joined
     shares: list[np.ndarray] = field(default_factory=list, compare=False)  # see `answer_shares`
-    n_right: list[int] = field(default_factory=list, compare=False)  # how many of each case's shares are right answers
+    confidence: np.ndarray | None = field(default=None, compare=False)  # the share of the answer that was chosen
 
     @property
     def success(self) -> np.ndarray:
         return is_right(self.margins)
 
     def _confidence(self) -> tuple[np.ndarray, np.ndarray] | None:
-        sides = (np.split(np.exp(own), [count]) for own, count in zip(self.shares, self.n_right, strict=True))
-        chosen = [right.sum() if won else wrong.max() for (right, wrong), won in zip(sides, self.success, strict=False)]
-        return (np.array(chosen), self.success) if chosen else None
+        return None if self.confidence is None else (self.confidence, self.success)
 
     def to_frame(self) -> pd.DataFrame:
         columns: dict[str, Any] = {
@@ -88,25 +86,25 @@ def score_task(task: MarginTask, label: str = "Scoring", *, top: bool = True, di
     """With `divided`, a launcher's workers each take some of the cases."""
     partition, part = task.partition() if divided else (None, task)
     sizes = [len(case.correct) + len(case.wrong) for case in task.tokenized]
-    found = np.zeros((len(part), 4 + max(sizes)))  # the margin, the mass, two about the top token, then the shares
+    found = np.zeros((len(part), 5 + max(sizes)))  # five figures, as unpacked below, and then the shares
     for batch in part.batches(label):
         hidden = runner.forward(task.model, batch)
         for row, logits in zip(batch.rows, part.step_logits(batch, hidden), strict=True):
-            own = answer_shares(part.tokenized[row], logits)
-            found[row, 0], found[row, 4 : 4 + len(own)] = float(check_finite(margin(part.tokenized[row], logits))), own
+            value = float(check_finite(margin(part.tokenized[row], logits)))
+            own, right, wrong = answer_shares(part.tokenized[row], logits)
+            found[row, :2], found[row, 5 : 5 + len(own)] = (value, right if value > 0 else wrong), own
         if top:
             logits = runner.logits(task.model, hidden[batch.last])
-            found[batch.rows, 1] = to_numpy(part.log_mass(batch.rows, logits).exp())
-            found[batch.rows, 2:4] = _top_tokens(part, batch, hidden, logits.argmax(1).tolist())
+            found[batch.rows, 2] = to_numpy(part.log_mass(batch.rows, logits).exp())
+            found[batch.rows, 3:5] = _top_tokens(part, batch, hidden, logits.argmax(1).tolist())
     found = partition.all_gather(found) if partition else found
-    (margins, mass, best, hits), shares = (
-        found[:, :4].T.copy(),
-        [row[4 : 4 + n] for row, n in zip(found, sizes, strict=True)],
-    )
-    about_top = (hits > 0, task.model.encoder.token_labels(best.astype(int).tolist()), mass) if top else (None,) * 3
-    return Scores(
-        task.cases, margins, *about_top, task.first_case, shares, [len(case.correct) for case in task.tokenized]
-    )  # type: ignore[call-arg]
+    margins, confidence, mass, best, hits = found[:, :5].T.copy()
+    shares = [row[5 : 5 + size] for row, size in zip(found, sizes, strict=True)]
+    scores = Scores(task.cases, margins, first_case=task.first_case, shares=shares, confidence=confidence)
+    if not top:
+        return scores
+    labels = task.model.encoder.token_labels(best.astype(int).tolist())
+    return replace(scores, top_is_correct=hits > 0, top_tokens=labels, answer_mass=mass)
 
 
 def _top_tokens(task: MarginTask, batch: Batch, hidden: Tensor, firsts: list[int]) -> list[tuple[int, bool]]:

@@ -50,3 +50,14 @@ def mass_ratio(before: Scores, after: Scores) -> float:
     """The probability that the answers hold on average, as a share of what they held."""
     assert before.answer_mass is not None and after.answer_mass is not None
     return float(after.answer_mass.sum() / max(before.answer_mass.sum(), 1e-300))
+
+
+def keeps_answers(before: Scores, after: Scores, least: float) -> bool:
+    """Whether the answers hold this share of the probability that they held.
+
+    A model that was sure of a wrong answer may be less sure of the right one. So a case whose likeliest token of all is
+    now correct counts as having lost nothing, as long as the answers really hold half of that share.
+    """
+    assert before.answer_mass is not None and after.answer_mass is not None and after.top_is_correct is not None
+    excused = np.maximum(after.answer_mass, before.answer_mass * after.top_is_correct)
+    return bool(excused.sum() >= least * before.answer_mass.sum()) and mass_ratio(before, after) >= least / 2

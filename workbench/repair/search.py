@@ -32,7 +32,7 @@ from workbench.inputs.splits import related_sets
 from workbench.measure.margins import MarginTask, logistic_loss
 from workbench.measure.perplexity import perplexity_of
 from workbench.measure.scoring import Scores, score_task
-from workbench.repair.evidence import gains, mass_ratio
+from workbench.repair.evidence import gains, keeps_answers
 from workbench.repair.guard import predicted_harm
 from workbench.repair.repair import count_text, scaled_name
 
@@ -187,7 +187,7 @@ class Search:
             found = self._validate()
             if logistic_loss(found.margins) >= logistic_loss(self._now.margins) - self._min_gain * len(picks):
                 outcome = "no help"
-            elif mass_ratio(self.start, found) < MIN_MASS:
+            elif not keeps_answers(self.start, found, MIN_MASS):
                 outcome = "loses answers"
             elif self._kept() < self._least_kept:
                 outcome = "breaks kept"

@@ -11,7 +11,7 @@ from workbench.inputs.cases import Case, group_rows
 from workbench.measure.evaluation import Evaluation
 from workbench.measure.perplexity import Perplexity
 from workbench.measure.scoring import Scores
-from workbench.repair.evidence import Accuracy, clearly_better, mass_ratio
+from workbench.repair.evidence import Accuracy, clearly_better, keeps_answers, mass_ratio
 
 Verdict = Literal[
     "repaired",
@@ -79,14 +79,12 @@ def gives_answers(replies: Evaluation | None) -> bool:
 
 def run_checks(before: Behaviour, after: Behaviour, shifted: np.ndarray) -> list[Check]:
     """`shifted` says which cases are right with no edit, but with the best constant offsets."""
-    ratio, beaten = (
-        mass_ratio(before.scores, after.scores),
-        clearly_better(before.scores.cases, shifted, after.scores.success),
-    )
+    was, now = before.scores, after.scores
+    beaten, held = clearly_better(was.cases, shifted, now.success), keeps_answers(was, now, MIN_MASS)
     return [
         Check("offset", beaten, f"the best constant offset, with no edit, reached {shifted.mean():.1%}"),
         _keep_check(before.kept, after.kept),
-        Check("probability", ratio >= MIN_MASS, f"the answers hold {ratio:.0%} of the probability that they held"),
+        Check("probability", held, f"the answers hold {mass_ratio(was, now):.0%} of the probability that they held"),
         _replies_check(before.replies, after.replies),
     ]
 

@@ -1,5 +1,6 @@
 """Wrong answers for cases that have only a right one, taken from what the model says."""
 
+from collections import Counter
 from dataclasses import replace
 
 import torch
@@ -14,14 +15,21 @@ from workbench.measure.margins import tokenize_cases
 from workbench.support.errors import WorkbenchError
 
 _CANDIDATES = 32  # tokens at each place of the right answer
+_COMMON = 0.05  # of the cases
 
 
 def with_wrong_answers(model: Model, cases: list[Case]) -> list[Case]:
-    """The answer in the model's reply, if that is wrong. Otherwise its likeliest way of leaving the right answer."""
+    """The answer in the model's reply, if that is wrong. Otherwise its likeliest way of leaving the right answer.
+
+    Answers that are right in many other cases, such as "yes" and "no", are wrong too. Without them, which rival a case
+    got would give its label away to the offset control.
+    """
     rows = [row for row, case in enumerate(cases) if case.wrong is None]
     if not rows:
         return cases
     alone, filled = [replace(cases[row], source=locate(cases[row], row)) for row in rows], list(cases)
+    counts = Counter(case.rights[0] for case in alone)
+    common = [answer for answer, count in counts.items() if count >= max(_COMMON * len(alone), 3)]
     said = evaluate_cases(model, alone, label="Reading the model's own answers")
     for row, case, (answer,), (outcome,), others in zip(
         rows, alone, said.answers, said.outcomes, _departures(model, alone), strict=True
@@ -35,7 +43,8 @@ def with_wrong_answers(model: Model, cases: list[Case]) -> list[Case]:
         wrong = next((each for each in own + others if _differs(each, case, whole=each in own)), None)
         if wrong is None:
             raise WorkbenchError(f"{case.source}: the model offers no other answer to compare with. Give a wrong one.")
-        filled[row] = replace(case, wrong=wrong)
+        more = [each for each in common if each.strip() != wrong.strip() and _differs(each, case, whole=True)]
+        filled[row] = replace(case, wrong=[wrong, *more] if more else wrong)
     return filled
 
 
