@@ -12,7 +12,7 @@ from workbench.support.files import data_path
 
 
 def test_every_comparison_is_true_and_in_its_stated_group():
-    cases = wb.decimal_cases(3000, phrasings=list(PHRASINGS), chat=False)
+    cases = wb.decimal_cases(2400, phrasings=list(PHRASINGS), chat=False)
     prompts = {case.prompt for case in cases}
     for case in cases:
         first, second = re.findall(r"\d+\.\d+", case.prompt)
@@ -25,7 +25,7 @@ def test_every_comparison_is_true_and_in_its_stated_group():
         assert case.counterfactual in prompts
         assert re.findall(r"\d+\.\d+", case.counterfactual) == [second, first]
     forms = Counter((case.group, re.sub(r"[\d.]", "", case.prompt)) for case in cases)
-    assert (len(forms), set(forms.values())) == (30, {100})
+    assert (len(forms), set(forms.values())) == (48, {50})
 
 
 def test_the_generator_is_seeded_and_the_shipped_file_is_its_output():

@@ -125,3 +125,22 @@ def test_a_column_called_options_is_left_alone_beside_wrong_answers(tmp_path):
 def test_bad_input_names_the_cause_and_the_row(tmp_path, name, text, options, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         read(tmp_path, name, text, **options)
+
+
+def test_options_beside_a_wrong_answer_are_listed_and_a_letter_may_be_an_options_text():
+    case = wb.Case("q", "y", "x", options=["x", "y", "z"])
+    assert (case.prompt, case.correct, case.wrong) == ("q\nA. x\nB. y\nC. z\nAnswer:", "B", ["A"])
+    with pytest.raises(wb.WorkbenchError, match="'A' could mean option A or B"):
+        wb.Case("Blood type?", "A", options=["B", "A", "O"])
+    blood = wb.Case("Blood type?", "(B)", options=["B", "A", "O"])
+    assert wb.read_cases([blood], chat=True)[0].correct == "B"
+
+
+def test_lists_in_a_file_need_a_prompt_and_names_may_have_braces(tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="The prompt is empty"):
+        read(tmp_path, "a.json", '[["q", "x", "y"], ["", "x", "y"]]')
+    assert read(tmp_path, "b.csv", "q{1},correct,wrong\nq,x,y\n", columns={"prompt": "q{1}"}) == [
+        wb.Case("q", "x", "y")
+    ]
+    assert read(tmp_path, "c.csv", "q,x\nr,y\n", header=False) == [wb.Case("q", "x"), wb.Case("r", "y")]
+    assert read(tmp_path, "d.csv", "q,x,y\n", header=False) == [wb.Case("q", "x", "y")]

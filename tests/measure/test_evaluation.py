@@ -34,7 +34,23 @@ OPTION = wb.Case(wb.chat("Which helps?"), "B", options=["iron", "vitamin C", "sa
         (ASKED, "It is not 9.8", None),
         (ASKED, "", None),
         (ALONE, "9.11 is larger than 9.8.", None),
-        (ALONE, "Of 9.11 and 9.8, let us see.\nThe answer is 9.8.", True),
+        (ALONE, "Of 9.11 and 9.8, let us see.\nThe answer is 9.8.", None),
+        (ALONE, "9.11 is bigger. It is more than 9.8.", None),
+        (wb.Case(wb.chat("Tom has 4 apples and gives 2 away. How many are left?"), "2"), "4 minus 2 is 2.", True),
+        (wb.Case(wb.chat("Is it?"), "no", "yes"), "I have no idea.", None),
+        (wb.Case("Q: 7*8?\nA:", "56"), " 54 apples.\nQ: 28*2?\nA: 56\n\n", False),
+        (wb.Case(wb.chat("7*8?", prefill="It is"), "56"), " 56, since 7 times 8", True),
+        (SUM, "I don't think it is 1200.", None),
+        (SUM, "Those that were not sold cost 1200.", True),
+        (SUM, "\\boxed{\\frac{1}{1200}}", False),
+        (SUM, "It is –1200", False),
+        (VERB, " are on the table that is", True),
+        (VERB, " are or is", None),
+        (CITY, "Sorry, I do not have information about Missouri.", None),
+        (CITY, "Missouri is not the place.", None),
+        (OPTION, "It's not vitamin C.", None),
+        (OPTION, "The answer is A since it is a metal", False),
+        (OPTION, "A vitamin C tablet", True),
         (PREFILLED, " 9.11.", True),
         (PREFILLED, " 9.1, I think", False),
         (PREFILLED, " 9.115", False),
@@ -194,3 +210,9 @@ def test_bad_input(llama, cases, options, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.evaluate(llama, cases, max_new_tokens=2, **options)
     assert not tiny.leftovers(llama)
+
+
+def test_the_prompt_that_leaves_no_room_is_named(llama):
+    long = wb.Case("1" * (llama.encoder.context - 2), "x")
+    with pytest.warns(UserWarning, match="Case 2 leaves no more room"):
+        wb.evaluate(llama, [wb.Case("q", "x"), long], check=lambda reply, case: None)

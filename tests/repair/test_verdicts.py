@@ -148,3 +148,18 @@ def test_the_search_amplifies_a_neuron_that_is_too_weak():
     assert (found.repair.neurons, found.repair.scales) == ([CULPRIT], [5])
     tiny.close(found.margins_after, wb.score(planted.faulty(), found.split.held_out).margins)
     assert found.neuron_effects[0].predicted > 0 < found.neuron_effects[0].measured
+
+
+def test_a_few_pairs_of_sentences_do_not_switch_off_the_replies_check():
+    pairs = [wb.Case("", f"The {n} keys are", f"The {n} keys is") for n in range(8)]
+    found = wb.diagnose(speaking(), planted.cases(100) + pairs, **QUICK)
+    assert any(case.is_sentences for case in found.split.held_out) and passed(found)["replies"]
+
+
+def test_wrong_replies_are_not_no_errors_and_an_empty_repair_still_knows_its_model():
+    cases = [replace(case, wrong=None) for case in planted.cases(100) if case.group != "plus"]
+    with pytest.warns(UserWarning, match="always right"):
+        found = wb.diagnose(planted.faulty(), cases, **QUICK)
+    assert (found.verdict, found.replies_before.accuracy) == ("nothing found", 0) and "replies_before" in found.summary
+    with pytest.raises(wb.WorkbenchError, match="made for"):
+        wb.compare_rivals(tiny.build("gpt2"), found)

@@ -110,16 +110,20 @@ class Case:
                 )
 
     def _list_options(self) -> None:
-        """With no wrong answer yet, the options are put to the model under letters, and the other letters are wrong."""
+        """The options are put to the model under letters. Unless wrong ones are given, all the others are wrong."""
         own, options = vars(self), check_options(self.options)
-        own["options"] = options
-        if self.wrong is None:
-            given: Any = self.correct if isinstance(self.correct, list | tuple) else [self.correct]
-            right = [to_letter(answer, options) for answer in given]
-            own["correct"] = right[0] if len(right) == 1 else right
-            own["wrong"] = [letter for letter in letters_of(options) if letter not in right]
-            for name in ("prompt", "counterfactual"):
-                own[name] = None if own[name] is None else with_options(check_prompt(own[name], name), options)
+        own["options"], letters = options, letters_of(options)
+
+        def lettered(answers: Any) -> list[str]:
+            given = answers if isinstance(answers, list | tuple) else [answers]
+            copied = self.wrong is not None  # as by dataclasses.replace, after which a letter is never an option's text
+            return [each if copied and each in letters else to_letter(each, options) for each in given]
+
+        right = lettered(self.correct)
+        own["wrong"] = [each for each in letters if each not in right] if self.wrong is None else lettered(self.wrong)
+        own["correct"] = right[0] if len(right) == 1 else right
+        for name in ("prompt", "counterfactual"):
+            own[name] = None if own[name] is None else with_options(check_prompt(own[name], name), options)
 
     def __hash__(self) -> int:
         return hash((prompt_key(self.prompt), *self.rights, *self.wrongs))

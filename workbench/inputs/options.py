@@ -30,17 +30,17 @@ def letters_of(options: list[str]) -> list[str]:
 def to_letter(answer: Any, options: list[str]) -> str:
     """The option that an answer names: by its letter, its text, or its number from 0."""
     letters, text = letters_of(options), str(answer).strip()
-    if (match := _LETTER.fullmatch(text)) and match[1].upper() in letters:
-        return match[1].upper()
     named = {letter for letter, option in zip(letters, options, strict=True) if option.strip() == text}
+    if (match := _LETTER.fullmatch(text)) and match[1].upper() in letters:
+        named.add(match[1].upper())
     if isinstance(answer, Integral):
         named = set()
     if text.isdecimal() and len(text) < 3 and int(text) < len(options):
         named.add(letters[int(text)])
     if len(named) > 1:
         raise WorkbenchError(
-            f"The answer {text!r} could mean option {' or '.join(sorted(named))}. Give its letter, or its number from "
-            "0 as an int."
+            f"The answer {text!r} could mean option {' or '.join(sorted(named))}. Give its letter in brackets, "
+            "as in '(A)', or its number from 0 as an int."
         )
     if not named:
         raise WorkbenchError(
@@ -51,8 +51,11 @@ def to_letter(answer: Any, options: list[str]) -> str:
 
 
 def with_options(prompt: Any, options: list[str]) -> Any:
-    """The prompt with the options listed under its question, which in a chat is the user's last turn."""
+    """The prompt with the options listed under its question, which in a chat is the user's last turn. One that lists
+    them already stays as it is."""
     lines = "".join(f"\n{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False))
+    if any(lines in text for text in ([prompt] if isinstance(prompt, str) else [t["content"] for t in prompt[-2:]])):
+        return prompt
     if isinstance(prompt, str):
         return f"{prompt.rstrip()}{lines}\nAnswer:"
     at = len(prompt) - 1 - (len(prompt) > 1 and prompt[-1]["role"] == "assistant")

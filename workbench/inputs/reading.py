@@ -48,7 +48,7 @@ def read_cases(
             raise WorkbenchError(f"{field!r} is not a case field ({', '.join(_FIELDS)}).{did_you_mean(field, _FIELDS)}")
         check_column(field, column)
     if not (header or columns):
-        columns = {"prompt": 0, "correct": 1, "wrong": 2}
+        columns = {"prompt": 0, "correct": 1, "wrong": lambda row: row.get(2)}
     wanted = {"prompt": "prompt", "correct": "correct"} | dict(columns)
     from_sheet = isinstance(source, str | os.PathLike) and as_path(source).suffix.lower() in DELIMITED
     cases = []
@@ -63,9 +63,13 @@ def read_cases(
                 check_unconverted(cases[-1])
     if not cases:
         raise WorkbenchError("There are no cases. Give at least one, with a prompt and a correct answer.")
-    if callable(wanted["prompt"]) and len({case.is_sentences for case in cases}) > 1:
-        empty = next(case for case in cases if case.is_sentences)
-        raise WorkbenchError(f"{empty.source}: The prompt is empty. Give some text for the model to continue.")
+    pairs = [case for case in cases if case.is_sentences]
+    if callable(wanted["prompt"]):
+        expected = len(pairs) == len(cases)
+    else:
+        expected = not isinstance(source, str | os.PathLike) or wanted["prompt"] in (None, "")
+    if pairs and not expected:
+        raise WorkbenchError(f"{pairs[0].source}: The prompt is empty. Give some text for the model to continue.")
     return cases
 
 
@@ -74,8 +78,11 @@ def _records(
 ) -> Iterator[tuple[str, Any]]:
     if isinstance(source, str | os.PathLike):
         required = [name for column in wanted.values() for name in names_in(column)]
-        headers = [[*required, "wrong"]] * ("wrong" not in wanted) + [required]
-        used = None if any(map(callable, wanted.values())) else [*required, *(set(_FIELDS) - set(wanted) - {"options"})]
+        # A column may really be called "q{1}", which also reads as a template.
+        literal = [n for c in wanted.values() for n in ([c] if c and isinstance(c, str) else names_in(c))]
+        headers = [[*required, "wrong"]] * ("wrong" not in wanted) + [literal] * (literal != required) + [required]
+        others = set(_FIELDS) - set(wanted) - {"options"}
+        used = None if any(map(callable, wanted.values())) else [*required, *literal, *others]
         yield from file_records(as_path(source), headers if header else [], used, encoding, rows)
     elif isinstance(source, pd.DataFrame):
         for label, *cells in source.itertuples(name=None):

@@ -1,6 +1,5 @@
 """Is what the model says right?"""
 
-import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -25,11 +24,9 @@ from workbench.support.results import table
 OUTCOMES = {True: "right", False: "wrong", None: "no answer"}
 _NAMES = {"exact": "the exact answer", "number": "the final number", "letter": "the option's letter"}
 TEMPERATURE = 0.7  # with several samples
-_SPARE, _FREE, _WORKED = (
-    6,
-    64,
-    256,
-)  # tokens: beyond a continuation's answer; for a reply; for one that works out a number
+# Tokens: beyond a continuation's answer, for a reply, and for one that works out a number.
+_SPARE, _FREE, _WORKED = 6, 64, 256
+_MORE_TOKENS = "Raise max_new_tokens, or give a budget."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,6 +43,7 @@ class Evaluation(Judged):
     max_new_tokens: int
     interrupted: bool = False  # by Ctrl-C, so `cases` holds only those that were finished
     first_case: str = field(default="", compare=False)  # how its prompt was put to the model
+    _remedy: str = _MORE_TOKENS  # for replies that were cut off
 
     @property
     def samples(self) -> int:
@@ -153,8 +151,7 @@ class Evaluation(Judged):
         row = int(self.cut_off.any(1).argmax())
         return [
             f"{self.cut_off.sum()} of {self.cut_off.size} replies were cut off at {self.max_new_tokens} tokens "
-            f"before any answer, the first at {locate(self.cases[row], row)}. "
-            "Raise max_new_tokens, or give a budget."
+            f"before any answer, the first at {locate(self.cases[row], row)}. {self._remedy}"
         ]
 
 
@@ -231,7 +228,11 @@ def evaluate_cases(
         with naming(locate(case, row)):
             check_answerable(case, checks[row])
             prompts += [model.encoder.prompt(case.prompt, room=limit if budget or max_new_tokens else 1).ids] * samples
-    limit = min(limit, (model.encoder.context or math.inf) - max(map(len, prompts)))  # type: ignore[assignment]
+    remedy = _MORE_TOKENS if budget is None else "Their last words, after the budget, name none."
+    longest = int(np.argmax(list(map(len, prompts))))
+    if (context := model.encoder.context) and len(prompts[longest]) + limit > context:
+        limit, row = context - len(prompts[longest]), longest // samples
+        remedy = f"{locate(cases[row], row)} leaves no more room in the model's context. Shorten it, or leave it out."
     if budget is None:
         found = continue_all(model, prompts, limit, draw, seed, label)
         replies = ((row, "", as_reply(model, prompts[row], new)) for row, new in found)
@@ -253,6 +254,7 @@ def evaluate_cases(
             limit,
             len(rows) < len(cases),
             f"The first case reads {'…' * (len(prompts[0]) > 60) + tail!r}.",
+            remedy,
         )
 
     try:

@@ -42,8 +42,9 @@ def generate(model: Model, prompt: Any, *, max_new_tokens: int = 40, temperature
     check_model(model)
     check_count("max_new_tokens", max_new_tokens)
     draw = sampler(temperature, seed := check_seed(seed))
-    prompt = prompt.tolist() if getattr(prompt, "ndim", None) == 1 else prompt
-    many = isinstance(prompt, list | tuple) and bool(prompt) and not isinstance(prompt[0], Mapping)
+    if getattr(prompt, "ndim", None) == 1 or (isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes)):
+        prompt = list(prompt)  # a column of an array, a DataFrame or a data set
+    many = isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], Mapping)
     prompts = []
     for number, each in enumerate(prompt if many else [prompt], 1):
         with naming(f"Prompt {number}") if many else nullcontext():

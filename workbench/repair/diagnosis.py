@@ -17,6 +17,7 @@ from workbench.inputs.reading import Cases, read_cases
 from workbench.inputs.splits import Split, check_disjoint, split_cases, split_kept
 from workbench.inputs.text import Text
 from workbench.loading.model import Model, check_model
+from workbench.measure.evaluation import Evaluation
 from workbench.measure.margins import MarginTask, tokenize_cases
 from workbench.measure.scoring import score_task
 from workbench.repair.controls import matched, output_strengths, total_strength
@@ -88,9 +89,12 @@ def diagnose(
     texts = split_text(model, text, text_tokens)
     report = say if verbose else lambda message: None
 
+    if alone := sum(case.wrong is None for part in given for case in part):
+        report(f"{alone} cases have no wrong answer, so theirs are taken from what the model says.")
     split = Split(*(with_wrong_answers(model, part) for part in given))
     guarded, tested = (with_wrong_answers(model, part) for part in kept)
-    material = Material(given.held_out, guarded, tested, *texts, max_perplexity_rise, seed)
+    asked = [case for case in given.held_out if not case.is_sentences]
+    material = Material(asked, guarded, tested, *texts, max_perplexity_rise, seed, Repair.of(model, [Neuron(0, 0)]))
     searched, validation = MarginTask(model, split.search), MarginTask(model, split.validation)
     if warning := one_sided(_sample(searched, random.Random(seed), _FIT), validation):
         warnings.warn(warning, stacklevel=2)
@@ -167,7 +171,8 @@ def _test(
     else:
         was = before.scores.success
         found = accuracies(split.held_out, was, was, search.seed)
-        outcome = Outcome(*_no_repair(search, stopped, bool(was.all() and searched.success.all())), [], found)
+        others_right = bool(was.all() and searched.success.all())
+        outcome = Outcome(*_no_repair(search, stopped, others_right, before.replies), [], found)
     summary = f"{outcome.summary} {warning}" if warning and outcome.verdict != "no errors" else outcome.summary
     overall, *groups = outcome.accuracies
     return Diagnosis(
@@ -192,8 +197,14 @@ def _test(
     )
 
 
-def _no_repair(search: Search, stopped: str, others_right: bool) -> tuple[Verdict, str]:
+def _no_repair(search: Search, stopped: str, others_right: bool, replies: Evaluation | None) -> tuple[Verdict, str]:
     if search.steps[0].accuracy == 1:
+        said = zip(replies.cases, replies.success, strict=True) if replies else ()
+        if others_right and any(case.wrong is None and not right for case, right in said):
+            return "nothing found", (
+                "No repair was sought: the right answers beat every other word, yet some replies are not right. "
+                "Read replies_before, and give what the model says as wrong answers, with verbatim=True."
+            )
         if others_right:
             return "no errors", "Nothing to repair: the model gets every case right. Add harder ones."
         return "nothing found", "No repair was sought: no validation case is wrong. Add more failing cases."

@@ -15,6 +15,7 @@ from workbench.measure.perplexity import perplexity_of
 from workbench.measure.scoring import score_task
 from workbench.repair.evidence import Accuracy, accuracies
 from workbench.repair.offsets import Offsets
+from workbench.repair.repair import Repair
 from workbench.repair.verdicts import Behaviour, Check, Verdict, gives_answers, judge, run_checks
 
 
@@ -22,13 +23,14 @@ from workbench.repair.verdicts import Behaviour, Check, Verdict, gives_answers, 
 class Material:
     """What a diagnosis is given, apart from its split."""
 
-    asked: list[Case]  # the held-out cases as the user gave them, before any wrong answer was filled in
+    asked: list[Case]  # the held-out cases that have a prompt, before any wrong answer was filled in
     keep_guard: list[Case]
     keep_test: list[Case]
     guard_text: Sequence[Tokens]
     test_text: Sequence[Tokens]
     allowed_rise: float
     seed: int
+    witness: Repair  # of any one neuron. Its fingerprint identifies the model even if the search finds nothing
 
 
 def measure(
@@ -43,7 +45,7 @@ def measure(
     cases, kept, asked = (
         [reword(case) if reword else case for case in each] for each in (held_out, material.keep_test, material.asked)
     )
-    replying = gives_answers(unedited.replies) if unedited else not any(case.is_sentences for case in asked)
+    replying = gives_answers(unedited.replies) if unedited else bool(asked)
     return Behaviour(
         score_task(MarginTask(model, cases), f"Held-out cases, {name}", divided=True),
         unedited.perplexity if unedited and reword else perplexity_of(model, material.test_text),

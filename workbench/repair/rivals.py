@@ -123,7 +123,7 @@ def compare_rivals(
     names = check_choices("rivals", rivals, RIVALS)
     check_count("examples", examples)
     check_count("steps", steps)
-    diagnosis.repair.applied(model)  # refuses another model
+    diagnosis.baseline.material.witness.applied(model)  # refuses another model
     split, baseline = diagnosis.split, diagnosis.baseline
     material, before = baseline.material, baseline.unedited
 

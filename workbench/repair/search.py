@@ -37,10 +37,8 @@ from workbench.repair.guard import predicted_harm
 from workbench.repair.repair import count_text, scaled_name
 
 INTERRUPTED = "it was interrupted"
-FIRST_STEP, STEPS = (
-    8,
-    (4, 16),
-)  # units proposed at once: at first, then twice as many as the last step had, within these
+# Units proposed at once: at first, and then twice as many as the last step had, within these limits.
+FIRST_STEP, STEPS = 8, (4, 16)
 PATIENCE = 4  # the search stops after this many proposals in a row fail, even when cut down to one unit
 MIN_GAIN = 0.0025  # each added unit must lower the validation loss by this fraction of its starting value
 SAMPLE_TOKENS, SAMPLE_CASES = 2048, (32, 256)  # bound the time and memory of a round, however many cases there are
