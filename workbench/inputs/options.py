@@ -20,7 +20,7 @@ def check_options(options: Any) -> list[str]:
     for letter, option in zip(ascii_uppercase, options, strict=False):
         if not isinstance(option, str | Integral) or not str(option).strip():
             raise WorkbenchError(f"Option {letter} is {option!r:.80}. Give each option as text.")
-    return [str(option) for option in options]
+    return [str(option).strip() for option in options]
 
 
 def letters_of(options: list[str]) -> list[str]:
@@ -30,7 +30,7 @@ def letters_of(options: list[str]) -> list[str]:
 def to_letter(answer: Any, options: list[str]) -> str:
     """The option that an answer names: by its letter, its text, or its number from 0."""
     letters, text = letters_of(options), str(answer).strip()
-    named = {letter for letter, option in zip(letters, options, strict=True) if option.strip() == text}
+    named = {letter for letter, option in zip(letters, options, strict=True) if option == text}
     if (match := _LETTER.fullmatch(text)) and match[1].upper() in letters:
         named.add(match[1].upper())
     if isinstance(answer, Integral):
