@@ -261,8 +261,8 @@ def matrix(linear: Any) -> Tensor:
 
 
 def input_axis(linear: Any) -> int:
-    """The axis of a linear map's weight that runs over its inputs."""
-    return 0 if isinstance(linear, Conv1D) else 1
+    """The axis of a linear map's weight that runs over its inputs. An adapter keeps the map as its base_layer."""
+    return 0 if isinstance(getattr(linear, "base_layer", linear), Conv1D) else 1
 
 
 def by_input(linear: Any) -> Tensor:
