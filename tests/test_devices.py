@@ -76,7 +76,8 @@ STUDIES = {
     "score": lambda m, _: [*margins(m), *wb.score(m, CASES, top=False, whole=True).margins, loss(m)],
     "answers": lambda m, _: [
         *wb.score(m, [wb.Case("", "It is here.", "It are here."), wb.Case(PROMPT, "9.8", ["9.11", "8"])]).margins / 10,
-        wb.evaluate(m, CASES, 2, lambda *_: True, max_new_tokens=3).accuracy,
+        # Simulated devices have no random generators.
+        wb.evaluate(m, CASES, 1 if PRETEND else 2, lambda *_: True, max_new_tokens=3).accuracy,
     ],
     "activations": lambda m, _: wb.activations(m, CASES, SITE, position="all")[SITE],
     "attribute": lambda m, _: [

@@ -95,7 +95,7 @@ def counted(study):
     """Its result, and how many tokens this process ran."""
     with patch.object(runner, "call", wraps=runner.call) as call:
         result = study(tiny.build())
-    return {"result": result, "tokens": sum(each.args[1].layout.ids.numel() for each in call.call_args_list)}
+    return {"result": result, "tokens": sum(each.args[1].ids.numel() for each in call.call_args_list)}
 
 
 def studies(folder):

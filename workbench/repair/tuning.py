@@ -97,7 +97,7 @@ def _twin(model: Model) -> Model:
         raise WorkbenchError("An offloaded or quantised model cannot be trained here.")
     source = merged(model).hf
     shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in source.parameters()}
-    hf = copy.deepcopy(source, shared | {id(hook): hook for hook in hooks_in(source)})
+    hf = copy.deepcopy(source, shared | {id(each): each for each in (*hooks_in(source), *source.buffers())})
     twin = Model(hf, model.tokenizer, model.name, model.revision)
     twin.template_args = model.template_args
     return twin
