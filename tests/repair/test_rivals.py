@@ -1,5 +1,7 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import planted
 import pytest
 import tiny
@@ -78,3 +80,13 @@ def test_a_rival_that_cannot_run_or_is_interrupted_loses_no_other(diagnosed, mon
     assert "context" in found.skipped["instruction"] and "interrupted" in found.skipped["lora"]
     with pytest.raises(wb.WorkbenchError, match="was made for"):
         wb.compare_rivals(tiny.build("gpt2"), diagnosed[1])
+
+
+def test_replies_outrank_margins():
+    def behaviour(margins, replies):
+        cases = planted.cases(40)
+        scores, said = (SimpleNamespace(cases=cases, success=np.arange(40) < right) for right in (margins, replies))
+        return SimpleNamespace(scores=scores, replies=said)
+
+    found = [rivals._standing(behaviour(*each), behaviour(38, 25)) for each in ((30, 40), (30, 26), (39, 24), (40, 9))]
+    assert found == ["better", "worse", "level", "worse"]

@@ -33,7 +33,7 @@ class Rival:
     perplexity_rise: float
     kept: float | None  # the change in accuracy on the cases to keep, if there are any
     replies: float | None  # the share of right replies, if they were measured
-    against_repair: str  # "better" or "worse" if the difference in accuracy is clear, and otherwise "level"
+    against_repair: str  # "better" or "worse" if its replies or margins clearly are, and otherwise "level"
     checks: list[Check]
 
 
@@ -163,11 +163,8 @@ def compare_rivals(
 
 
 def _rival(name: str, found: Behaviour, diagnosis: Diagnosis) -> Rival:
-    baseline, cases = diagnosis.baseline, diagnosis.split.held_out
-    outcome, own, theirs = baseline.judge(found), found.scores.success, diagnosis.repaired.scores.success
-    standing = (
-        "better" if clearly_better(cases, theirs, own) else "worse" if clearly_better(cases, own, theirs) else "level"
-    )
+    baseline = diagnosis.baseline
+    outcome = baseline.judge(found)
     return Rival(
         name,
         outcome.verdict,
@@ -175,6 +172,17 @@ def _rival(name: str, found: Behaviour, diagnosis: Diagnosis) -> Rival:
         baseline.rise(found),
         found.kept.accuracy - baseline.unedited.kept.accuracy if found.kept and baseline.unedited.kept else None,
         found.replies.accuracy if found.replies else None,
-        standing,
+        _standing(found, diagnosis.repaired),
         outcome.checks,
     )
+
+
+def _standing(rival: Behaviour, repair: Behaviour) -> str:
+    """What the model says counts first, and the margins decide where the replies do not."""
+    for own, theirs in ((rival.replies, repair.replies), (rival.scores, repair.scores)):
+        if own is not None and theirs is not None:
+            if clearly_better(theirs.cases, theirs.success, own.success):
+                return "better"
+            if clearly_better(theirs.cases, own.success, theirs.success):
+                return "worse"
+    return "level"
