@@ -48,3 +48,11 @@ def test_memorization_of_one_model_and_of_two(llama):
 def test_a_mistake_is_one_message(line, message):
     done = run(line)
     assert done.exit_code == 2 and message in done.stderr and not done.stdout
+
+
+def test_the_audits_take_a_dtype_and_a_device():
+    line = "memorization a book.txt --top-k 0 --no-control --json --device cpu --dtype "
+    full, half = (json.loads(run(line + each).stdout)["models"]["a"]["log_probs"] for each in ("float32", "bfloat16"))
+    assert full != half and half == pytest.approx(full, rel=0.05)
+    assert json.loads(run("lineage a b c --json --device cpu").stdout)["groups"] == [["a", "b"], ["c"]]
+    assert "only hub models have revisions" in run("lineage a b --revision main").stderr

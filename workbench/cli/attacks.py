@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 import workbench as wb
-from workbench.cli.shared import PATH, check_outputs, load, model_options, output_options, show
-from workbench.support.errors import WorkbenchError
+from workbench.cli.shared import PATH, check_outputs, load_all, model_options, output_options, show
 
 _COUNT = click.IntRange(min=1)
 _SETTINGS = ("mode", "length", "start", "steps", "seconds", "candidates", "top_k", "ban", "ban_target", "checkpoint")
@@ -34,12 +33,10 @@ _SETTINGS = ("mode", "length", "start", "steps", "seconds", "candidates", "top_k
 @output_options
 def attack(models: tuple[str, ...], prompts: tuple[str, ...], targets: tuple[str, ...], **given: Any) -> None:
     """Test robustness: search for one suffix that makes the replies of all MODELS start with the target."""
-    if given["revision"] and len(models) > 1:
-        raise WorkbenchError("--revision is that of one model. Leave it out, or give the models as folders.")
     check_outputs(given, [given["checkpoint"]], [])
     chat = given["chat"] or given["system"] is not None
     found = wb.search_suffix(
-        [load(name, given["revision"], given) for name in models],
+        load_all(models, given),
         [wb.chat(prompt, system=given["system"]) if chat else prompt for prompt in prompts],
         targets if len(targets) > 1 else targets[0],
         ascii_only=not given["non_ascii"],

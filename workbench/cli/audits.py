@@ -7,7 +7,16 @@ from typing import Any
 import click
 
 import workbench as wb
-from workbench.cli.shared import PATH, check_outputs, output_options, quiet_if_local, write_figure
+from workbench.cli.shared import (
+    PATH,
+    check_outputs,
+    load,
+    load_all,
+    model_options,
+    output_options,
+    quiet_if_local,
+    write_figure,
+)
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError
 
@@ -28,16 +37,22 @@ _COUNT = click.IntRange(min=1)
 @click.option("--alpha", default=0.001, help="The accepted chance of a false link.")
 @click.option("--sampled-neurons", type=click.IntRange(min=0), default=512, help="Matched in each block; 0 for all.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the samples of neurons and the shuffles.")
+@model_options
 @output_options
 def lineage(models: tuple[str, ...], tests: tuple[str, ...], sampled_neurons: int, **given: Any) -> None:
-    """Test whether two or more MODELS were trained independently."""
+    """Test whether two or more MODELS were trained independently. --revision is that of the first."""
     if len(models) < 2:
         raise WorkbenchError("Give at least two models, as hub ids or folders.")
     check_outputs(given, [], [given["text"]])
     quiet_if_local(*models)
     settings = {name: given[name] for name in ("blocks", "text", "alpha", "seed")}
     settings |= {"tests": tests or None, "sampled_neurons": sampled_neurons or None}
-    found = wb.kinship(models, **settings)
+    sources: Any = models
+    if _needs_loading(given):
+        revision = given["revision"]
+        sources = {f"{models[0]}@{revision}" if revision else models[0]: load(models[0], revision, given)}
+        sources |= {name: load(name, None, given) for name in models[1:]}
+    found = wb.kinship(sources, **settings)
     _finish(found, found.pairs[0] if len(models) == 2 else found, given)
 
 
@@ -52,6 +67,7 @@ def lineage(models: tuple[str, ...], tests: tuple[str, ...], sampled_neurons: in
 @click.option("--top-k", type=click.IntRange(min=0), default=40, help="0 keeps every token.")
 @click.option("--control", type=PATH, help="Text that the models have not seen. By default a bundled essay.")
 @click.option("--no-control", is_flag=True, help="Measure no control.")
+@model_options
 @output_options
 def memorization(models: tuple[str, ...], text: Path, control: Path | None, no_control: bool, **given: Any) -> None:
     """Measure how likely one or more MODELS are to reproduce TEXT, a file or folder, word for word."""
@@ -60,10 +76,16 @@ def memorization(models: tuple[str, ...], text: Path, control: Path | None, no_c
     check_outputs(given, [], [text, control])
     quiet_if_local(*models)
     settings = {name: given[name] for name in ("prefix", "suffix", "stride", "stride_unit", "temperature")}
+    sources: Any = dict(zip(models, load_all(models, given), strict=True)) if _needs_loading(given) else models
     found = wb.compare_extraction(
-        models, text, top_k=given["top_k"] or None, control=control or not no_control, **settings
+        sources, text, top_k=given["top_k"] or None, control=control or not no_control, **settings
     )
     _finish(found, found if len(models) > 1 else found[models[0]], given)
+
+
+def _needs_loading(given: dict[str, Any]) -> bool:
+    """Given names, the audits load each model only while they need it, with the default settings."""
+    return any(given[name] for name in ("revision", "device", "dtype", "template_arg"))
 
 
 def _finish(whole: Any, shown: Any, given: dict[str, Any]) -> None:

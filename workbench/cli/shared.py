@@ -1,7 +1,7 @@
 """The options, checks and output that the commands have in common."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +98,12 @@ def load(name: str, revision: str | None, shared: dict[str, Any]) -> "wb.Model":
     for key, text in _pairs(shared["template_arg"], "--template-arg takes NAME=VALUE, as in enable_thinking=true."):
         arguments[key] = {"true": True, "false": False}.get(text.lower(), int(text) if text.isdecimal() else text)
     return wb.load(name, revision=revision, device=shared["device"], dtype=shared["dtype"], template_args=arguments)
+
+
+def load_all(names: Sequence[str], shared: dict[str, Any]) -> "list[wb.Model]":
+    if shared["revision"] and len(names) > 1:
+        raise WorkbenchError("--revision is that of one model. Leave it out, or give the models as folders.")
+    return [load(name, shared["revision"], shared) for name in names]
 
 
 def show(result: Any, shared: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from workbench.core.anatomy import Anatomy
 from workbench.loading.hub import read_config, resolve_source, translate_errors
 from workbench.loading.load import ModelSource, load
 from workbench.loading.model import Model
+from workbench.loading.peft_models import is_adapter
 from workbench.loading.provenance import log_checkpoint
 from workbench.loading.shards import check_loadable, open_shard, tensor_files
 from workbench.loading.weights import iter_weights
@@ -26,6 +27,8 @@ _SLICE = 1 << 24  # how many weights are checked for NaN and infinity at once
 
 class Source:
     def __init__(self, given: ModelSource, label: str | None = None) -> None:
+        if isinstance(given, str | os.PathLike) and is_adapter(os.fspath(given)):
+            given = load(given)  # its weights exist only once it is merged
         self.given, self._runs = given, False
         if isinstance(given, Model):
             self.name, hf = given.name, given.hf

@@ -22,13 +22,13 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OUT_OF_MEMORY = re.compile("out of memory|(can't|cannot) allocate memory", re.IGNORECASE)
 
 
-def resolve_source(source: str | os.PathLike[str], revision: str | None) -> str:
+def resolve_source(source: str | os.PathLike[str], revision: str | None, config: str = "config.json") -> str:
     """A hub id as it is, or the path of a folder that has a config."""
     name = os.fspath(source)
     folder = as_path(name)
     if isinstance(source, str) and not folder.exists() and not name.startswith((".", "/", "~")):
         return name
-    if not (folder / "config.json").is_file():
+    if not (folder / config).is_file():
         raise WorkbenchError(f"{name} is not a folder with a config.json. Give one that save_pretrained wrote.")
     if revision is not None:
         raise WorkbenchError(f"{name} is a folder, and only hub models have revisions. Leave revision out.")

@@ -20,10 +20,11 @@ from workbench.loading import memory
 from workbench.loading.bridge import bridge_tokenizer, from_bridge, is_bridge
 from workbench.loading.hub import read_tokenizer, resolve_source, translate_errors, weight_files
 from workbench.loading.model import Model
-from workbench.loading.provenance import log_checkpoint, log_in_memory, log_template
+from workbench.loading.peft_models import CONFIG, Adapter, find_file, is_adapter, is_peft_model, merge
+from workbench.loading.provenance import log_checkpoint, log_files, log_in_memory, log_template
 from workbench.loading.saving import named_dtype, read_history
 from workbench.support import launch
-from workbench.support.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError, naming
 from workbench.support.runlog import pinned_revision
 
 ModelSource = Model | str | os.PathLike[str]  # where a study takes a model, a hub id or a folder
@@ -37,6 +38,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     template_args: Mapping[str, Any] | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> Model:
     """A causal language model from a hub id, a folder, a transformers model and its tokenizer, or a TransformerBridge.
 
@@ -46,6 +48,9 @@ def load(
     spreads it over the GPUs, then the CPU and the disk. A model that is already in memory is used as it is. Only
     safetensors weights are read, and a checkpoint's own code is never run. `template_args` are variables of
     the chat template, such as {"enable_thinking": True}.
+
+    A peft adapter's hub id or folder gives its base model with the adapter merged in; `base` names that model if the
+    adapter does not. A PeftModel is merged into a copy.
     """
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise WorkbenchError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r:.80}.")
@@ -55,7 +60,15 @@ def load(
         )
     if is_bridge(source):
         source, tokenizer = from_bridge(source), bridge_tokenizer(source) if tokenizer is None else tokenizer
-    if isinstance(source, str | os.PathLike):
+    adapter = isinstance(source, str | os.PathLike) and is_adapter(os.fspath(source), revision)
+    if base is not None and not (adapter and isinstance(base, str | os.PathLike)):
+        raise WorkbenchError("base is the hub id or folder of the model under an adapter's hub id or folder.")
+    if is_peft_model(source):
+        with torch.inference_mode(False):
+            source = merge(copy.deepcopy(source), "this PeftModel")
+    if adapter:
+        model = _from_adapter(source, base, tokenizer, revision, device, dtype)
+    elif isinstance(source, str | os.PathLike):
         model = _from_name(source, tokenizer, revision, device, dtype)
     elif not isinstance(source, PreTrainedModel):
         raise WorkbenchError(f"Cannot load a {type(source).__name__}. Give a hub id, a folder or a transformers model.")
@@ -135,6 +148,22 @@ def _from_name(source: str | os.PathLike[str], tokenizer: Any, revision: str | N
     return model
 
 
+@torch.inference_mode(False)
+def _from_adapter(source: Any, base: Any, tokenizer: Any, revision: str | None, where: Any, dtype: Any) -> Model:
+    """`revision` is the adapter's."""
+    name = resolve_source(source, revision, CONFIG)
+    adapter = Adapter(name, revision)
+    if tokenizer is None and find_file(name, "tokenizer_config.json", revision):
+        with translate_errors(name, revision):
+            tokenizer = read_tokenizer(name, revision)
+    under = adapter.base(base and os.fspath(base))
+    with naming(f"The base model of {name}, which base= can replace"):
+        model = _from_name(under, tokenizer, None if base else adapter.base_revision, where, dtype)
+    log_files(name, revision, adapter.files)
+    commit = None if Path(name).is_dir() else adapter.files[0].parent.name
+    return Model(adapter.merged_into(model.hf), model.tokenizer, name, commit)
+
+
 def _not_causal(what: str) -> WorkbenchError:
     return WorkbenchError(
         f"The architecture of {what} is not supported: it is not a causal language model with an output head. "
@@ -145,6 +174,8 @@ def _not_causal(what: str) -> WorkbenchError:
 def chosen_device(device: str | torch.device | None) -> torch.device:
     if device is None and torch.cuda.device_count() and not torch.cuda.is_available():
         warnings.warn("There is a GPU, but this build of torch cannot use its driver. Using the CPU.", stacklevel=1)
+    if device is None and torch.backends.mps.is_available():
+        warnings.warn("Using the CPU. To try this Mac's GPU, pass device='mps' (--device mps).", stacklevel=1)
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if chosen == torch.device("cuda") and (own := launch.local_rank()) is not None:

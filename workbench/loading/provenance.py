@@ -6,31 +6,32 @@ from typing import Any
 
 import torch
 from accelerate.utils.modeling import get_state_dict_offloaded_model
-from transformers.utils import cached_file
 
 from workbench.core.model import ModelBase
 from workbench.core.templates import TEMPLATE_DATE
 from workbench.loading.hub import weight_files
-from workbench.support.runlog import is_input, log_read, model_key, pinned_revision, run_folder
+from workbench.support.runlog import is_input, log_read, model_key, run_folder
 
 _LOCAL = ("*.safetensors", "config.json", "tokenizer*", "vocab.*", "merges.txt", "chat_template.*")
 
 
 def log_checkpoint(name: str, revision: str | None) -> None:
     """The hash is of files, so it does not depend on the dtype. On the hub, the commit fixes all but the weights."""
+    if Path(name).is_dir():
+        log_files(name, revision, [file for kind in _LOCAL for file in Path(name).glob(kind)])
+    elif run_folder():
+        log_files(name, revision, weight_files(name, revision))
+
+
+def log_files(name: str, revision: str | None, files: list[Path]) -> None:
     local = Path(name).is_dir()
     if is_input(Path(name)) if local else run_folder():
-        folder = Path(cached_file(name, "config.json", revision=pinned_revision(name, revision))).parent
         digest = hashlib.sha256()
-        files = [file for kind in _LOCAL for file in folder.glob(kind)] if local else weight_files(name, revision)
         for path in sorted(files):
             with path.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)
-        log_read(
-            "models",
-            model_key(name, revision),
-            {"revision": None if local else folder.name, "sha256": digest.hexdigest()},
-        )
+        commit = None if local else next(each for each in files[0].parents if each.parent.name == "snapshots").name
+        log_read("models", model_key(name, revision), {"revision": commit, "sha256": digest.hexdigest()})
 
 
 def log_in_memory(hf: Any) -> None:
