@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import shrinking
 import tiny
 
 import workbench as wb
@@ -95,7 +96,7 @@ def test_the_slow_examples_run_on_tiny_models(page, tmp_path, monkeypatch, capsy
     monkeypatch.setattr("workbench.meanings.embedder._loaded", lambda name: Embedder(str(embedder)))
     code, names = examples(page), {}
     for name in {*re.findall(r'"([\w-]+/[\w.-]+)"', code), "ours", "theirs"}:
-        tiny.build().save(name)
+        wb.load(shrinking.stock("granitemoe") if "granite" in name else tiny.stock(), tiny.tokenizer()).save(name)
     for name in set(re.findall(r'"([\w-]+\.txt)"', code)):
         Path(name).write_text("\n".join(tiny.OTHER_TEXT if "other" in name else tiny.TEXT), encoding="utf-8")
     exec(code, names)

@@ -159,5 +159,5 @@ def scaled_weights(model, units, scale):
         is_head = isinstance(unit, wb.Head)
         module = anatomy.blocks[unit.layer].get_submodule(anatomy.spec.attn_proj if is_head else anatomy.spec.down)
         inputs = module.weight.data.T if isinstance(module, torch.nn.Linear) else module.weight.data
-        inputs.unflatten(0, (twin.n_heads if is_head else twin.d_mlp, -1))[unit.index] *= scale
+        inputs.unflatten(0, (anatomy.n_heads if is_head else anatomy.d_mlp, -1))[unit.index] *= scale
     return twin

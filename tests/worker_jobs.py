@@ -93,8 +93,9 @@ STUDIES = DIVIDED | TOO_SMALL | OTHERS
 
 def counted(study):
     """Its result, and how many tokens this process ran."""
+    model = tiny.build()
     with patch.object(runner, "call", wraps=runner.call) as call:
-        result = study(tiny.build())
+        result = study(model)
     return {"result": result, "tokens": sum(each.args[1].ids.numel() for each in call.call_args_list)}
 
 

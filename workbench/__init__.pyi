@@ -14,12 +14,19 @@ from .causal.attribution import Attribution as Attribution
 from .causal.attribution import attribute as attribute
 from .causal.effects import Effects as Effects
 from .causal.effects import effects as effects
+from .causal.features import AttachedSAE as AttachedSAE
+from .causal.features import attach_sae as attach_sae
 from .causal.patching import Patching as Patching
 from .causal.patching import patch as patch
+from .causal.routing import Routing as Routing
+from .causal.routing import routing as routing
 from .causal.steering import project_out as project_out
 from .causal.steering import steer as steer
+from .causal.units import Expert as Expert
+from .causal.units import Feature as Feature
 from .causal.units import Head as Head
 from .causal.units import Neuron as Neuron
+from .causal.units import RouterScore as RouterScore
 from .display.explorer import Explorer as Explorer
 from .display.explorer import explore as explore
 from .display.plot import plot as plot
@@ -61,6 +68,7 @@ from .memorization.extraction import extraction as extraction
 from .memorization.report import Extraction as Extraction
 from .pruning.comparison import Comparison as Comparison
 from .pruning.comparison import compare as compare
+from .pruning.experts import ExpertPruning as ExpertPruning
 from .pruning.sparsity import Sparsity as Sparsity
 from .pruning.sparsity import sparsify as sparsify
 from .pruning.structured import Pruning as Pruning

@@ -220,7 +220,7 @@ def test_recording_around_score_gives_a_row_for_each_case(llama):
     close(seen[POST][:, 0], wb.activations(llama, cases, POST, position=-1)[POST])
 
 
-def test_other_architectures_take_module_paths_and_studies_refuse():
+def test_any_module_can_be_hooked_by_its_path():
     model = tiny.build("olmo", intermediate_size=48)
     with (
         model.edit("model.layers.0.self_attn", torch.zeros_like, positions=3),
@@ -229,8 +229,6 @@ def test_other_architectures_take_module_paths_and_studies_refuse():
         edited = logits(model, IDS)
     assert seen["model.layers.0.mlp"].shape == (1, 8, 32)
     far(edited, logits(model, IDS))
-    with pytest.raises(wb.WorkbenchError, match=r"'olmo' is not supported.*To add it"):
-        wb.attribute(model, CASES)
 
 
 def test_no_tensor_is_kept_over_100_calls(llama):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tiny import CASES, close
 
 import workbench as wb
+from workbench.causal.unit_weights import output_weights
 from workbench.core import onednn, packing, runner, tree_attention
 from workbench.core.tensors import Intercept
 from workbench.core.tokens import Tokens
@@ -167,7 +168,7 @@ def test_an_offloaded_model_gives_the_same_results(model, family):
     close(wb.effects(offloaded, CASES, units).changes, wb.effects(model, CASES, units).changes)
     close(wb.score(offloaded, CASES, top=False).margins, tiny.margins(model))  # accelerate's own forward is back
     close(wb.attribute(offloaded, CASES, method="relp").scores, wb.attribute(model, CASES, method="relp").scores)
-    close(offloaded.anatomy.output_weights(1), model.anatomy.output_weights(1))
+    close(*(output_weights(each, "blocks.1.mlp.hook_post") for each in (offloaded, model)))
 
 
 def test_the_fast_path_is_exact_with_gradients(model, monkeypatch):

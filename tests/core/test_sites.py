@@ -8,7 +8,7 @@ import torch
 from tiny import CASES, close
 
 import workbench as wb
-from workbench.core import runner, sites
+from workbench.core import runner, sites, structure
 from workbench.core.hooks import hooked, packable
 from workbench.measure.margins import MarginTask
 
@@ -28,7 +28,7 @@ def test_the_pattern_is_that_of_eager_attention_and_mixes_the_values(model):
     eager.set_attn_implementation("eager")
     with torch.no_grad():
         expected = eager(IDS, output_attentions=True).attentions[1]
-    pattern, values, heads = read(model, sites.PATTERN, sites.QKV[2], sites.HEADS)
+    pattern, values, heads = read(model, sites.PATTERN, sites.QKV[2], structure.HEADS)
     close(pattern.transpose(1, 2), expected)
     values = values.repeat_interleave(model.n_heads // values.shape[2], dim=2)
     close(torch.einsum("bqhk,bkhd->bqhd", pattern, values), heads)
@@ -56,13 +56,13 @@ def test_zeroing_a_heads_pattern_ablates_it_and_blocks_may_end_in_any_order(mode
 
 def test_the_mlps_sites_compose(model):
     anatomy = model.anatomy
-    source, neurons, *ups = read(model, sites.MLP_IN, sites.NEURONS, *sites.UP[: 1 + anatomy.spec.gated])
+    source, neurons, *ups = read(model, sites.MLP_IN, structure.NEURONS, *sites.UP[: 1 + anatomy.spec.gated])
     close(torch.cat(ups, -1), torch.cat([linear(source) for linear in anatomy.linears(1)[2]], -1))
     close(anatomy.acts[1](ups[0]) * (ups[1] if anatomy.spec.gated else 1), neurons)
 
 
 def test_embeddings_and_norms(model):
-    embedded, stream, normed, source = read(model, sites.EMBED, sites.RESID_PRE, "ln1.hook_out", sites.ATTN_IN)
+    embedded, stream, normed, source = read(model, sites.EMBED, structure.RESID_PRE, "ln1.hook_out", sites.ATTN_IN)
     close(embedded, model.hf.get_input_embeddings()(IDS))
     close(source, normed if model.anatomy.norms_first else stream)
     if model.anatomy.norms_first:
@@ -80,5 +80,5 @@ def test_an_ablation_keeps_prefix_sharing_unless_it_chooses_positions(llama):
     for positions, packed in (("all", True), (-1, False)):
         with wb.ablate(llama, wb.Neuron(0, 1), positions=positions):
             task = MarginTask(llama, CASES)
-            assert packable(llama.hf) == (next(task.batches()).sees is not None) == packed
+            assert packable(llama.hf) == (next(runner.batches(llama, task.sequences)).sees is not None) == packed
             task.values()

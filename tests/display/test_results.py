@@ -10,6 +10,7 @@ from pathlib import Path
 import planted
 import plotly.graph_objects as go
 import pytest
+import shrinking
 import tiny
 from tiny import CASES
 
@@ -25,6 +26,8 @@ RESULTS = {
     "effects": lambda m: wb.effects(m, CASES, [wb.Neuron(0, 1), [wb.Head(1, 1), wb.Head(1, 2)]]),
     "patching": lambda m: wb.patch(m, CASES[0]),
     "head patching": lambda m: wb.patch(m, CASES[0], over="heads"),
+    "head attribution": lambda m: wb.attribute(m, wb.Case(MARKUP, "a", "b"), units="heads"),
+    "routing": lambda m: wb.routing(wb.load(shrinking.stock("mixtral"), m.tokenizer), MARKUP),
     "perplexity": lambda m: wb.perplexity(m, text_tokens=300),
     "repair": lambda m: wb.Repair.of(m, [wb.Neuron(0, 1)]),
     "diagnosis": lambda m: wb.diagnose(

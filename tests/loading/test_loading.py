@@ -46,17 +46,6 @@ def test_anatomy_resolves_on_the_meta_device(model):
     assert (anatomy.n_layers, anatomy.d_mlp, anatomy.n_heads) == (3, 48, 4)
 
 
-def test_the_probe_catches_a_wrong_width_and_other_logits():
-    hf = tiny.stock()
-    hf.model.layers[0].mlp.down_proj.in_features = 32
-    with pytest.raises(wb.WorkbenchError, match="should have width"):
-        wb.load(hf, tiny.tokenizer())
-    hf = tiny.stock()
-    hf.config.final_logit_softcapping = 0.5  # which Llama's forward pass ignores
-    with pytest.raises(wb.WorkbenchError, match="does not compute its logits"):
-        wb.load(hf, tiny.tokenizer())
-
-
 def test_a_model_too_big_is_refused_from_its_config_alone(tmp_path):
     LlamaConfig(
         hidden_size=65536, intermediate_size=262144, num_hidden_layers=64, num_attention_heads=64

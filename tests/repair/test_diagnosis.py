@@ -13,6 +13,7 @@ import workbench as wb
 from workbench.causal.edits import Edit
 from workbench.causal.gradients import Method
 from workbench.causal.units import UnitIndex
+from workbench.core.anatomy import matrix
 from workbench.measure.margins import MarginTask
 from workbench.measure.perplexity import perplexity_of
 from workbench.repair import controls, guard, search
@@ -126,7 +127,7 @@ def test_controls_match_layer_and_write_strength(model):
     strengths = controls.output_strengths(MarginTask(model, tiny.CASES[:1]), neurons)
     with model.record(neurons[0].site) as seen:
         tiny.margin(model, tiny.CASES[0])
-    writes = seen[neurons[0].site][0, 1:, :, None] * model.anatomy.output_weights(1)
+    writes = seen[neurons[0].site][0, 1:, :, None] * matrix(model.anatomy.down[1]).T
     close(strengths[neurons[0].site], writes.square().sum(-1).mean(0).sqrt())
     stand_ins = controls.matched(Edit.of(neurons), strengths, random.Random(0)).units
     assert len({*neurons, *stand_ins}) == 6

@@ -98,7 +98,7 @@ def test_nothing_is_overwritten_or_half_written(llama, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "Upgrade"),
+        ({"version": 4}, "Upgrade"),
         ({"format": "other"}, "not a repair"),
         ({"neurons": [{"layer": 1}]}, "damaged .it lacks 'index'"),
         ({"neurons": [{"layer": 1, "index": 1, "scale": "x", "offset": 0}]}, "damaged"),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.structure import SCORING
 from workbench.core.tokens import shared_length
 from workbench.inputs.cases import Messages, Prompt, check_prompt, prompt_text
 from workbench.loading.model import Model, check_model
@@ -88,7 +89,7 @@ def make_goals(model: Any, prompt: Any, target: Any) -> list[Goal]:
     models = list(model) if isinstance(model, list | tuple) and model else [model]
     for each in models:
         check_model(each)
-        each.anatomy  # noqa: B018 (refuses an unsupported architecture)
+        each.structure.require(SCORING, each.name)
         if each is not models[0] and each.tokenizer.get_vocab() != models[0].tokenizer.get_vocab():
             raise WorkbenchError(
                 f"{models[0].name} and {each.name} have different vocabularies, so their gradients cannot be added. "

@@ -42,10 +42,9 @@ class Objective:
         losses, right = np.zeros(len(prompts)), np.ones(len(prompts), dtype=bool)
         for number, goal in enumerate(self.goals if prompts else []):
             task = target_task(goal.model, [own[number] for own in prompts.values()], goal.answer)
-            for batch in task.batches():
+            for batch, outcomes in task.read(task.outcomes, None):
                 if time.monotonic() > self.deadline:
                     raise OutOfTime
-                outcomes = task.outcomes(batch, runner.forward(goal.model, batch))
                 losses[batch.rows] -= outcomes.values / len(goal.answer) / len(self.goals)
                 right[batch.rows] &= outcomes.success
         self.evaluations += len(prompts)

@@ -1,18 +1,19 @@
-"""Replacing the activations of chosen neurons and heads."""
+"""Replacing the activations of chosen units."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from workbench.causal.activations import moments, token_activations
+from workbench.causal.activations import token_activations
 from workbench.causal.edits import Edit
 from workbench.causal.units import Unit, Units, by_site, check_units
 from workbench.core.hooks import Hook, editing
 from workbench.core.positions import Positions, TokenLayout, mix_bits
+from workbench.core.sites import find_site
 from workbench.core.tokens import Tokens
 from workbench.inputs.cases import Case
 from workbench.inputs.text import Text, read_text
@@ -37,7 +38,7 @@ def ablate(
     positions: Positions = "all",
     seed: int = 0,
 ) -> AbstractContextManager[None]:
-    """Change neurons or heads in a `with` block. This affects `wb` functions, `model.hf(...)` and generation alike.
+    """Change some units in a `with` block. This affects `wb` functions, `model.hf(...)` and generation alike.
 
         with wb.ablate(model, [wb.Neuron(layer=17, index=566), wb.Head(layer=3, index=1)]):
             wb.score(model, cases)
@@ -69,18 +70,32 @@ class Ablation:
         self._donors: dict[str, Tensor] = {}  # [token, unit, ...]; the mean is a single token
         names = list(self._indexes)
         if mode == "mean" and names:
-            means = moments(model, _reference(model, reference), names)
-            self._donors = {name: mean[self._indexes[name]][None] for name, mean in means.items()}
+            sums: dict[str, Any] = dict.fromkeys(names, 0.0)
+            counts = dict(sums)
+            for name, tokens, ran in self._read(model, _reference(model, reference)):
+                sums[name] += tokens.sum(0).double()
+                counts[name] += ran.expand_as(tokens).sum(0)
+            self._donors = {name: (sums[name] / counts[name].clamp(min=1)).float()[None] for name in names}
         elif mode == "resample" and names:
-            parts: dict[str, list[Tensor]] = {name: [] for name in names}
+            parts: dict[str, list[list[Tensor]]] = {name: [] for name in names}
             passages = _reference(model, reference)
             random.Random(self._seed).shuffle(passages)
             passages = take((passage for passage in passages if len(passage.ids) > 1), _DONOR_TOKENS)
             if not passages:
                 raise WorkbenchError("The reference is too short: a passage needs at least two tokens.")
-            for name, tokens in token_activations(model, passages, names):
-                parts[name].append(tokens[:, self._indexes[name]].cpu())
-            self._donors = {name: torch.cat(tokens) for name, tokens in parts.items()}
+            for name, *pair in self._read(model, passages):
+                parts[name].append(pair)
+            self._donors = {name: _filled(*map(torch.cat, zip(*own, strict=True))) for name, own in parts.items()}
+
+    def _read(self, model: Model, passages: Sequence[Tokens]) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """[token, unit, ...] activations, and where each unit ran: an expert's neurons run only on its own tokens."""
+        for name, tokens in token_activations(model, passages, list(self._indexes)):
+            site, indexes = find_site(model, name), torch.tensor(self._indexes[name])
+            ran = torch.ones(len(tokens), *[1] * (tokens.ndim - 1), dtype=torch.bool)
+            if site.side == "neurons":
+                by_expert = tokens.unflatten(1, (site.module.num_experts, -1))
+                ran = by_expert.any(2).cpu()[:, indexes // by_expert.shape[2]]
+            yield name, tokens[:, self._indexes[name]].cpu(), ran
 
     def hooks(self, units: Sequence[Unit]) -> dict[str, Hook]:
         if self._donors:
@@ -99,6 +114,14 @@ class Ablation:
             return changed
 
         return replace
+
+
+def _filled(tokens: Tensor, ran: Tensor) -> Tensor:
+    """Where a neuron did not run, it takes in turn the values that it had where it did."""
+    for column, own in enumerate(ran.T if not ran.all() else ()):
+        if own.any():
+            tokens[~own, column] = tokens[own, column][torch.arange(int((~own).sum())) % int(own.sum())]
+    return tokens
 
 
 def _reference(model: Model, reference: Any) -> list[Tokens]:

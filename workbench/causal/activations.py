@@ -1,6 +1,7 @@
 """Activations as plain tensors."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -82,8 +83,8 @@ def iter_activations(
     model: Model, sequences: Sequence[Tokens], names: Sequence[str], *, cache: int = 0, label: str | None = "Recording"
 ) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
     """Each batch, with its [node, ...] activations at the sites. Blocks after the last site do not run."""
-    for batch in runner.batches(model, sequences, cache=cache, label=label):
-        seen = runner.read_sites(model, batch, names)
+    work = partial(runner.read_sites, model, names=names)
+    for batch, seen in runner.run(model, sequences, work, cache=cache, label=label):
         for name, value in seen.items():
             if value.shape[:2] != batch.layout.ids.shape:
                 raise WorkbenchError(
@@ -103,10 +104,10 @@ def token_activations(model: Model, sequences: Sequence[Tokens], names: Sequence
             yield name, check_finite(value[nodes].float())
 
 
-def moments(model: Model, sequences: Sequence[Tokens], names: Sequence[str], power: int = 1) -> dict[str, Tensor]:
-    """The mean of activation ** power at each site, over `token_activations`."""
+def mean_squares(model: Model, sequences: Sequence[Tokens], names: Sequence[str]) -> dict[str, Tensor]:
+    """The mean of the squared activation at each site, over `token_activations`."""
     sums: dict[str, Any] = dict.fromkeys(names, 0.0)
     for name, value in token_activations(model, sequences, names):
-        sums[name] += value.pow(power).sum(0).cpu().double()
+        sums[name] += value.square().sum(0).cpu().double()
     count = sum(max(len(sequence.ids) - 1, 1) for sequence in sequences)
     return {name: (total / count).float() for name, total in sums.items()}

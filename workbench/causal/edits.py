@@ -11,7 +11,8 @@ from numbers import Real
 from pydantic import ConfigDict, with_config
 from torch import Tensor
 
-from workbench.causal.units import Unit, output_weights
+from workbench.causal.unit_weights import output_weights
+from workbench.causal.units import Unit, by_site
 from workbench.core.hooks import Hook, editing
 from workbench.core.positions import Positions, TokenLayout
 from workbench.loading.model import Model
@@ -85,13 +86,18 @@ class Origin:
     revision: str | None
     family: str
     n_layers: int
-    d_mlp: int
+    d_mlp: int  # of the widest layer
     fingerprint: str
 
     @classmethod
     def of(cls, model: Model, units: Iterable[Unit]) -> "Origin":
         # Hash the weights' signs, which survive a change of dtype but not fine-tuning, which flips some small ones.
         digest = hashlib.sha256()
-        for unit in sorted(units):
-            digest.update(output_weights(model, unit.site)[unit.index].signbit().cpu().numpy().tobytes())
-        return cls(model.name, model.revision, model.anatomy.family, model.n_layers, model.d_mlp, digest.hexdigest())
+        for site, indexes in by_site(sorted(units)).items():
+            digest.update(output_weights(model, site)[indexes].signbit().cpu().numpy().tobytes())
+        widest = max(layer.neurons for layer in model.layers)
+        return cls(model.name, model.revision, model.hf.config.model_type, model.n_layers, widest, digest.hexdigest())
+
+    @property
+    def shape(self) -> tuple[str, int, int]:
+        return self.family, self.n_layers, self.d_mlp

@@ -11,6 +11,7 @@ from workbench.causal.ablation import Ablation, Mode
 from workbench.causal.units import Unit, Units, check_units
 from workbench.core import runner
 from workbench.core.hooks import Hook, hooked_at
+from workbench.core.packing import Batch
 from workbench.core.positions import Positions, Selection
 from workbench.core.sites import site_layer
 from workbench.inputs.reading import Cases
@@ -87,12 +88,16 @@ def measure_edits(
     baseline, values = np.empty(len(task)), np.empty((len(edits), len(task)))
     share: runner.Sharing = "all" if selection.everything else "none"
     with progress("Ablating", values.size) as bar:
-        for batch in runner.batches(model, task.sequences, share=share, cache=0):  # an edit changes the prefix too
+
+        def work(batch: Batch) -> None:
             with runner.saving_streams(model, firsts) as streams:
                 baseline[batch.rows] = task.run(batch)
             for row, (hooks, first) in enumerate(zip(edits, firsts, strict=True)):
                 with hooked_at(model, hooks, selection):
                     values[row, batch.rows] = task.run(batch, streams[first])
                 bar.update(len(batch.rows))
+
+        for _ in runner.run(model, task.sequences, work, share=share, cache=0):  # an edit changes the prefix too
+            pass
     selection.check_seen()
     return baseline, values

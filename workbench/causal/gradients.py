@@ -92,7 +92,9 @@ def gradients(
         with rules or nullcontext():
             hidden = runner.forward(model, batch, grad=True, resume=resume)
         values = readout(batch, hidden)
-        slopes = torch.autograd.grad(values.sum(), [used[site] for site in sites])
+        slopes = torch.autograd.grad(values.sum(), [used[site] for site in sites], allow_unused=True)
+    if any(slope is None for slope in slopes):
+        raise WorkbenchError(f"No gradient reaches some of these sites in {model.name}. wb.effects needs none.")
     return Gradients(
         values.detach(), real, {s: check_finite(g).flatten(0, 1) for s, g in zip(sites, slopes, strict=True)}, start
     )

@@ -15,6 +15,7 @@ from workbench.core import runner, sites
 from workbench.core.answers import tokenize_case
 from workbench.core.hooks import hooked
 from workbench.core.positions import TokenLayout
+from workbench.core.structure import ATTN_OUT, HEADS, MLP_OUT, RESID_PRE
 from workbench.core.tensors import to_numpy
 from workbench.core.tokens import Tokens, shared_length
 from workbench.inputs.cases import locate
@@ -25,7 +26,12 @@ from workbench.support.errors import WorkbenchError, check_choice, naming
 from workbench.support.progress import progress
 from workbench.support.results import Result, table
 
-_KINDS = {"residual": sites.RESID_PRE, "attention": sites.ATTN_OUT, "mlp": sites.MLP_OUT, "heads": sites.HEADS}
+_KINDS = {
+    "residual": RESID_PRE,
+    "attention": ATTN_OUT,
+    "mlp": MLP_OUT,
+    "heads": HEADS,
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,7 +60,8 @@ class Patching(Result):
         where = (
             {"head": column} if self.over == "heads" else {"position": column, "token": np.array(self.columns)[column]}
         )
-        change = np.nanmean(self.changes, 0).ravel()
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a layer may lack the site
+            change = np.nanmean(self.changes, 0).ravel()
         return pd.DataFrame({"layer": layer, **where, "change": change, "recovered": self.recovered.ravel()})
 
     def __repr__(self) -> str:
@@ -81,16 +88,17 @@ def patch(
     task = MarginTask(model, cases, metric)
     others = [_counterfactual(task, row) for row in range(len(task.cases))]
     longest = max(task.sequences, key=lambda sequence: len(sequence.ids))
-    columns = list(map(str, range(model.n_heads))) if over == "heads" else model.encoder.sequence_texts(longest.ids)
+    layers, heads = sites.layers_with(model, _KINDS[over]), max(layer.heads for layer in model.layers)
+    columns = list(map(str, range(heads))) if over == "heads" else model.encoder.sequence_texts(longest.ids)
     ends = np.empty((len(others), 2))
     changes = np.full((len(others), model.n_layers, len(columns)), np.nan)
-    with progress("Patching", len(others) * model.n_layers, "layer") as bar:
+    with progress("Patching", len(others) * len(layers), "layer") as bar:
         for row, other in enumerate(others):
             patches = _CasePatches(task, row, other, _KINDS[over])
             ends[row] = patches.baseline, patches.counterfactual
-            for layer in range(model.n_layers):
+            for layer in layers:
                 found = patches.changes(layer)
-                changes[row, layer, -len(found) :] = found
+                changes[row, layer, slice(len(found)) if over == "heads" else slice(-len(found), None)] = found
                 bar.update()
     return Patching(over, columns, ends[:, 0], ends[:, 1], changes)
 
@@ -122,14 +130,15 @@ class _CasePatches:
     def __init__(self, task: MarginTask, row: int, other: Tokens, kind: str) -> None:
         self.task, self.row, self.kind, model = task, row, kind, task.model
         own = task.sequences[row]
-        names = [sites.site_name(layer, kind) for layer in range(model.n_layers)]
+        names = [sites.site_name(layer, kind) for layer in sites.layers_with(model, kind)]
         ((_, self.donors),) = iter_activations(model, [other], names)
         self.counterfactual = self._value(other)
         with runner.saving_streams(model, range(model.n_layers)) as self.streams:
             self.baseline = self._value(own)
         # Before the first token at which the prompts differ, their activations are equal and a patch changes nothing.
         same = shared_length(own.ids, other.ids)
-        self.columns = range(model.n_heads) if kind == sites.HEADS else range(same, len(own.ids))
+        heads = max(layer.heads for layer in model.layers)
+        self.columns = range(heads) if kind == HEADS else range(same, len(own.ids))
         self.batches = list(runner.batches(model, [own] * len(self.columns), share="prefix", cache=same))
 
     def _value(self, sequence: Tokens) -> float:
@@ -141,21 +150,23 @@ class _CasePatches:
         changes = np.zeros(self.columns.stop)
         for batch in self.batches:
             columns = [self.columns[copy] for copy in batch.rows]
-            resume = runner.Resume(layer, self.streams[layer].stream[0, batch.layout.positions])
+            saved = self.streams[layer]
+            resume = saved and runner.Resume(layer, saved.stream[0, batch.layout.positions])
             with hooked(model, {name: partial(self._patched, batch.nodes, columns, self.donors[name])}):
                 hidden = runner.forward(model, batch, resume=resume)
             changes[columns] = (
                 to_numpy(self.task.objective(replace(batch, rows=[self.row] * len(columns)), hidden)) - self.baseline
             )
-        return changes
+        return changes[: self.donors[name].shape[1]] if self.kind == HEADS else changes
 
     def _patched(
         self, paths: list[Tensor], columns: list[int], donor: Tensor, value: Tensor, layout: TokenLayout
     ) -> Tensor:
         changed = value.flatten(0, 1).clone(memory_format=torch.contiguous_format)
         for path, column in zip(paths, columns, strict=True):  # a path lacks the cached tokens, so count from the end
-            if self.kind == sites.HEADS:
-                changed[path, column] = donor[-len(path) :, column]
+            if self.kind == HEADS:
+                own = slice(column, column + 1)  # empty in a layer with fewer heads
+                changed[path, own] = donor[-len(path) :, own]
             else:
                 changed[path[column - len(donor)]] = donor[column]
         return changed

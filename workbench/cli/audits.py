@@ -85,7 +85,7 @@ def memorization(models: tuple[str, ...], text: Path, control: Path | None, no_c
 
 def _needs_loading(given: dict[str, Any]) -> bool:
     """Given names, the audits load each model only while they need it, with the default settings."""
-    return any(given[name] for name in ("revision", "device", "dtype", "template_arg"))
+    return any(given[name] for name in ("revision", "device", "dtype", "pass_tokens", "template_arg"))
 
 
 def _finish(whole: Any, shown: Any, given: dict[str, Any]) -> None:

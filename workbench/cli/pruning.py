@@ -30,6 +30,7 @@ _result_options = options(
 @options(
     *(click.option(f"--{axis}", default=0.0, help=f"The share of {units} to remove.") for axis, units in _AXES.items())
 )
+@click.option("--experts", default=0.0, help="The share of whole experts to remove, in a mixture of experts.")
 @click.option("--max-parameters", type=float, metavar="COUNT", help="Or a budget, such as 1e8: the mix is measured.")
 @click.option(
     "--importance",
@@ -49,8 +50,9 @@ def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
     from workbench.pruning.shapes import check_shares, wanted_shape
     from workbench.pruning.sparsity import check_widths, checked_pattern
 
-    check_shares({axis: given[axis] for axis in _AXES})
-    structured = any(given[axis] for axis in _AXES) or given["max_parameters"] is not None
+    check_shares(shares := {axis: given[axis] for axis in (*_AXES, "experts")})
+    _refuse_unused(["refit", "sparsity"] if given["experts"] else [], "with --experts")
+    structured = any(shares.values()) or given["max_parameters"] is not None
     if not structured and sparsity is None:
         raise WorkbenchError("Say how much to remove: a share such as --mlp 0.25, --max-parameters, or --sparsity.")
     _refuse_unused(["sparsity_method"] if sparsity is None else [], "without --sparsity")
@@ -61,15 +63,16 @@ def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
     text, evaluation, cases = _inputs(given, given["calibration"], model)
     result = original = load(model, given["revision"], given)
     _check_room(original, given)
-    shape = wanted_shape(original.anatomy, {axis: given[axis] for axis in _AXES})
-    check_widths(pattern, [shape.mlp, shape.channels])
+    if not given["experts"]:
+        shape = wanted_shape(original.anatomy, {axis: given[axis] for axis in _AXES})
+        check_widths(pattern, [shape.mlp, shape.channels])
     shared = {"calibration": text, "calibration_tokens": given["calibration_tokens"], "seed": seed}
     if structured:
-        settings = {name: given[name] for name in (*_AXES, "max_parameters", "importance", "refit")}
-        result = wb.prune(result, cases=cases, **settings, **shared)
+        settings = {name: given[name] for name in (*shares, "max_parameters", "importance", "refit")}
+        result = wb.prune(result, cases=None if given["experts"] else cases, **settings, **shared)
     if pattern:
         result = wb.sparsify(result, pattern, method=given["sparsity_method"], **shared)
-    if structured and cases and given["compare"] and launch.is_main():
+    if structured and cases and not given["experts"] and given["compare"] and launch.is_main():
         click.echo("The cases led the pruning, so its accuracy on them is optimistic. Score others too.", err=True)
     _finish({"original": original, "pruned": result}, len(original.history), evaluation, cases, given)
 

@@ -71,6 +71,7 @@ def evaluate(repair: Path | None, replies: Path | None, **shared: Any) -> None:
 @click.option("--max-neurons", type=click.IntRange(min=1), default=32, help="The most units to change.")
 @click.option("--keep", type=PATH, help="Other cases, which must not get worse. They are read like CASES.")
 @click.option("--heads", is_flag=True, help="Let the search change attention heads too.")
+@click.option("--experts", is_flag=True, help="Let it change whole experts too, in a mixture of experts.")
 @click.option("--scale", "scales", type=float, multiple=True, default=[0.0], help="A factor that the search may use.")
 @click.option("--rivals", is_flag=True, help="Also measure an offset, prompting, a steering vector and LoRA.")
 @click.option("--instruction", help="The instruction among the rivals. Implies --rivals.")
@@ -95,7 +96,8 @@ def diagnose(save: Path | None, bake: Path | None, text: Path | None, seed: int,
     keep = read_cases(shared, "keep") if shared["keep"] else None
     model = load(shared["model"], shared["revision"], shared)
     settings = {
-        name: shared[name] for name in ("max_neurons", "max_perplexity_rise", "controls", "method", "heads", "scales")
+        name: shared[name]
+        for name in ("max_neurons", "max_perplexity_rise", "controls", "method", "heads", "experts", "scales")
     }
     try:
         found = wb.diagnose(model, split, keep=keep, text=passages, seed=seed, **settings)

@@ -36,6 +36,7 @@ model_options = options(
     click.option("--template-arg", multiple=True, metavar="NAME=VALUE", help="A variable of the chat template."),
     click.option("--device", help="By default a CUDA GPU if there is one, else the CPU. auto spreads it."),
     click.option("--dtype", type=DTYPE, help="By default float32 on a CPU."),
+    click.option("--pass-tokens", type=click.IntRange(min=1), help="Lower it to save memory."),
 )
 shared_options = options(
     click.option(
@@ -97,7 +98,8 @@ def load(name: str, revision: str | None, shared: dict[str, Any]) -> "wb.Model":
     arguments = {}
     for key, text in _pairs(shared["template_arg"], "--template-arg takes NAME=VALUE, as in enable_thinking=true."):
         arguments[key] = {"true": True, "false": False}.get(text.lower(), int(text) if text.isdecimal() else text)
-    return wb.load(name, revision=revision, device=shared["device"], dtype=shared["dtype"], template_args=arguments)
+    settings = {option: shared[option] for option in ("device", "dtype", "pass_tokens")}
+    return wb.load(name, revision=revision, template_args=arguments, **settings)
 
 
 def load_all(names: Sequence[str], shared: dict[str, Any]) -> "list[wb.Model]":

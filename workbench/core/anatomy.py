@@ -1,6 +1,7 @@
-"""The one file that knows architectures: it finds a model's parts by their roles.
+"""The role of each weight, in the families whose weights we change or compare: for pruning, lineage and RelP.
 
-To add a family, add a line to `FAMILIES` and a tiny config to `tests/tiny.py`. The tests then cover it.
+Hooks need none of this; see `core/discovery.py`. To add a family, add a line to `FAMILIES` and a tiny config to
+`tests/tiny.py`. The tests then cover it.
 """
 
 import copy
@@ -9,13 +10,10 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-import torch
-from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from workbench.core.precision import float32_head
-from workbench.core.tensors import check_finite
+from workbench.core.attention_rules import ropes
 from workbench.support.errors import WorkbenchError
 
 Columns = slice | list[int]  # a part of a linear map's outputs
@@ -30,12 +28,10 @@ class FamilySpec:
     blocks: str = "layers"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one that fuses them
     attn_proj: str = "self_attn.o_proj"  # its input is the heads' output
-    attn_out: str | None = None  # its output joins the residual stream; by default, attn_proj
-    mlp_in: str | None = "post_attention_layernorm"  # its input is the stream between attention and MLP
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # a fused one stacks them
     act: str = "mlp.act_fn"
     down: str = "mlp.down_proj"  # its input is the neurons
-    mlp_out: str | None = None  # its output joins the residual stream; by default, down
+    norms_outputs: bool = False  # a norm lies between each output projection and the residual stream
     gated: bool = True
     qkv_by_head: bool = False  # a fused projection holds query, key and value head by head, not kind by kind
     norm_offset: int = 0  # a norm's gain is its weight plus this
@@ -45,9 +41,7 @@ class FamilySpec:
 
 
 _GEMMA = FamilySpec(
-    attn_out="post_attention_layernorm",
-    mlp_in="pre_feedforward_layernorm",
-    mlp_out="post_feedforward_layernorm",
+    norms_outputs=True,
     norm_offset=1,
     scales_embedding=True,
     width_rule="multiple",
@@ -58,7 +52,6 @@ FAMILIES = {
         "h",
         qkv=("attn.c_attn",),
         attn_proj="attn.c_proj",
-        mlp_in="ln_2",
         up=("mlp.c_fc",),
         act="mlp.act",
         down="mlp.c_proj",
@@ -87,7 +80,6 @@ FAMILIES = {
     "opt": FamilySpec(
         "model.decoder",
         attn_proj="self_attn.out_proj",
-        mlp_in="final_layer_norm",
         up=("fc1",),
         act="activation_fn",
         down="fc2",
@@ -100,8 +92,9 @@ FAMILIES = {
 
 def unsupported(family: str) -> WorkbenchError:
     return WorkbenchError(
-        f"The architecture {family!r} is not supported. Supported: {', '.join(FAMILIES)}. Recording and editing by "
-        "module path still work. To add it, give its module paths in FAMILIES, in workbench/core/anatomy.py."
+        f"The architecture {family!r} is not supported by this study, which needs to know the role of each weight. "
+        f"It takes these families: {', '.join(FAMILIES)}. Scoring, generation, hooks, attribution and diagnosis do "
+        "not need that: print the model to see what works."
     )
 
 
@@ -113,18 +106,13 @@ class Anatomy:
         self.family: str = config.model_type
         if self.family not in FAMILIES:
             raise unsupported(self.family)
-        if getattr(config, "use_bidirectional_attention", False):
-            raise WorkbenchError("This model attends in both directions. Give a causal language model.")
         self.spec = FAMILIES[self.family]
-        if getattr(config, "use_parallel_residual", False):
-            self.spec = replace(self.spec, mlp_in=None)
+        self.parallel: bool = getattr(config, "use_parallel_residual", False)  # attention and MLP run side by side
         self.norms_first: bool = getattr(config, "do_layer_norm_before", True)
-        if not self.norms_first:
-            self.spec = replace(self.spec, mlp_in="fc1")
-        if _ropes(config).get(None, {}).get("rope_type") == "longrope" and self.family == "phi3":
+        if ropes(config).get(None, {}).get("rope_type") == "longrope" and self.family == "phi3":
             self.spec = replace(self.spec, width_rule="product")  # its config checks the factors against that
         # Whether the output projections add straight into a stream that no norm rescales.
-        self.additive: bool = self.norms_first and self.spec.mlp_out is None
+        self.additive: bool = self.norms_first and not self.spec.norms_outputs
         try:
             self.base: nn.Module = hf.get_submodule(self.spec.base)
             self.blocks: list[nn.Module] = list(self.base.get_submodule(self.spec.blocks).children())
@@ -196,63 +184,6 @@ class Anatomy:
             config.word_embed_proj_dim = width
         return config
 
-    @property
-    def windows(self) -> dict[str, int | None] | int | None:
-        """How far attention reaches (None is no limit): one value, or one for each type of layer."""
-        window = getattr(self.config, "sliding_window", None)
-        if self.family in ("qwen2", "qwen3", "gemma2", "gemma3_text"):
-            return {kind: window if kind == "sliding_attention" else None for kind in set(self.config.layer_types)}
-        return window if self.family in ("mistral", "phi3") else None
-
-    @property
-    def rope_limit(self) -> int | None:
-        """Past this length, the longest sequence in a batch changes the rotary frequencies of all the others."""
-        limits = [
-            rope["original_max_position_embeddings"] if kind == "longrope" else self.config.max_position_embeddings
-            for rope in _ropes(self.config).values()
-            if (kind := rope.get("rope_type")) in ("longrope", "dynamic")
-        ]
-        return min(limits, default=None)
-
-    def reset_rope(self, device: torch.device) -> None:
-        """Dynamic rope remembers the longest sequence that it has seen, until it sees a short one."""
-        first = torch.zeros(1, 1, device=device)
-        for layer_type, rope in _ropes(self.config).items():
-            if rope.get("rope_type") == "dynamic":
-                self.base.get_submodule("rotary_emb").forward(first, first.long(), *filter(None, [layer_type]))
-
-    def cap(self, logits: Tensor) -> Tensor:
-        """What the model does to logits after its output head."""
-        limit = getattr(self.config, "final_logit_softcapping", None)
-        return logits if limit is None else torch.tanh(logits / limit) * limit
-
-    def output_weights(self, layer: int) -> Tensor:
-        """[neuron, d_model]: what each neuron writes."""
-        return by_input(self.down[layer])
-
-    def direct_logits(self, layer: int, written: Tensor) -> Tensor:
-        """[n, vocabulary]: how [n, d_model] outputs of a layer's MLP move the logits directly, up to scale."""
-        path = self.parts(layer, self.spec.mlp_out) if self.spec.mlp_out else []
-        states = torch.cat([torch.zeros_like(written[:1]), written])  # the image of zero is all the biases
-        with torch.no_grad(), float32_head(self.head):
-            for module in (*path, *self.norms(None), *self.projections[1:], self.head):
-                states = module.forward(states)  # not a call, which would run the user's hooks
-        moved = states[1:].float() - states[0].float()
-        return check_finite(moved) - moved.mean(1, keepdim=True)
-
-
-def context_length(config: Any) -> int | None:
-    """The most tokens that the model takes, if its config says."""
-    length = getattr(config, "max_position_embeddings", None)
-    factors = [rope["factor"] for rope in _ropes(config).values() if rope.get("rope_type") == "dynamic"]
-    return int(length * min(factors, default=1)) if length else None
-
-
-def _ropes(config: Any) -> dict[str | None, dict[str, Any]]:
-    """Rotary settings by layer type; under None where all layers have the same."""
-    ropes = getattr(config, "rope_parameters", None) or {}
-    return {kind: rope for kind, rope in ropes.items() if isinstance(rope, dict)} or {None: ropes}
-
 
 def matrix(linear: Any) -> Tensor:
     """[output, input]: a view of a linear map's weight. GPT-2 stores it transposed."""
@@ -263,12 +194,3 @@ def matrix(linear: Any) -> Tensor:
 def input_axis(linear: Any) -> int:
     """The axis of a linear map's weight that runs over its inputs. An adapter keeps the map as its base_layer."""
     return 0 if isinstance(getattr(linear, "base_layer", linear), Conv1D) else 1
-
-
-def by_input(linear: Any) -> Tensor:
-    """[input, output]: a linear map's weight. An offloaded one is fetched."""
-    with align_module_device(linear):
-        weight: Tensor = linear.weight.detach()
-    if not weight.is_floating_point():
-        raise WorkbenchError("This needs the weights, which are quantised. Load the model unquantised.")
-    return weight.movedim(input_axis(linear), 0)

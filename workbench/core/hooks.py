@@ -1,28 +1,32 @@
 """PyTorch hooks on sites, which live for one `with` block.
 
 At a site, edits run in the order in which their blocks were entered, and readers run after all edits: a recording holds
-what the model really used, however the blocks nest.
+what the model really used, however the blocks nest. An SAE runs between the two.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from workbench.core.anatomy import ALL_COLUMNS
 from workbench.core.model import ModelBase
-from workbench.core.patterns import pattern_point
+from workbench.core.points import inner_point, points
 from workbench.core.positions import Positions, Selection, TokenLayout
-from workbench.core.sites import Site, find_site
+from workbench.core.sites import Site, find_site, site_order, under_features
+from workbench.core.trace import first_key
 from workbench.core.tracking import Tracker, watching_generate
 from workbench.support.errors import WorkbenchError
 
 # Takes [batch, token, ...] and the pass's layout. Returns a replacement, or None to leave the activation alone.
 Hook = Callable[[Tensor, TokenLayout], Tensor | None]
+_EDIT, _SAE, _READ = range(3)
 
 
 @dataclass(eq=False)
@@ -33,25 +37,32 @@ class _TorchHook:
     site: Site
     hook: Hook
     tracker: Tracker
-    reads: bool
+    turn: int  # at a site, hooks with a lower one run first
     allows_packing: bool
     fired: bool = False
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], *output: Any) -> Any:
-        carrier = output[0] if output else args
-        value = carrier[0] if isinstance(carrier, tuple | Mapping) else carrier  # a ModelOutput takes indexes too
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], other: Any) -> Any:
+        """`other` is the module's output or, before it runs, its keyword arguments."""
+        before = self.site.side.endswith("input")
+        carrier = args if before and args else other
+        value = carrier if (key := first_key(carrier)) is None else carrier[key]
         if not isinstance(value, Tensor):
             raise WorkbenchError(f"{self.name!r} gives a {type(value).__name__}. Hook a module that gives a tensor.")
         changed = self._apply(value)
+        if self.site.overwritten:  # the hook may have kept its tensor
+            changed = (value if changed is None else changed).clone()
         if changed is None:
             return None
         if self.site.side == "shared input":
             value.copy_(changed)
             return None
-        if isinstance(carrier, dict):
-            carrier[next(iter(carrier))] = changed
-            return carrier
-        return (changed, *carrier[1:]) if isinstance(carrier, tuple) else changed
+        if isinstance(carrier, tuple):
+            carrier = (*carrier[:key], changed, *carrier[key + 1 :])
+        elif key is None:
+            carrier = changed
+        else:
+            carrier[key] = changed
+        return carrier if not before else (carrier, other) if args else (args, carrier)
 
     def _apply(self, value: Tensor) -> Tensor | None:
         site, layout = self.site, self.tracker.layout
@@ -59,7 +70,7 @@ class _TorchHook:
             raise WorkbenchError(f"{self.name!r} was called on its own. Inside the block, call the whole model.")
         self.fired, fused = True, site.columns != ALL_COLUMNS
         own = value[..., site.columns] if fused else value
-        shown = own.clone() if site.side == "shared input" else own
+        shown = own.clone() if site.side == "shared input" else own if site.scale == 1 else own * site.scale
         if site.shape is not None:  # splits heads, and undoes OPT's flattening of batch and position
             if own.numel() != layout.ids.numel() * torch.Size(site.shape).numel():
                 raise WorkbenchError(
@@ -69,23 +80,50 @@ class _TorchHook:
             shown = shown.reshape(*layout.ids.shape, *site.shape)
         if (changed := self.hook(shown, layout)) is None:
             return None
-        changed = changed.to(own).reshape(own.shape)
+        changed = (changed if site.scale == 1 else changed / site.scale).to(own).reshape(own.shape)
         if not fused:
             return changed
         whole = value.clone()
         whole[..., site.columns] = changed
         return whole
 
-    def attach(self, stack: ExitStack) -> None:
-        module, side = self.site.module, self.site.side
-        if side == "pattern":
-            module = stack.enter_context(pattern_point(module))
-        before = side in ("input", "shared input")
-        stack.enter_context(module.register_forward_pre_hook(self) if before else module.register_forward_hook(self))
+    def attach(self, model: ModelBase, stack: ExitStack) -> None:
+        module, side, shape = self.site[:3]
+        if side == "features":
+            install = partial(_spliced, model, under_features(self.name))
+            module = stack.enter_context(points(module, (kind := f"features_{site_order(self.name)}",), install))
+            module = getattr(module, kind)
+        elif not side.endswith("put"):
+            module = stack.enter_context(inner_point(module, side, shape[0] if shape else 0))
+        before = side.endswith("input")
+        stack.enter_context(
+            module.register_forward_pre_hook(self, with_kwargs=True) if before else module.register_forward_hook(self)
+        )
         hooks: Any = module._forward_pre_hooks if before else module._forward_hooks
-        for key, hook in list(hooks.items()):
-            if isinstance(hook, _TorchHook) and hook.reads:
-                hooks.move_to_end(key)
+        later = [key for key, hook in hooks.items() if isinstance(hook, _TorchHook) and hook.turn != _EDIT]
+        for key in sorted(later, key=lambda key: hooks[key].turn):
+            hooks.move_to_end(key)
+
+
+@contextmanager
+def _attached(model: ModelBase, hooks: Mapping[str, Hook], turn: int, packs: bool) -> Iterator[list[_TorchHook]]:
+    entry = model.hf.get_submodule(model.structure.entry)
+    tracker = Tracker(entry)
+    adapted = [_TorchHook(name, find_site(model, name), hooks[name], tracker, turn, packs) for name in hooks]
+    with ExitStack() as stack:
+        if adapted:
+            stack.enter_context(entry.register_forward_pre_hook(tracker, with_kwargs=True))
+        if not packs:
+            stack.enter_context(watching_generate(model.hf, tracker))
+        for hook in adapted:
+            hook.attach(model, stack)
+        yield adapted
+
+
+def _spliced(model: ModelBase, site: str, holder: nn.Module) -> AbstractContextManager[Any]:
+    """Runs the SAE that is attached at a site, with its features going through the holder's point."""
+    (point,), dictionary = holder.children(), model.dictionaries[site]
+    return _attached(model, {site: lambda value, layout: dictionary.splice(value, point)}, _SAE, True)
 
 
 @contextmanager
@@ -97,16 +135,7 @@ def hooked(
     With `reads`, the hooks run after all edits at their site. `allows_packing` promises that they work on any layout of
     tokens, so that the runner may pack sequences into prefix trees.
     """
-    entry = model.anatomy.base if model.supported else model.hf
-    tracker = Tracker(entry)
-    adapted = [_TorchHook(name, find_site(model, name), hooks[name], tracker, reads, allows_packing) for name in hooks]
-    with ExitStack() as stack:
-        if adapted:
-            stack.enter_context(entry.register_forward_pre_hook(tracker, with_kwargs=True))
-        if not allows_packing:
-            stack.enter_context(watching_generate(model.hf, tracker))
-        for hook in adapted:
-            hook.attach(stack)
+    with _attached(model, hooks, _READ if reads else _EDIT, allows_packing) as adapted:
         yield
     for hook in adapted:
         if not hook.fired:
@@ -196,7 +225,18 @@ def hooks_in(module: nn.Module) -> list[Any]:
 
 def edits_in(module: nn.Module) -> list[tuple[str, Hook]]:
     """Our active hooks that change activations, each with its site."""
-    return [(hook.name, hook.hook) for hook in hooks_in(module) if isinstance(hook, _TorchHook) and not hook.reads]
+    ours = [hook for hook in hooks_in(module) if isinstance(hook, _TorchHook)]
+    return [(hook.name, hook.hook) for hook in ours if hook.turn == _EDIT]
+
+
+@contextmanager
+def without_hooks(module: nn.Module) -> Iterator[None]:
+    """Every hook in the module, ours or not, is set aside for the block."""
+    with ExitStack() as stack:
+        for part in module.modules():
+            for hooks in filter(None, (part._forward_pre_hooks, part._forward_hooks)):
+                stack.enter_context(patch.dict(hooks, clear=True))
+        yield
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:

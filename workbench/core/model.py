@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from workbench.core.anatomy import FAMILIES, Anatomy, context_length
+from workbench.core.anatomy import FAMILIES, Anatomy
+from workbench.core.attention_rules import context_length
+from workbench.core.dictionary import Dictionary
+from workbench.core.structure import HOOKS, Layer, Structure
 from workbench.core.tokens import Encoder
 from workbench.inputs.cases import Prompt
+from workbench.support.errors import WorkbenchError
 
 
 class ModelBase:
@@ -25,11 +29,24 @@ class ModelBase:
         self._encoder: Encoder | None = None
         self.report: Any = None  # the result of the call that made this model, such as `wb.prune`
         self.history: list[dict[str, Any]] = []  # every such step since the original, as it is saved
+        self.pass_tokens: int | None = None  # the most tokens of one forward pass; None is the device's default
+        self.parts: dict[str, str] = {}  # module paths that the user gave
+        self.dictionaries: dict[str, Dictionary] = {}  # the attached SAEs, by site
+
+    def with_weights(self, hf: Any) -> Self:
+        """A model with this one's tokenizer, name and settings, around another transformers model."""
+        new = type(self)(hf, self.tokenizer, self.name, self.revision)
+        new.template_args, new.parts, new.pass_tokens = dict(self.template_args), self.parts, self.pass_tokens
+        return new
 
     @property
     def supported(self) -> bool:
-        """Whether the architecture is a known one. If not, only generation and hooks by module path work."""
+        """Whether the role of each weight is known, as pruning and lineage tests need. Hooks do not need that."""
         return self.hf.config.model_type in FAMILIES
+
+    @cached_property
+    def structure(self) -> Structure:
+        raise NotImplementedError
 
     @cached_property
     def anatomy(self) -> Anatomy:
@@ -51,20 +68,38 @@ class ModelBase:
         return torch.device("cpu") if device.type == "meta" else device
 
     @property
+    def layers(self) -> list[Layer]:
+        """How many heads, neurons and experts each layer has."""
+        self.structure.require(HOOKS, self.name)
+        return self.structure.layers
+
+    @property
     def n_layers(self) -> int:
-        return self.anatomy.n_layers
+        self.structure.require(HOOKS, self.name)
+        return len(self.structure.blocks)
 
     @property
     def n_heads(self) -> int:
-        return self.anatomy.n_heads
+        return self._common("heads")
 
     @property
     def d_model(self) -> int:
-        return self.anatomy.d_model
+        self.structure.require(HOOKS, self.name)
+        return self.structure.d_model
 
     @property
     def d_mlp(self) -> int:
-        return self.anatomy.d_mlp
+        return self._common("neurons")
+
+    def _common(self, units: str) -> int:
+        """The number of some units in every layer that has any."""
+        counts = sorted({getattr(layer, units) for layer in self.layers} - {0})
+        if len(counts) > 1:
+            raise WorkbenchError(
+                f"The layers of {self.name} differ: they have from {counts[0]} to {counts[-1]} {units}. "
+                f"model.layers[layer].{units} gives each one's number."
+            )
+        return int(counts[0]) if counts else 0
 
     @property
     def n_parameters(self) -> int:

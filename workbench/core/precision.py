@@ -48,6 +48,8 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 def float32_head(head: Any) -> AbstractContextManager[Any]:
     """Within the block the output head computes in float32. Its hooks, adapters and offloading work as before."""
+    if head is None:
+        return nullcontext()
     inner = head.forward
 
     def forward(x: Tensor) -> Any:

@@ -10,6 +10,7 @@ from transformers import Cache, DynamicCache, DynamicLayer
 
 from workbench.core import runner
 from workbench.core.model import ModelBase
+from workbench.core.packing import Batch
 from workbench.core.tokens import Tokens
 
 
@@ -36,9 +37,12 @@ def prefill(model: ModelBase, prompts: Sequence[Sequence[int]], room: int) -> tu
     """Each prompt's last state, a cache with a left-padded row for each, and the hash of each."""
     width, order, states, hashes = max(map(len, prompts)), [], [], []
     layers: list[Any] = []
-    for batch in runner.batches(model, [Tokens(tuple(prompt), len(prompt)) for prompt in prompts]):
-        found: Any = DynamicCache()
-        states.append(runner.forward(model, batch, into=found)[batch.last])
+
+    def work(batch: Batch) -> tuple[Tensor, Any]:
+        return runner.forward(model, batch, into=(found := DynamicCache()))[batch.last], found
+
+    for batch, (last, found) in runner.run(model, [Tokens(tuple(prompt), len(prompt)) for prompt in prompts], work):
+        states.append(last)
         hashes.append(batch.layout.hashes.flatten()[batch.last])
         order += batch.rows
         paths = [torch.cat([torch.arange(batch.cached), nodes + batch.cached]) for nodes in batch.nodes]

@@ -1,24 +1,21 @@
 """Sites: the named places where an activation can be read or changed. The names are TransformerLens's.
 
-A site's activation is [batch, position, ...]. Users can name the seven `PUBLIC` kinds, and any module by its path. The
-other kinds serve the library's own studies.
+A site's activation is [batch, position, ...]. Users can name the `PUBLIC` kinds, which a traced pass finds,
+the features of an attached SAE, and any module by its path. The other kinds serve the studies of weights.
 """
 
 import re
 from collections.abc import Iterable
 from itertools import cycle
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from workbench.core.anatomy import ALL_COLUMNS, Anatomy, Columns
+from workbench.core.dictionary import FEATURES
 from workbench.core.model import ModelBase
+from workbench.core.structure import EXPERTS, HEADS, HOOKS, NEURONS, PUBLIC, RESID_MID, RESID_PRE, ROUTER, Side
 from workbench.support.errors import WorkbenchError, did_you_mean
-
-RESID_PRE, RESID_MID, RESID_POST = "hook_resid_pre", "hook_resid_mid", "hook_resid_post"
-HEADS, ATTN_OUT = "attn.hook_z", "hook_attn_out"
-NEURONS, MLP_OUT = "mlp.hook_post", "hook_mlp_out"
-PUBLIC = (RESID_PRE, HEADS, ATTN_OUT, RESID_MID, NEURONS, MLP_OUT, RESID_POST)  # in the order in which they run
 
 EMBED, FINAL_NORM = "hook_embed", "ln_final.hook_out"  # these two belong to no block
 ATTN_IN, MLP_IN = "attn.hook_in", "mlp.hook_in"  # what the projections read: a norm's output, or else the stream itself
@@ -33,11 +30,11 @@ _NAME = re.compile(r"blocks\.(\d+)\.(.*hook_.+)")
 
 
 class Site(NamedTuple):
-    """`side` says where the tensor is. Other modules read a "shared input" too, so an edit of it must go in place."""
-
     module: nn.Module
-    side: Literal["input", "shared input", "output", "pattern"]
+    side: Side
     shape: tuple[int, ...] | None = None  # after [batch, position]; unknown for a module path
+    scale: float = 1.0  # these two are as in `Place`
+    overwritten: bool = False
     columns: Columns = ALL_COLUMNS  # where a module fuses several sites, this one's part of its output
 
 
@@ -50,34 +47,36 @@ def site_layer(name: str) -> int | None:
     return int(match[1]) if (match := _NAME.fullmatch(name)) else None
 
 
-def block_sites(anatomy: Anatomy, layer: int, *, public: bool = False) -> dict[str, Site]:
-    """One block's sites by kind, or only the public ones."""
-    spec, block, stream = anatomy.spec, anatomy.blocks[layer], (anatomy.d_model,)
-    part = block.get_submodule
-    found = {
-        RESID_PRE: Site(block, "input", stream),
-        HEADS: Site(part(spec.attn_proj), "input", (anatomy.n_heads, anatomy.d_head)),
-        ATTN_OUT: Site(part(spec.attn_out or spec.attn_proj), "output", stream),
-        **({RESID_MID: Site(part(spec.mlp_in), "shared input", stream)} if spec.mlp_in else {}),
-        NEURONS: Site(part(spec.down), "input", (anatomy.d_mlp,)),
-        MLP_OUT: Site(part(spec.mlp_out or spec.down), "output", stream),
-        RESID_POST: Site(block, "output", stream),
-    }
-    if public:
-        return found
+def site_kind(name: str) -> str:
+    return match[2] if (match := _NAME.fullmatch(name)) else name
+
+
+def under_features(name: str) -> str:
+    """For the features of an SAE, the site at which it is attached. Any other name stays as it is."""
+    return name.removesuffix(f".{FEATURES}")
+
+
+def site_order(name: str) -> int:
+    """When a public site, or the SAE at one, runs within its block."""
+    return 2 * PUBLIC.index(under_features(site_kind(name))) + (under_features(name) != name)
+
+
+def weight_sites(anatomy: Anatomy, layer: int) -> dict[str, Site]:
+    """By kind, the sites around the weights of a block, in a family of the table."""
+    stream = (anatomy.d_model,)
     (qkv, (attn_proj,), up, (down,)), norms = anatomy.linears(layer), anatomy.norms(layer)
-    found |= {
+    found = {
         ATTN_IN: Site(qkv[0], "shared input", stream),
-        PATTERN: Site(part(spec.attn_proj.rpartition(".")[0]), "pattern"),
+        PATTERN: Site(anatomy.blocks[layer].get_submodule(anatomy.spec.attn_proj.rpartition(".")[0]), "pattern"),
         ATTN_PROJ: Site(attn_proj, "output", stream),
         MLP_IN: Site(up[0], "shared input", stream),
         DOWN_PROJ: Site(down, "output", stream),
     }
     heads = (anatomy.n_heads, anatomy.n_kv_heads, anatomy.n_kv_heads)
     for kind, linear, count, columns in zip(QKV, cycle(qkv), heads, anatomy.qkv_columns):
-        found[kind] = Site(linear, "output", (count, anatomy.d_head), columns)
+        found[kind] = Site(linear, "output", (count, anatomy.d_head), columns=columns)
     for kind, linear, columns in zip(UP, cycle(up), anatomy.up_columns):
-        found[kind] = Site(linear, "output", (anatomy.d_mlp,), columns)
+        found[kind] = Site(linear, "output", (anatomy.d_mlp,), columns=columns)
     for name, norm in zip(_NORMS.get(len(norms), ()), norms, strict=False):
         found[f"{name}.hook_out"] = Site(norm, "output", stream)
     return found
@@ -86,18 +85,36 @@ def block_sites(anatomy: Anatomy, layer: int, *, public: bool = False) -> dict[s
 def norm_kinds(anatomy: Anatomy, layer: int) -> list[str]:
     """The outputs of a block's norms. The final norm counts as the last block's."""
     final = [FINAL_NORM] if layer == anatomy.n_layers - 1 and anatomy.norms(None) else []
-    return [kind for kind in block_sites(anatomy, layer) if kind.startswith("ln")] + final
+    return [kind for kind in weight_sites(anatomy, layer) if kind.startswith("ln")] + final
 
 
 def public_sites(model: ModelBase) -> list[str]:
-    kinds = block_sites(model.anatomy, 0, public=True)
-    return [site_name(layer, kind) for layer in range(model.n_layers) for kind in kinds]
+    names = [
+        site_name(layer, kind) for layer, own in enumerate(model.structure.places) for kind in PUBLIC if kind in own
+    ]
+    return [each for name in names for each in [name, f"{name}.{FEATURES}"][: 1 + (name in model.dictionaries)]]
+
+
+def layers_with(model: ModelBase, kind: str) -> list[int]:
+    """The layers that have a kind of site. It is an error if none has."""
+    layers = [site_layer(name) or 0 for name in public_sites(model) if site_kind(name) == kind]
+    if not layers:
+        known = [layer for layer, own in model.structure.missing if own == kind]
+        raise WorkbenchError(_explain_unknown(model, site_name(min(known, default=0), kind), public_sites(model)))
+    return layers
 
 
 def find_site(model: ModelBase, name: str) -> Site:
     """A site of any kind by its name, or the output of the module at a path. `check_sites` vets a user's names."""
     if match := _NAME.fullmatch(name):
-        return block_sites(model.anatomy, int(match[1]), public=match[2] in PUBLIC)[match[2]]
+        layer, kind, under = int(match[1]), match[2], under_features(name)
+        if under != name and under in model.dictionaries:
+            return Site(find_site(model, under).module, "features", (model.dictionaries[under].n_features,))
+        if under_features(kind) not in PUBLIC:
+            return weight_sites(model.anatomy, layer)[kind]
+        if layer >= model.n_layers or not (place := model.structure.places[layer].get(kind)):
+            raise WorkbenchError(_explain_unknown(model, name, public_sites(model)))
+        return Site(model.hf.get_submodule(place.path), *place[1:])
     if name == EMBED:
         return Site(model.hf.get_input_embeddings(), "output")
     if name == FINAL_NORM:
@@ -112,8 +129,7 @@ def check_sites(model: ModelBase, *given: str | Iterable[str]) -> list[str]:
         names += entry if isinstance(entry, Iterable) and not isinstance(entry, str) else [entry]
     if not names:
         raise WorkbenchError("Name at least one site, such as 'blocks.0.mlp.hook_post'. See model.sites.")
-    known = public_sites(model) if model.supported else []
-    known += [path for path, _ in model.hf.named_modules(remove_duplicate=False) if path]
+    known = public_sites(model) + [path for path, _ in model.hf.named_modules(remove_duplicate=False) if path]
     for name in names:
         if not isinstance(name, str):
             raise WorkbenchError(f"A site is a name such as 'blocks.0.mlp.hook_post', not {name!r:.80}.")
@@ -125,9 +141,20 @@ def check_sites(model: ModelBase, *given: str | Iterable[str]) -> list[str]:
 def _explain_unknown(model: ModelBase, name: str, known: list[str]) -> str:
     if not (match := _NAME.fullmatch(name)):
         return f"There is no site or module {name!r}.{did_you_mean(name, known)} See model.sites."
-    if int(match[1]) >= model.n_layers:
+    model.structure.require(HOOKS, model.name)
+    layer, kind = int(match[1]), match[2]
+    if layer >= model.n_layers:
         return f"There is no site {name!r}: the layers are 0 to {model.n_layers - 1}."
-    if match[2] == RESID_MID:
+    own = [other for each in PUBLIC if (other := site_name(layer, each)) in known]
+    has = f"This layer has {', '.join(own) or 'no sites'}. Any module can be hooked by its path."
+    if reason := model.structure.missing.get((layer, kind)):
+        return f"The site {name!r} is switched off, because {reason}. {has}"
+    if under_features(name) != name:
+        attached = f"There is one at {', '.join(model.dictionaries)}: index the result of wb.attach_sae for a feature."
+        fix = attached if model.dictionaries else "Call wb.attach_sae first."
+        return f"There is no site {name!r}: no SAE is attached there. {fix}"
+    if kind in (ROUTER, EXPERTS) and not any(each.experts for each in model.layers):
+        return f"{model.name} is not a mixture of experts, so it has no site {name!r}. {has}"
+    if kind == RESID_MID and {HEADS, NEURONS, RESID_PRE} <= model.structure.places[layer].keys():
         return f"There is no site {name!r}: attention and MLP run side by side. Use {RESID_PRE}."
-    own = [other for kind in PUBLIC if (other := site_name(int(match[1]), kind)) in known]
-    return f"There is no site {name!r}.{did_you_mean(name, own)} This layer has {', '.join(own)}."
+    return f"There is no site {name!r}.{'' if kind in PUBLIC else did_you_mean(name, own)} {has}"

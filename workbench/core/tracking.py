@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from workbench.core.positions import TokenLayout, runner_layout, token_hashes
 from workbench.support.errors import WorkbenchError
+
+_STATES = ("past_key_values", "cache_params", "state", "past_buckets_states")  # what families call their cache
 
 
 class Tracker:
@@ -21,17 +23,29 @@ class Tracker:
     def __init__(self, module: nn.Module) -> None:
         self.layout: TokenLayout | None = None
         self.prompt_mask: Tensor | None = None  # while `generate` runs
+        self._length = 0  # of the sequences, after the latest pass
         self._parameters = list(inspect.signature(module.forward).parameters)
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.layout = runner_layout() or self._read(dict(zip(self._parameters, args, strict=False)) | kwargs)
 
+    def _past(self, inputs: dict[str, Any], width: int) -> int:
+        """How many tokens came before this pass. A recurrent state does not know, so its steps are counted here."""
+        with suppress(KeyError, AttributeError, ValueError):
+            if length := int(inputs["past_key_values"].get_seq_length()):
+                return length
+            if not getattr(inputs["past_key_values"], "has_previous_state", bool)():
+                return 0
+        stateful = any(inputs.get(name) is not None for name in _STATES)
+        return self._length if stateful and width == 1 and self.layout is not None else 0
+
     def _read(self, inputs: dict[str, Any]) -> TokenLayout | None:
         ids = _ids(inputs)
         if ids is None:
             return None
-        cache = inputs.get("past_key_values")
-        past, (rows, width) = int(cache.get_seq_length()) if cache is not None else 0, ids.shape
+        rows, width = ids.shape
+        past = self._past(inputs, width)
+        self._length = past + width
         real = _flat_mask(inputs)
         prompt = self.prompt_mask
         if prompt is not None:

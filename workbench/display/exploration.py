@@ -75,7 +75,7 @@ class Exploration:
         scores = found.token_scores[0][:, start:]
         rest = replace(found, scores=scores.sum(1))
         return TokenAttribution(
-            found.tokens[0][start:], scores.sum(2), {neuron: rest[neuron] for neuron in rest.top(RANKED)}
+            found.tokens[0][start:], np.nansum(scores, 2), {neuron: rest[neuron] for neuron in rest.top(RANKED)}
         )
 
     def activations(self, neuron: Neuron) -> tuple[list[str], np.ndarray]:

@@ -11,6 +11,8 @@ import ipywidgets as widgets
 
 from workbench.causal.edits import Edit
 from workbench.causal.units import Neuron
+from workbench.core.sites import layers_with
+from workbench.core.structure import NEURONS
 from workbench.display import panels
 from workbench.display.exploration import Behaviour, Exploration, as_pair
 from workbench.inputs.cases import Case, Messages, chat, check_prompt
@@ -44,7 +46,7 @@ def explore(
     app measures, so the model is never left changed.
     """
     check_model(model)
-    model.anatomy  # noqa: B018 (refuses an unsupported architecture)
+    layers_with(model, NEURONS)
     if case is None and model.tokenizer.chat_template:
         case = Case(chat("Which is bigger, 9.8 or 9.11?", prefill="The bigger number is"), "9.8", "9.11")
     elif case is None:

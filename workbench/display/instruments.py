@@ -40,15 +40,15 @@ def scores_figure(result: Scores) -> go.Figure:
 @draw.register
 def attribution_figure(result: Attribution) -> go.Figure:
     if result.tokens and result.token_scores and len(result.tokens) == 1:
-        figure = _heat_map(result.token_scores[0].sum(-1), result.tokens[0], "token", "score")
-        how = "Summed over each layer's neurons. Blue supports the correct answer, orange the wrong one."
+        figure = _heat_map(_layer_sums(result.token_scores[0]), result.tokens[0], "token", "score")
+        how = f"Summed over each layer's {result.units}. Blue supports the correct answer, orange the wrong one."
         return apply_style(figure, f"Attribution by layer and token ({result.method})", how, 560)
     neurons = result.top(_BARS)
     return _bars(
         [str(neuron) for neuron in neurons],
         np.array([result[neuron] for neuron in neurons]),
         "contribution to the margin",
-        f"The neurons with the largest attribution ({result.method})",
+        f"The {result.units} with the largest attribution ({result.method})",
         "Blue supports the correct answer, orange the wrong one. These are estimates: ablate to check.",
     )
 
@@ -82,6 +82,11 @@ def perplexity_figure(result: Perplexity) -> go.Figure:
     return apply_style(
         figure, repr(result), "Each dot is a window of text, and the line is the whole. Lower is better."
     )
+
+
+def _layer_sums(scores: np.ndarray) -> np.ndarray:
+    """A narrower layer's scores end in NaN, and those of a layer that was not attributed are all NaN."""
+    return np.where(np.isnan(scores[..., 0]), np.nan, np.nansum(scores, -1))
 
 
 def _by_sign(values: np.ndarray) -> list[str]:

@@ -2,7 +2,7 @@
 
 import plotly.graph_objects as go
 
-from workbench.display import attacks, instruments, lineage, meanings, memorization, pruning, repair, replies  # noqa: F401
+from workbench.display import attacks, experts, instruments, lineage, meanings, memorization, pruning, repair, replies  # noqa: F401
 from workbench.display.style import StaticFigure, apply_style, draw
 from workbench.support.results import Result
 

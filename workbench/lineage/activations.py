@@ -12,6 +12,7 @@ from torch import Tensor
 from workbench.core import runner, sites
 from workbench.core.hooks import hooked
 from workbench.core.positions import TokenLayout
+from workbench.core.structure import NEURONS, RESID_PRE
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.loading.model import Model
@@ -20,7 +21,12 @@ from workbench.support.errors import WorkbenchError
 from workbench.support.storage import check_space
 
 Kind = Literal["gate", "up", "hidden", "stream"]
-_SITES: dict[Kind, str] = {"gate": sites.UP[0], "up": sites.UP[1], "hidden": sites.NEURONS, "stream": sites.RESID_PRE}
+_SITES: dict[Kind, str] = {
+    "gate": sites.UP[0],
+    "up": sites.UP[1],
+    "hidden": NEURONS,
+    "stream": RESID_PRE,
+}
 
 _PIECE = 800  # characters
 _FEWEST = 64  # tokens that two models must have in common

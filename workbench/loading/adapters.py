@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from workbench.core.hooks import hooks_in
 from workbench.core.model import ModelBase, eval_mode
+from workbench.loading.hub import model_class
 from workbench.support.errors import WorkbenchError
 
 M = TypeVar("M", bound=ModelBase)
@@ -33,10 +33,10 @@ def merged(model: M) -> M:
             layer.merge()
         hf.set_submodule(path, layer.get_base_layer())
     hf._hf_peft_config_loaded = False  # or transformers would save only an adapter
-    twin = type(model)(hf, model.tokenizer, model.name, model.revision)
+    twin = model.with_weights(hf)
     twin.history = model.history
     with torch.device("meta"):
-        stock = AutoModelForCausalLM.from_config(copy.deepcopy(hf.config), trust_remote_code=False)
+        stock = model_class(hf.config).from_config(copy.deepcopy(hf.config), trust_remote_code=False)
     with torch.no_grad(), eval_mode(model), eval_mode(twin):
         ids = torch.arange(3, 11, device=model.device)[None]
         theirs, ours = (each.hf(ids).logits.float().log_softmax(-1) for each in (model, twin))

@@ -1,7 +1,6 @@
 """A checkpoint's config, tokenizer and weight files, on the hub or in a folder, and why fetching them failed."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,17 +8,19 @@ from typing import Any
 
 from huggingface_hub import errors as hub
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
 from workbench.core.anatomy import FAMILIES, unsupported
-from workbench.support.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError, is_out_of_memory
 from workbench.support.files import parse_json, read_file
 from workbench.support.runlog import pinned_revision
 from workbench.support.storage import as_path
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_OUT_OF_MEMORY = re.compile("out of memory|(can't|cannot) allocate memory", re.IGNORECASE)
+_CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+_MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 def resolve_source(source: str | os.PathLike[str], revision: str | None, config: str = "config.json") -> str:
@@ -43,6 +44,21 @@ def read_config(source: str | os.PathLike[str]) -> Any:
     if config.model_type not in FAMILIES:
         raise unsupported(config.model_type)
     return config
+
+
+def model_class(config: Any) -> Any:
+    """Some multimodal checkpoints have no class for their text model alone, and load whole."""
+    whole = config.model_type not in _CAUSAL and config.model_type in _MULTIMODAL
+    return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+
+
+def is_causal(config: Any) -> bool:
+    """Whether a checkpoint holds a causal language model. BERT and BART have causal classes, but other checkpoints."""
+    kind, classes = config.model_type, config.architectures
+    if kind in FAMILIES or _CAUSAL.get(kind) in (classes or [_CAUSAL.get(kind, "")]):
+        return True
+    text = getattr(config, "text_config", None)
+    return kind in _MULTIMODAL and text is not None and not (config.is_encoder_decoder or text.is_encoder_decoder)
 
 
 def read_tokenizer(name: str, revision: str | None, tokenizer: Any = None) -> Any:
@@ -74,7 +90,7 @@ def translate_errors(name: str, revision: str | None) -> Iterator[None]:
 
         # The hub's HTTP client has changed between its releases, so its errors are known by name.
         dropped = any(kind.__name__ == "TransportError" for cause in causes for kind in type(cause).__mro__)
-        if caused_by(MemoryError) or any(_OUT_OF_MEMORY.search(str(cause)) for cause in causes):
+        if any(map(is_out_of_memory, causes)):
             text = f"Memory ran out while {name} was loading. Free some, or use a smaller dtype or device='auto'."
         elif caused_by(hub.GatedRepoError):
             text = f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
@@ -98,7 +114,8 @@ def translate_errors(name: str, revision: str | None) -> Iterator[None]:
             text = f"{name} is quantised or asks for a special kernel, and a package is missing: {error}"
         elif "trust_remote_code" in str(error) or "does not recognize this architecture" in str(error):
             text = (
-                f"The architecture of {name} is not supported: transformers lacks it. Supported: {', '.join(FAMILIES)}."
+                f"The architecture of {name} is not supported: transformers lacks it, and a checkpoint's own code is "
+                "never run. Any causal model that is built into transformers works, and a newer release may have it."
             )
         else:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -8,23 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from workbench.core import runner
-from workbench.core.anatomy import FAMILIES
-from workbench.core.hooks import hooked
-from workbench.core.model import eval_mode
+from workbench.core.attention_rules import text_config
+from workbench.core.discovery import PARTS
 from workbench.loading import memory
 from workbench.loading.bridge import bridge_tokenizer, from_bridge, is_bridge
-from workbench.loading.hub import read_tokenizer, resolve_source, translate_errors, weight_files
+from workbench.loading.hub import is_causal, model_class, read_tokenizer, resolve_source, translate_errors, weight_files
 from workbench.loading.model import Model
 from workbench.loading.peft_models import CONFIG, Adapter, find_file, is_adapter, is_peft_model, merge
 from workbench.loading.provenance import log_checkpoint, log_files, log_in_memory, log_template
 from workbench.loading.saving import named_dtype, read_history
 from workbench.support import launch
-from workbench.support.errors import WorkbenchError, naming
+from workbench.support.errors import WorkbenchError, check_choice, check_count, naming
 from workbench.support.runlog import pinned_revision
 
 ModelSource = Model | str | os.PathLike[str]  # where a study takes a model, a hub id or a folder
@@ -39,6 +36,8 @@ def load(
     dtype: str | torch.dtype | None = None,
     template_args: Mapping[str, Any] | None = None,
     base: str | os.PathLike[str] | None = None,
+    parts: Mapping[str, str] | None = None,
+    pass_tokens: int | None = None,
 ) -> Model:
     """A causal language model from a hub id, a folder, a transformers model and its tokenizer, or a TransformerBridge.
 
@@ -51,7 +50,15 @@ def load(
 
     A peft adapter's hub id or folder gives its base model with the adapter merged in; `base` names that model if the
     adapter does not. A PeftModel is merged into a copy.
+
+    A traced pass finds the model's blocks, heads and MLPs; print the model to see what works. `parts` names those that
+    it misses, as in {"neurons": "mlp.down_proj"}. `pass_tokens` is the most tokens of one forward pass.
     """
+    if not isinstance(parts or {}, Mapping) or not all(isinstance(path, str) for path in (parts or {}).values()):
+        raise WorkbenchError(f"parts must give module paths, as in {{'neurons': 'mlp.down_proj'}}, not {parts!r:.80}.")
+    for part in parts or {}:
+        check_choice("Each key of parts", part, PARTS)
+    pass_tokens = None if pass_tokens is None else check_count("pass_tokens", pass_tokens)
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise WorkbenchError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r:.80}.")
     if not isinstance(template_args or {}, Mapping) or not all(isinstance(name, str) for name in template_args or {}):
@@ -84,10 +91,11 @@ def load(
             raise _not_causal(type(hf).__name__)
         model = Model(hf, tokenizer, hf.name_or_path or type(hf).__name__, None)
         log_in_memory(hf)
-    model.template_args = dict(template_args or {})
+    if getattr(text_config(model.hf.config), "use_bidirectional_attention", False) in (True, "all"):
+        raise WorkbenchError("This model attends in both directions. Give a causal language model.")
+    model.template_args, model.parts, model.pass_tokens = dict(template_args or {}), dict(parts or {}), pass_tokens
     log_template(model)
-    if model.supported:
-        _probe(model)
+    model.structure  # noqa: B018 (runs the checks)
     return model
 
 
@@ -120,15 +128,14 @@ def _from_name(source: str | os.PathLike[str], tokenizer: Any, revision: str | N
     with translate_errors(name, revision):
         config = AutoConfig.from_pretrained(name, **options)
         commit = None if folder.is_dir() else Path(cached_file(name, "config.json", revision=revision)).parent.name
-        causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-        if config.model_type not in FAMILIES and causal not in (config.architectures or [causal or ""]):
+        if not is_causal(config):
             raise _not_causal(f"{name} ({config.model_type})")
         if not spread:
             fix = "Choose a smaller model or dtype, or spread it with device='auto' (--device auto)."
             memory.check_fits(name, copy.deepcopy(config), device, dtype, fix)
         tokenizer = read_tokenizer(name, revision, tokenizer)
         weight_files(name, asked)
-        hf, report = AutoModelForCausalLM.from_pretrained(
+        hf, report = model_class(config).from_pretrained(
             name,
             dtype=dtype,
             device_map="auto" if spread else None if device.type == "cpu" else device,
@@ -167,7 +174,7 @@ def _from_adapter(source: Any, base: Any, tokenizer: Any, revision: str | None, 
 def _not_causal(what: str) -> WorkbenchError:
     return WorkbenchError(
         f"The architecture of {what} is not supported: it is not a causal language model with an output head. "
-        f"Supported: {', '.join(FAMILIES)}."
+        "Any decoder-only model in transformers works, but an encoder (BERT) or an encoder-decoder (T5) does not."
     )
 
 
@@ -194,24 +201,3 @@ def chosen_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.float32  # most CPUs emulate bfloat16, hundreds of times more slowly
-
-
-def _probe(model: Model) -> None:
-    """Checks on three tokens that every site fires at its stated width, and that we find the model's own logits."""
-    if any(weight.is_meta for weight in model.hf.parameters()) and not hasattr(model.hf, "_hf_hook"):
-        raise WorkbenchError("The model's weights are on the meta device, so it cannot run. Load them first.")
-    states: list[torch.Tensor] = []
-    ids = torch.arange(3, device=model.device)[None]
-    with (
-        torch.no_grad(),
-        eval_mode(model),
-        hooked(model, dict.fromkeys(model.sites, lambda value, layout: None)),
-        model.anatomy.base.register_forward_hook(lambda module, args, output: states.append(output[0])),
-    ):
-        theirs = model.hf(ids, attention_mask=torch.ones_like(ids), use_cache=False)[0][0].float()
-    ours = runner.logits(model, states[0][0]).to(theirs)
-    if (ours - theirs).abs().max() > 0.02 * theirs.abs().max():
-        raise WorkbenchError(
-            f"{model.name} does not compute its logits as a stock {model.anatomy.family} model does. "
-            "Give the stock class, or describe the difference in workbench/core/anatomy.py."
-        )

@@ -5,8 +5,8 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
+from workbench.loading.hub import model_class
 from workbench.support.errors import WorkbenchError
 
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -28,7 +28,7 @@ def check_fits(name: str, config: Any, device: torch.device, dtype: torch.dtype,
     if getattr(config, "quantization_config", None):  # its size does not follow from the dtype
         return
     with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+        parameters = model_class(config).from_config(config, trust_remote_code=False).num_parameters()
     check_room(name, parameters, device, dtype, fix)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ from workbench.core.model import ModelBase
 from workbench.core.positions import Positions, TokenLayout
 from workbench.core.recording import Recording, recording_at
 from workbench.core.sites import check_sites, public_sites
+from workbench.core.structure import HOOKS, Structure
 from workbench.loading.bridge import to_bridge
+from workbench.loading.checks import check_structure
 from workbench.loading.saving import save_model, to_save
+from workbench.loading.summary import summary
 from workbench.support.errors import WorkbenchError
 from workbench.support.storage import PathLike, as_path
 
@@ -23,13 +27,16 @@ class Model(ModelBase):
     """What `wb.load` returns. `hf` is the transformers model itself, unchanged."""
 
     def __repr__(self) -> str:
-        sizes = f"{self.n_layers} layers × {self.d_mlp} neurons, {self.n_heads} heads, " if self.supported else ""
-        dtype = str(self.hf.dtype).removeprefix("torch.")
-        return f"Model({self.name!r}: {self.hf.config.model_type}, {sizes}{dtype} on {self.device})"
+        return summary(self)
+
+    @cached_property
+    def structure(self) -> Structure:
+        return check_structure(self)
 
     @property
     def sites(self) -> list[str]:
         """Every site's name, in the order in which they run."""
+        self.structure.require(HOOKS, self.name)
         return public_sites(self)
 
     def save(self, folder: PathLike, *, dtype: str | torch.dtype | None = None) -> Path:

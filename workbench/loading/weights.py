@@ -10,21 +10,23 @@ import torch
 from accelerate import init_empty_weights
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from workbench.core.hooks import hooks_in
+from workbench.core.structure import HOOKS
 from workbench.loading import memory
 from workbench.loading.adapters import adapter_layers
+from workbench.loading.hub import model_class
 from workbench.loading.model import Model, check_model
 from workbench.loading.saving import source_name
 from workbench.support.errors import WorkbenchError
 
 
-def check_stock_weights(model: Model) -> None:
+def check_stock_weights(model: Model, *, any_family: bool = False) -> None:
     """The weights must be all that there is to the model, or a model built from them would differ from it."""
     check_model(model)
-    linears = [linear for layer in range(model.n_layers) for group in model.anatomy.linears(layer) for linear in group]
+    layers = () if any_family else range(model.anatomy.n_layers)
+    linears = [linear for layer in layers for group in model.anatomy.linears(layer) for linear in group]
     if getattr(model.hf.config, "quantization_config", None) or not all(
         weight.is_floating_point() for weight in model.hf.parameters()
     ):
@@ -42,17 +44,34 @@ def check_stock_weights(model: Model) -> None:
 
 
 def is_tied(model: Model) -> bool:
-    head, embedding = model.anatomy.head.weight, model.hf.get_input_embeddings().weight
+    head, embedding = model.hf.get_output_embeddings().weight, model.hf.get_input_embeddings().weight
     return bool(model.hf.config.tie_word_embeddings if head.is_meta else head.data_ptr() == embedding.data_ptr())
 
 
 def iter_weights(model: Model) -> Iterator[tuple[str, nn.Module, Tensor]]:
     """Each weight's name, module and value, one at a time. Offloaded ones are fetched, and a tied head is left out."""
+    head = model.hf.get_output_embeddings()
     for path, module in model.hf.named_modules():
-        if list(module.parameters(recurse=False)) and not (module is model.anatomy.head and is_tied(model)):
+        if list(module.parameters(recurse=False)) and not (module is head and is_tied(model)):
             with align_module_device(module):
                 found = [(name, weight.detach()) for name, weight in module.named_parameters(path, recurse=False)]
             yield from ((name, module, weight) for name, weight in found)
+
+
+def iter_state(model: Model) -> Iterator[tuple[str, Tensor]]:
+    """The weights, and the buffers that a checkpoint holds too, such as some routers' biases."""
+    yield from ((name, weight) for name, _, weight in iter_weights(model))
+    stored = model.hf.state_dict().keys()
+    yield from ((name, buffer) for name, buffer in model.hf.named_buffers() if name in stored)
+
+
+def block_linears(model: Model) -> dict[str, Any]:
+    """The stock linear maps in the model's blocks, by their paths."""
+    model.structure.require(HOOKS, model.name)
+    modules = (
+        each for path in model.structure.blocks for each in model.hf.get_submodule(path).named_modules(prefix=path)
+    )
+    return {path: module for path, module in modules if type(module) in (nn.Linear, Conv1D)}
 
 
 def fingerprint(model: Model, dtype: torch.dtype | None = None) -> str:
@@ -75,21 +94,21 @@ def build_model(source: Model, config: Any, weights: Iterable[tuple[str, Tensor]
     with torch.inference_mode(False):
         with init_empty_weights(include_buffers=False):
             kernel = source.hf.config._attn_implementation
-            hf = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=kernel)
-        layout = torch.contiguous_format
-        copies = {name: value.to(source.device, dtype, copy=True, memory_format=layout) for name, value in weights}
+            hf = model_class(config).from_config(config, dtype=dtype, attn_implementation=kernel)
+        own, layout = {name: buffer.dtype for name, buffer in hf.named_buffers()}, torch.contiguous_format
+        copies = {
+            name: value.to(source.device, own.get(name, dtype), copy=True, memory_format=layout)
+            for name, value in weights
+        }
         hf.load_state_dict(copies, strict=False, assign=True)
         hf.tie_weights()
         hf.to(source.device).eval()
     hf.generation_config = copy.deepcopy(source.hf.generation_config)
-    new = Model(hf, source.tokenizer, source.name, source.revision)
-    new.template_args = dict(source.template_args)
-    return new
+    return source.with_weights(hf)
 
 
 def copy_model(model: Model, dtype: torch.dtype | None = None) -> Model:
-    weights = ((name, weight) for name, _, weight in iter_weights(model))
-    return build_model(model, copy.deepcopy(model.hf.config), weights, dtype or model.hf.dtype)
+    return build_model(model, copy.deepcopy(model.hf.config), iter_state(model), dtype or model.hf.dtype)
 
 
 def attach_report(new: Model, source: Model, verb: str, report: Any) -> Model:

@@ -48,7 +48,7 @@ class Concept(ListResult[Neuron]):
     def _check(self, model: Model) -> None:
         check_model(model)
         origin = self.origin
-        fits = (model.n_layers, model.d_mlp) == (origin.n_layers, origin.d_mlp)
+        fits = Origin.of(model, []).shape[1:] == origin.shape[1:]
         if not fits or Origin.of(model, self.neurons).fingerprint != origin.fingerprint:
             raise WorkbenchError(
                 f"This concept was found in {origin.name}, and {model.name} has other weights. Find it in this model."

@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from workbench.causal.unit_weights import direct_logits
 from workbench.causal.units import Neuron, check_neurons
 from workbench.core.tokens import Tokens
 from workbench.inputs.reading import Cases
@@ -156,8 +157,7 @@ def gather_evidence(model: Model, atlas: Atlas, signed: SignedNeuron) -> Descrip
     """Collect what a describer sees: a neuron's exemplars, and the tokens that it promotes and suppresses."""
     neuron, sign = signed
     exemplars = atlas[neuron].side(sign).exemplars
-    written = sign * model.anatomy.output_weights(neuron.layer)[neuron.index]
-    moved = model.anatomy.direct_logits(neuron.layer, written[None])[0, : len(model.tokenizer)]
+    moved = direct_logits(model, neuron, sign)[: len(model.tokenizer)]
     up, down = (model.encoder.token_labels((way * moved).topk(_TOKENS).indices.tolist()) for way in SIGNS)
     return Description(neuron, sign, exemplars, [token for token, _ in common_tokens(exemplars)], up, down)
 

@@ -13,17 +13,19 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from workbench.core import runner
+from workbench.core.attention_rules import rope_limit
 from workbench.core.model import eval_mode
 from workbench.core.onednn import thin_matmuls
 from workbench.core.positions import TokenLayout, token_hashes
 from workbench.core.precision import float32_head
 from workbench.core.row_cache import drop_rows, prefill
+from workbench.core.structure import DECODING
 from workbench.core.tensors import check_finite
 from workbench.loading.model import Model
 
 Ids = Sequence[int]
 Draw = Callable[[Tensor, list[int]], Tensor]  # from float32 [row, vocabulary] logits, and their rows, to next tokens
-_ROWS, _CACHE_BYTES = 64, 2**29  # the most in one batch; a GPU takes four times the rows and the bytes
+_ROWS, _CACHE_BYTES = 64, 2**29  # the most in one batch; a larger pass budget allows up to four times as much
 
 
 def end_tokens(model: Model) -> list[int]:
@@ -34,8 +36,8 @@ def end_tokens(model: Model) -> list[int]:
 def decode(model: Model, prompts: Sequence[Ids], limit: int, draw: Draw) -> Iterator[dict[int, list[int]]]:
     """For one batch after another, each row's new tokens: up to `limit`, with the end-of-text token if it came."""
     order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), prompts[row]))
-    packs = model.supported and len(prompts) > 1 and runner.may_pack(model)
-    if packs and (rope := model.anatomy.rope_limit) is not None:
+    packs = len(prompts) > 1 and runner.may_pack(model) and DECODING not in model.structure.off
+    if packs and (rope := rope_limit(model.hf.config)) is not None:
         packs = len(prompts[order[-1]]) + limit < rope
     for _, alike in groupby(order, key=lambda row: packs or len(prompts[row])):
         rows: list[int] = []
@@ -53,12 +55,9 @@ def decode(model: Model, prompts: Sequence[Ids], limit: int, draw: Draw) -> Iter
 
 def _capacity(model: Model, length: int) -> int:
     """How many rows of this length one batch holds."""
-    scale = 1 if model.device.type == "cpu" else 4
-    if not model.supported:
-        return 8 * scale
-    anatomy = model.anatomy
-    each = 2 * anatomy.n_layers * anatomy.n_kv_heads * anatomy.d_head * model.hf.dtype.itemsize * length
-    return scale * min(_ROWS, _CACHE_BYTES // each)
+    scale = min(runner.budget(model) / runner.CPU_BUDGET, 4)
+    each = model.structure.cached_entries * model.hf.dtype.itemsize * length
+    return int(scale * (min(_ROWS, _CACHE_BYTES // each) if each else 8))
 
 
 def _decode_packed(model: Model, prompts: list[Ids], rows: list[int], limit: int, draw: Draw) -> dict[int, list[int]]:

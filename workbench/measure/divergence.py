@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.core import runner
+from workbench.core.packing import Batch
 from workbench.core.tensors import to_numpy
 from workbench.core.tokens import Tokens
 from workbench.loading.model import Model
@@ -45,9 +46,12 @@ def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
 def divergences(models: Sequence[Model], windows: Sequence[Tokens], label: str) -> list[Divergence]:
     """Each model on the text, against the first. One batch at a time, so memory does not grow with the text."""
     sums, task = np.zeros((len(models), len(Divergence._fields))), text_task(models[0], windows)
-    for batch in runner.batches(models[0], windows, share="none", label=label):
-        nodes, targets = task.predictions(batch)
-        states = [runner.forward(model, batch)[nodes].split(KL_ROWS) for model in models]
+
+    def work(batch: Batch) -> list[tuple[Tensor, ...]]:
+        return [runner.forward(model, batch)[task.predictions(batch)[0]].split(KL_ROWS) for model in models]
+
+    for batch, states in runner.run(models[0], windows, work, share="none", label=label):
+        _, targets = task.predictions(batch)
         for part, wanted in enumerate(targets.split(KL_ROWS)):
             for index, model in enumerate(models):
                 own = runner.logits(model, states[index][part]).log_softmax(1)

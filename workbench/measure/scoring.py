@@ -87,8 +87,8 @@ def score_task(task: MarginTask, label: str = "Scoring", *, top: bool = True, di
     partition, part = task.partition() if divided else (None, task)
     sizes = [len(case.correct) + len(case.wrong) for case in task.tokenized]
     found = np.zeros((len(part), 5 + max(sizes)))  # five figures, as unpacked below, and then the shares
-    for batch in part.batches(label):
-        hidden = runner.forward(task.model, batch)
+
+    def fill(batch: Batch, hidden: Tensor) -> None:
         for row, logits in zip(batch.rows, part.step_logits(batch, hidden), strict=True):
             value = float(check_finite(margin(part.tokenized[row], logits)))
             own, right, wrong = answer_shares(part.tokenized[row], logits)
@@ -97,6 +97,9 @@ def score_task(task: MarginTask, label: str = "Scoring", *, top: bool = True, di
             logits = runner.logits(task.model, hidden[batch.last])
             found[batch.rows, 2] = to_numpy(part.log_mass(batch.rows, logits).exp())
             found[batch.rows, 3:5] = _top_tokens(part, batch, hidden, logits.argmax(1).tolist())
+
+    for _ in part.read(fill, label):
+        pass
     found = partition.all_gather(found) if partition else found
     margins, confidence, mass, best, hits = found[:, :5].T.copy()
     shares = [row[5 : 5 + size] for row, size in zip(found, sizes, strict=True)]

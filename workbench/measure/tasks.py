@@ -6,8 +6,8 @@ and `ContinuationTask` that of text and targets.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +17,8 @@ from workbench.core.packing import Batch
 from workbench.core.tokens import Tokens
 from workbench.core.workers import Partition
 from workbench.loading.model import Model
+
+T = TypeVar("T")
 
 
 class Outcomes(NamedTuple):
@@ -54,8 +56,13 @@ class Task(ABC):
         partition = Partition(len(self))
         return partition, self.subset(partition.rows)
 
-    def batches(self, label: str | None = None) -> Iterator[Batch]:
-        return runner.batches(self.model, self.sequences, cache=self.cache, label=label)
+    def read(self, readout: Callable[[Batch, Tensor], T], label: str | None) -> Iterator[tuple[Batch, T]]:
+        """Each batch, with what `readout` makes of its final states."""
+
+        def work(batch: Batch) -> T:
+            return readout(batch, runner.forward(self.model, batch))
+
+        return runner.run(self.model, self.sequences, work, cache=self.cache, label=label)
 
     def run(self, batch: Batch, resume: runner.Resume | None = None) -> list[float]:
         return self.objective(batch, runner.forward(self.model, batch, resume=resume)).tolist()
@@ -63,8 +70,8 @@ class Task(ABC):
     def values(self, label: str | None = "Scoring") -> np.ndarray:
         """Every row's objective, under whatever hooks are active."""
         values = np.empty(len(self))
-        for batch in self.batches(label):
-            values[batch.rows] = self.run(batch)
+        for batch, found in self.read(self.objective, label):
+            values[batch.rows] = found.tolist()
         return values
 
     def measure(self, label: str | None = "Scoring", *, divided: bool = False) -> Outcomes:
@@ -74,6 +81,6 @@ class Task(ABC):
             values, success = part.measure(label)
             return Outcomes(partition.all_gather(values), partition.all_gather(success.astype(int)) > 0)
         values, success = np.empty(len(self)), np.empty(len(self), dtype=bool)
-        for batch in self.batches(label):
-            values[batch.rows], success[batch.rows] = self.outcomes(batch, runner.forward(self.model, batch))
+        for batch, outcomes in self.read(self.outcomes, label):
+            values[batch.rows], success[batch.rows] = outcomes
         return Outcomes(values, success)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from workbench.core import runner
+from workbench.core.packing import Batch
 from workbench.core.tensors import check_finite
 from workbench.core.workers import Partition, check_same_inputs, synchronised_interrupts
 from workbench.inputs.text import Text, read_text
@@ -155,8 +156,11 @@ class _Reader:
         sequences = [followed_by(window.ids[:prefix], window.ids[prefix:]) for window in windows]
         task = ContinuationTask(self.model, sequences, [prefix] * len(windows), (own.ids[prefix:] for own in windows))
         task.logit_rows = 64  # decoding holds several copies of them
-        for batch in runner.batches(self.model, sequences, share="none"):
-            found = task.map_logits(batch, runner.forward(self.model, batch), self._log_probs)
+
+        def work(batch: Batch) -> tuple[Tensor, ...]:
+            return task.map_logits(batch, runner.forward(self.model, batch), self._log_probs)
+
+        for batch, found in runner.run(self.model, sequences, work, share="none"):
             yield from ((row, own.double().sum(0).tolist()) for row, own in zip(batch.rows, found, strict=True))
 
     def _log_probs(self, logits: Tensor, targets: Tensor) -> Tensor:

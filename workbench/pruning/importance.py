@@ -12,7 +12,8 @@ from workbench.core import runner
 from workbench.core.anatomy import matrix
 from workbench.core.hooks import Hook, hooked
 from workbench.core.precision import in_float64
-from workbench.core.sites import HEADS, LINEAR_INPUTS, NEURONS, RESID_POST, RESID_PRE, norm_kinds, site_name
+from workbench.core.sites import LINEAR_INPUTS, norm_kinds, site_name
+from workbench.core.structure import HEADS, NEURONS, RESID_POST, RESID_PRE
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.loading.model import Model
@@ -172,6 +173,7 @@ def _divergence_without_each_layer(model: Model, windows: list[Tokens]) -> Tenso
                 hidden = runner.forward(model, batch)
             whole = [runner.logits(model, hidden[part]).log_softmax(1) for part in nodes]
             for layer, resume in streams.items():
+                assert resume is not None  # every family of the table can resume
                 with hooked(model, {site_name(layer, RESID_POST): _constant(resume.stream)}):
                     hidden = runner.forward(model, batch, resume=resume)
                 for part, wanted in zip(nodes, whole, strict=True):

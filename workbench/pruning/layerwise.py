@@ -13,7 +13,8 @@ from torch import Tensor
 from workbench.core import runner
 from workbench.core.onednn import cross_products
 from workbench.core.packing import Batch
-from workbench.core.sites import RESID_POST, site_name
+from workbench.core.sites import site_name
+from workbench.core.structure import RESID_POST
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.core.workers import Partition

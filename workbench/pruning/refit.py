@@ -18,17 +18,14 @@ from workbench.core.sites import (
     ATTN_PROJ,
     DOWN_PROJ,
     FINAL_NORM,
-    HEADS,
     MLP_IN,
-    NEURONS,
     QKV,
-    RESID_MID,
-    RESID_POST,
     UP,
     find_site,
     norm_kinds,
     site_name,
 )
+from workbench.core.structure import HEADS, NEURONS, RESID_MID, RESID_POST
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.loading.model import Model
@@ -90,7 +87,7 @@ def _stages(model: Model, streams: ResidualStreams) -> list[Stage]:
     narrower = anatomy.d_model < model.d_model
     stages = [Stage(NEURONS, {DOWN_PROJ: RESID_POST if anatomy.additive else DOWN_PROJ})]
     if narrower or anatomy.n_heads < model.n_heads:
-        stages.append(Stage(HEADS, {ATTN_PROJ: RESID_MID if anatomy.additive and anatomy.spec.mlp_in else ATTN_PROJ}))
+        stages.append(Stage(HEADS, {ATTN_PROJ: RESID_MID if anatomy.additive and not anatomy.parallel else ATTN_PROJ}))
     if narrower:
         ups = UP[: 1 + anatomy.spec.gated]
         stages += [Stage(ATTN_IN, {kind: kind for kind in QKV}), Stage(MLP_IN, {kind: kind for kind in ups})]

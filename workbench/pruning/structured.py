@@ -20,6 +20,7 @@ from workbench.measure.windows import count_tokens, take
 from workbench.pruning import importance as ranking
 from workbench.pruning.budget import candidates
 from workbench.pruning.calibration import calibration_windows, describe_calibration, token_limit
+from workbench.pruning.experts import prune_experts
 from workbench.pruning.refit import check_enough, refit_in_place, tokens_needed
 from workbench.pruning.shapes import AXES, Shape, check_shares, current_shape, wanted_shape
 from workbench.pruning.surgery import Kept, cut_out, parameters
@@ -85,6 +86,7 @@ def prune(
     heads: float = 0,
     channels: float = 0,
     layers: float = 0,
+    experts: float = 0,
     max_parameters: float | None = None,
     importance: ranking.Importance | None = None,
     refit: bool = True,
@@ -100,7 +102,15 @@ def prune(
     `mlp`, `heads`, `channels` and `layers` are the fractions to remove. Give `max_parameters` instead, and some mixes
     of them are measured. `importance` is "second-order" by default, or "gradient" with `cases`, which prunes for that
     task. `refit` corrects the weights that stay by least squares. With no `calibration`, the model samples its own.
+
+    In a mixture of experts, `experts` is the fraction of whole experts to remove, by "activation" importance (REAP).
     """
+    check_shares({"experts": experts})
+    if experts:
+        if any((mlp, heads, channels, layers)) or max_parameters is not None or cases is not None:
+            raise WorkbenchError("Experts are pruned on their own. Leave out other shares, max_parameters and cases.")
+        how = "activation" if importance is None else importance
+        return prune_experts(model, experts, how, calibration, calibration_tokens, check_seed(seed))
     check_stock_weights(model)
     method = ("second-order" if cases is None else "gradient") if importance is None else importance
     check_choice("importance", method, ranking.METHODS)
@@ -169,7 +179,7 @@ def _shapes(model: Model, shares: dict[str, float], budget: float | None) -> lis
     check_shares(shares)
     if any(shares.values()) == (budget is not None):
         raise WorkbenchError(
-            "Say how much to remove in one way: shares (mlp, heads, channels, layers), as in mlp=0.25, "
+            "Say how much to remove in one way: shares (mlp, heads, channels, layers, experts), as in mlp=0.25, "
             "or max_parameters."
         )
     if budget is None:

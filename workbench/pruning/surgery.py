@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.core.anatomy import Anatomy, matrix
-from workbench.core.sites import HEADS, NEURONS, QKV, UP, block_sites
+from workbench.core.sites import ATTN_PROJ, DOWN_PROJ, QKV, UP, weight_sites
 from workbench.loading.model import Model
 from workbench.loading.weights import build_model, is_tied, iter_weights
 from workbench.pruning.shapes import Shape
@@ -37,9 +37,10 @@ def cuts(anatomy: Anatomy, kept: Kept) -> dict[nn.Module, Cut]:
     else:
         found |= dict.fromkeys([*embeddings, anatomy.head], (None, channels))
     for place, layer in enumerate(kept.layers):
-        sites, outputs = block_sites(anatomy, layer), kept_outputs(anatomy, kept, place)
+        sites, outputs = weight_sites(anatomy, layer), kept_outputs(anatomy, kept, place)
         found |= dict.fromkeys(anatomy.norms(layer), (channels, None))
-        found |= {sites[HEADS].module: (channels, outputs[QKV[0]]), sites[NEURONS].module: (channels, outputs[UP[0]])}
+        found[sites[ATTN_PROJ].module] = channels, outputs[QKV[0]]
+        found[sites[DOWN_PROJ].module] = channels, outputs[UP[0]]
         rows: dict[nn.Module, list[Tensor]] = {}
         for kind, own in outputs.items():
             linear = sites[kind].module

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from workbench.causal.activations import moments
+from workbench.causal.activations import mean_squares
 from workbench.causal.edits import Edit
-from workbench.causal.units import Unit, by_site, output_weights
+from workbench.causal.unit_weights import output_weights
+from workbench.causal.units import Unit, by_site
 from workbench.measure.margins import MarginTask
 
 _NEIGHBOURS = 16  # a control is drawn from this many units that are nearest in strength
@@ -15,7 +16,7 @@ _NEIGHBOURS = 16  # a control is drawn from this many units that are nearest in 
 
 def output_strengths(task: MarginTask, units: Sequence[Unit]) -> dict[str, Tensor]:
     """At the units' sites, how strongly each unit writes: RMS activation on the cases × its output's norm."""
-    squares = moments(task.model, task.sequences, list(by_site(units)), power=2)
+    squares = mean_squares(task.model, task.sequences, list(by_site(units)))
     norms = {site: output_weights(task.model, site).float().norm(dim=2).cpu() for site in squares}
     return {site: (squares[site].sqrt().view_as(own) * own).norm(dim=1) for site, own in norms.items()}
 
@@ -26,7 +27,7 @@ def matched(edit: Edit, strengths: dict[str, Tensor], rng: random.Random) -> Edi
     for unit, scale, _ in edit:
         size = strengths[unit.site].clamp(min=1e-12).log()
         nearest = (size - size[unit.index]).abs().argsort(stable=True)[: _NEIGHBOURS + len(taken)]
-        free = [other for index in nearest.tolist() if (other := type(unit)(unit.layer, index)) not in taken]
+        free = [other for index in nearest.tolist() if (other := unit.sibling(index)) not in taken]
         if free:
             stand_ins[drawn := rng.choice(free[:_NEIGHBOURS])] = scale
             taken.add(drawn)

@@ -12,7 +12,7 @@ from workbench.causal.attribution import mean_scores
 from workbench.causal.edits import Edit
 from workbench.causal.effects import measure_edits
 from workbench.causal.gradients import DEFAULT_METHOD, Method, MethodName
-from workbench.causal.units import Head, Neuron, UnitIndex
+from workbench.causal.units import Expert, Head, Neuron, Unit, UnitIndex
 from workbench.inputs.reading import Cases, read_cases
 from workbench.inputs.splits import Split, check_disjoint, split_cases, split_kept
 from workbench.inputs.text import Text
@@ -54,6 +54,7 @@ def diagnose(
     keep: Cases | None = None,
     max_neurons: int = 32,
     heads: bool = False,
+    experts: bool = False,
     scales: Sequence[float] = (0,),
     max_perplexity_rise: float = 0.02,
     text: Text | None = None,
@@ -69,8 +70,9 @@ def diagnose(
         with diagnosis.repair.applied(model): ...
 
     To split other than 40% search, 20% validation and 40% held-out, pass the result of `wb.split_cases`. `keep` are
-    other cases that must not get worse. The search may use `heads` too, and other `scales` than 0, such as (0, 2, 3);
-    `max_neurons` counts all its units. A case with no wrong answer gets one from what the model says. `text` is
+    other cases that must not get worse. The search may use `heads` and whole `experts` too, and other `scales` than 0,
+    such as (0, 2, 3); `max_neurons` counts all its units.
+    A case with no wrong answer gets one from what the model says. `text` is
     ordinary text (by default the starter corpus): up to `text_tokens` of its first half guard the search, and as many
     of its second half check the result. `controls` is the number of random neuron sets. `verbose` prints each step to
     standard error. Ctrl-C ends the search early, and what it has found is still tested.
@@ -83,6 +85,9 @@ def diagnose(
     if check_number("max_perplexity_rise", max_perplexity_rise) <= 0:
         raise WorkbenchError(f"max_perplexity_rise must be above 0 (0.02 allows 2%), not {max_perplexity_rise}.")
     scales = _check_scales(scales)
+    kinds: list[type[Unit]] = [Neuron, *[Head] * bool(heads), *[Expert] * bool(experts)]
+    UnitIndex(model, *kinds)  # refuses a kind that the model lacks
+    witness = Repair.of(model, [UnitIndex(model, Neuron).unit(0)])
     given = _split(model, cases, seed)
     kept = ([], []) if keep is None else split_kept(keep, [case for part in given for case in part], seed)
     tokenize_cases(model, [*kept[0], *kept[1]])
@@ -94,7 +99,7 @@ def diagnose(
     split = Split(*(with_wrong_answers(model, part) for part in given))
     guarded, tested = (with_wrong_answers(model, part) for part in kept)
     asked = [case for case in given.held_out if not case.is_sentences]
-    material = Material(asked, guarded, tested, *texts, max_perplexity_rise, seed, Repair.of(model, [Neuron(0, 0)]))
+    material = Material(asked, guarded, tested, *texts, max_perplexity_rise, seed, witness)
     searched, validation = MarginTask(model, split.search), MarginTask(model, split.validation)
     if warning := one_sided(_sample(searched, random.Random(seed), _FIT), validation):
         warnings.warn(warning, stacklevel=2)
@@ -112,7 +117,7 @@ def diagnose(
             report,
         ),
         keep=MarginTask(model, guarded) if guarded else None,
-        kinds=(Neuron, Head) if heads else (Neuron,),
+        kinds=kinds,
         scales=scales,
     )
     edit, stopped = search.run()

@@ -12,6 +12,7 @@ from torch import Tensor
 from workbench.causal.gradients import gradients
 from workbench.causal.units import UnitIndex
 from workbench.core import runner
+from workbench.core.packing import Batch
 from workbench.core.tokens import Tokens
 from workbench.inputs.text import Text, read_text
 from workbench.loading.model import Model
@@ -52,12 +53,14 @@ def predicted_harm(model: Model, windows: Sequence[Tokens], index: UnitIndex[Any
     """
     task, (first, second) = text_task(model, windows), torch.zeros(2, len(index))
     log_probability = 0.0
-    for batch in runner.batches(model, windows, share="none", label="Reading ordinary text"):
+
+    def work(batch: Batch) -> tuple[float, Tensor, Tensor]:
         found = gradients(model, batch, index.sites, task.objective)
-        by_site, log_probability = found.contributions(), log_probability + float(found.values.sum())
-        first += index.join({site: each.sum(0) for site, each in by_site.items()})
-        by_unit = {site: each.sum(2) if each.ndim == 3 else each for site, each in by_site.items()}
-        second += index.join({site: each.square().sum(0) for site, each in by_unit.items()})
-        del found, by_site, by_unit  # before the next pass
+        by_unit = {site: each.sum(2) if each.ndim == 3 else each for site, each in found.contributions().items()}
+        sums = index.join({site: each.sum(0) for site, each in by_unit.items()})
+        return float(found.values.sum()), sums, index.join({s: each.square().sum(0) for s, each in by_unit.items()})
+
+    for _, (value, sums, squares) in runner.run(model, windows, work, share="none", label="Reading ordinary text"):
+        log_probability, first, second = log_probability + value, first + sums, second + squares
     tokens = int(task.n_targets.sum())
     return (first.clamp(min=0) + second / 2) / tokens, math.exp(-log_probability / tokens)

@@ -1,19 +1,19 @@
-"""A repair: changes to a few neurons and heads, which can be applied, saved, or baked into the weights."""
+"""A repair: changes to a few neurons and other units, which can be applied, saved, or baked into the weights."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
 from workbench.causal.edits import Edit, Origin
-from workbench.causal.units import Head, Neuron, Unit, by_site, check_units, output_weights
-from workbench.core.anatomy import input_axis
+from workbench.causal.unit_weights import scaled_weights
+from workbench.causal.units import Expert, Head, Neuron, RouterScore, Unit, check_units
 from workbench.core.positions import Positions
-from workbench.core.sites import find_site
 from workbench.loading.model import Model, check_model
 from workbench.loading.saving import save_model, to_save
 from workbench.loading.weights import record_step
@@ -36,26 +36,31 @@ class _StoredHead(Schema):
     scale: float
 
 
+class _StoredExpert(_StoredHead):
+    kind: Literal["expert", "router score"]
+
+
 class _StoredRepair(Schema):
     model: Origin
     evidence: str | None
     neurons: list[_StoredNeuron]
     heads: list[_StoredHead] = []  # noqa: RUF012 (pydantic copies it); since version 2
+    experts: list[_StoredExpert] = []  # noqa: RUF012 (likewise); since version 3
 
 
 FORMAT = Format(
     "workbench.repair",
-    2,
+    3,
     _StoredRepair,
     "a repair",
     "Give a whole file that Repair.save or `diagnose --save` wrote.",
-    older=(1,),
+    older=(1, 2),
 )
 
 
 @dataclass(frozen=True, repr=False)
 class Repair(Result):
-    """Each neuron's activation becomes activation × scale + offset, and each head's output is scaled.
+    """Each neuron's activation becomes activation × scale + offset, and each of the other units is scaled.
 
     `wb.diagnose` finds one, and `Repair.of` makes one.
     """
@@ -67,19 +72,24 @@ class Repair(Result):
     evidence: str | None = None  # the summary of its diagnosis; None if it was never tested
     heads: list[Head] = field(default_factory=list)
     head_scales: list[float] = field(default_factory=list)
+    experts: list[Expert | RouterScore] = field(default_factory=list)
+    expert_scales: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         neurons = Edit(self.neurons, self.scales, self.offsets)  # building an Edit validates the scales and offsets
-        heads = Edit.of(self.heads, self.head_scales)
-        vars(self).update(scales=neurons.scales, offsets=neurons.offsets, head_scales=heads.scales)
+        heads, experts = Edit.of(self.heads, self.head_scales), Edit.of(self.experts, self.expert_scales)
+        vars(self).update(
+            scales=neurons.scales, offsets=neurons.offsets, head_scales=heads.scales, expert_scales=experts.scales
+        )
 
     @property
     def units(self) -> list[Unit]:
-        """Its neurons, then its heads."""
-        return [*self.neurons, *self.heads]
+        """Its neurons, then its heads, then its experts and router scores."""
+        return [*self.neurons, *self.heads, *self.experts]
 
     def _edit(self, positions: Positions = "all") -> Edit:
-        return Edit(self.units, self.scales + self.head_scales, self.offsets + [0.0] * len(self.heads), positions)
+        others = self.head_scales + self.expert_scales
+        return Edit(self.units, self.scales + others, self.offsets + [0.0] * len(others), positions)
 
     @classmethod
     def of(
@@ -90,15 +100,17 @@ class Repair(Result):
         scale: float | Iterable[float] = 0.0,
         offset: float | Iterable[float] = 0.0,
     ) -> "Repair":
-        """A repair from your own neurons, which may include heads. By default it zeroes them."""
+        """A repair from your own neurons, heads, experts and router scores. By default it zeroes them."""
         check_model(model)
         edit: Any = Edit.of(check_units(model, neurons), scale, offset)
-        cells, heads = ([each for each in edit if isinstance(each[0], kind)] for kind in (Neuron, Head))
-        if any(offset for _, _, offset in heads):
-            raise WorkbenchError("A repair can scale a head, but gives it no offset. For that, use wb.ablate.")
-        units, scales, offsets = ([each[part] for each in cells] for part in range(3))
-        origin = Origin.of(model, edit.units)
-        return cls(units, scales, offsets, origin, None, [each[0] for each in heads], [each[1] for each in heads])
+        if any(offset for unit, _, offset in edit if not isinstance(unit, Neuron)):
+            raise WorkbenchError("A repair scales a head or an expert, but gives it no offset. Use wb.ablate.")
+
+        def columns(*kinds: type[Unit]) -> list[Any]:
+            return [[each[part] for each in edit if isinstance(each[0], kinds)] for part in range(3)]
+
+        (units, scales, offsets), others = columns(Neuron), columns(Head)[:2] + columns(Expert, RouterScore)[:2]
+        return cls(units, scales, offsets, Origin.of(model, edit.units), None, *others)
 
     def applied(
         self, model: Model, *, positions: Positions = "all", force: bool = False
@@ -117,13 +129,7 @@ class Repair(Result):
         if any(weight.is_meta for weight in model.hf.parameters()):
             raise WorkbenchError("An offloaded model cannot be baked. Load it whole, for instance with device='cpu'.")
         model = to_save(model, self._edit().hooks())
-        paths, weights = {module: path for path, module in model.hf.named_modules()}, {}
-        for site in by_site(self.units):
-            rows, linear = output_weights(model, site).clone(), find_site(model, site).module
-            for unit, scale, _ in self._edit():
-                if unit.site == site:
-                    rows[unit.index] *= scale
-            weights[f"{paths[linear]}.weight"] = rows.flatten(0, 1).movedim(0, input_axis(linear)).contiguous()
+        weights = scaled_weights(model, [(unit, scale) for unit, scale, _ in self._edit()])
         summary = f"Repaired by scaling {count_text(self.units)}. {self.evidence or 'No test of it was recorded.'}"
         with save_model(record_step(copy.copy(model), model, "repaired", summary, {}), folder, None, weights) as draft:
             self.save(draft / "baked_repair.json")
@@ -141,21 +147,27 @@ class Repair(Result):
         scales, offsets = [each.scale for each in stored.neurons], [each.offset for each in stored.neurons]
         try:
             heads = [Head(each.layer, each.index) for each in stored.heads], [each.scale for each in stored.heads]
-            return cls(neurons, scales, offsets, stored.model, stored.evidence, *heads)
+            kinds: dict[str, Any] = {kind.kind: kind for kind in (Expert, RouterScore)}
+            experts = [kinds[each.kind](each.layer, each.index) for each in stored.experts]
+            expert_scales = [each.scale for each in stored.experts]
+            return cls(neurons, scales, offsets, stored.model, stored.evidence, *heads, experts, expert_scales)
         except WorkbenchError as error:
             raise FORMAT.damaged(path, error) from error
 
     def to_dict(self) -> dict[str, Any]:
-        """A repair with no heads is written as version 1, which earlier releases open too."""
+        """It has the lowest version that holds its units, so that earlier releases open it if they can."""
         edits = [asdict(unit) | {"scale": scale, "offset": offset} for unit, scale, offset in self._edit()]
         stored = {"model": asdict(self.origin), "evidence": self.evidence, "neurons": edits[: len(self.neurons)]}
         heads = [asdict(head) | {"scale": scale} for head, scale in zip(self.heads, self.head_scales, strict=True)]
-        return FORMAT.header | stored | ({"heads": heads} if heads else {"version": 1})
+        pairs = zip(self.experts, self.expert_scales, strict=True)
+        if experts := [unit.to_dict() | {"scale": scale} for unit, scale in pairs]:
+            return FORMAT.header | stored | {"heads": heads, "experts": experts}
+        return FORMAT.header | stored | ({"heads": heads, "version": 2} if heads else {"version": 1})
 
     def to_frame(self) -> pd.DataFrame:
         rows = [(unit.layer, unit.index, scale, offset) for unit, scale, offset in self._edit()]
         frame = pd.DataFrame(rows, columns=["layer", "index", "scale", "offset"])
-        return frame.assign(kind=[unit.kind for unit in self.units]) if self.heads else frame
+        return frame.assign(kind=[unit.kind for unit in self.units]) if self.heads or self.experts else frame
 
     def __repr__(self) -> str:
         names = " ".join(scaled_name(unit, scale) for unit, scale, _ in self._edit())
@@ -164,10 +176,7 @@ class Repair(Result):
     def _check(self, model: Model, force: bool) -> None:
         check_model(model)
         origin = self.origin
-        made_for, given = (
-            (origin.family, origin.n_layers, origin.d_mlp),
-            (model.anatomy.family, model.n_layers, model.d_mlp),
-        )
+        made_for, given = origin.shape, Origin.of(model, []).shape
         if made_for != given:
             raise WorkbenchError(
                 f"This repair was made for {origin.name} (family, layers, neurons: {made_for}), not for {model.name} "
@@ -183,8 +192,8 @@ class Repair(Result):
 
 
 def count_text(units: Sequence[Unit]) -> str:
-    heads = sum(isinstance(unit, Head) for unit in units)
-    return f"{len(units) - heads} neurons" + f" and {heads} heads" * bool(heads)
+    counts = Counter(unit.kind for unit in units)
+    return " and ".join(f"{count} {kind}s" for kind, count in ({"neuron": 0} | counts).items())
 
 
 def scaled_name(unit: Unit, scale: float) -> str:

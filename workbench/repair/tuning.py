@@ -17,12 +17,14 @@ from torch import nn
 from workbench.causal.activations import token_activations
 from workbench.core import runner
 from workbench.core.hooks import hooks_in
-from workbench.core.sites import RESID_POST, site_name
+from workbench.core.sites import find_site, site_name
+from workbench.core.structure import RESID_POST
 from workbench.core.workers import count_true
 from workbench.inputs.cases import Case
 from workbench.inputs.splits import Split
 from workbench.loading.adapters import merged
 from workbench.loading.model import Model
+from workbench.loading.weights import block_linears
 from workbench.measure.margins import MarginTask, logistic_loss
 from workbench.measure.perplexity import perplexity_of
 from workbench.measure.scoring import score_task
@@ -49,8 +51,10 @@ class _AddVector(nn.Module):
         super().__init__()
         self.vector = nn.Parameter(torch.zeros_like(like))
 
-    def forward(self, module: nn.Module, args: Any, stream: torch.Tensor) -> torch.Tensor:
-        return stream + self.vector.to(stream)
+    def forward(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if isinstance(output, tuple):
+            return self.forward(module, args, output[0]), *output[1:]
+        return output + self.vector.to(output)
 
 
 def steered(model: Model, split: Split, material: Material, steps: int) -> Model:
@@ -58,9 +62,9 @@ def steered(model: Model, split: Split, material: Material, steps: int) -> Model
 
     After training it is shortened until the guard text is within the limit that the search has.
     """
-    twin, layer = _twin(model), (model.n_layers - 1) // 2
-    _, stream = next(token_activations(model, material.guard_text[:1], [site_name(layer, RESID_POST)]))
-    twin.anatomy.blocks[layer].register_forward_hook(add := _AddVector(stream[0]))
+    twin, site = _twin(model), site_name((model.n_layers - 1) // 2, RESID_POST)
+    _, stream = next(token_activations(model, material.guard_text[:1], [site]))
+    find_site(twin, site).module.register_forward_hook(add := _AddVector(stream[0]))
     rate = STEERING_RATE * float(stream.abs().median())
     _trained(twin, {"vector": add.vector}, rate, model, split, material, steps)
     limit = float(perplexity_of(model, material.guard_text)) * (1 + material.allowed_rise / 2)
@@ -76,16 +80,12 @@ def with_lora(model: Model, split: Split, material: Material, steps: int) -> Mod
     from peft import LoraConfig, inject_adapter_in_model
 
     twin = _twin(model)
-    paths = {module: path for path, module in twin.hf.named_modules()}
-    linears = [each for layer in range(twin.n_layers) for group in twin.anatomy.linears(layer) for each in group]
-    transposed = not isinstance(linears[0], nn.Linear)
-    config = LoraConfig(
-        r=RANK, lora_alpha=2 * RANK, target_modules=[paths[each] for each in linears], fan_in_fan_out=transposed
-    )
+    linears = block_linears(twin)
+    transposed = not isinstance(next(iter(linears.values())), nn.Linear)
+    config = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=list(linears), fan_in_fan_out=transposed)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(material.seed)
-        twin = Model(inject_adapter_in_model(config, twin.hf), model.tokenizer, model.name, model.revision)
-    twin.template_args = model.template_args
+        twin = model.with_weights(inject_adapter_in_model(config, twin.hf))
     weights = {name: weight for name, weight in twin.hf.named_parameters() if weight.requires_grad}
     for weight in weights.values():
         weight.data = weight.data.float()
@@ -98,9 +98,7 @@ def _twin(model: Model) -> Model:
     source = merged(model).hf
     shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in source.parameters()}
     hf = copy.deepcopy(source, shared | {id(each): each for each in (*hooks_in(source), *source.buffers())})
-    twin = Model(hf, model.tokenizer, model.name, model.revision)
-    twin.template_args = model.template_args
-    return twin
+    return model.with_weights(hf)
 
 
 def _trained(

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from workbench.core import runner
 from workbench.inputs.cases import Case, locate
 from workbench.loading.model import Model
 from workbench.measure.continuations import ContinuationTask, followed_by
@@ -65,8 +65,8 @@ def _departures(model: Model, cases: list[Case]) -> list[list[str]]:
         return torch.stack([top.values - logits.gather(1, wanted[:, None]), top.indices.float()], dim=2)
 
     found: list[list[str]] = [[] for _ in cases]
-    for batch in task.batches("Finding rival answers"):
-        for row, own in zip(batch.rows, task.map_logits(batch, runner.forward(model, batch), read), strict=True):
+    for batch, rows in task.read(partial(task.map_logits, read=read), "Finding rival answers"):
+        for row, own in zip(batch.rows, rows, strict=True):
             for place in own[..., 0].flatten().argsort(descending=True)[: 2 * _CANDIDATES].tolist():
                 tokens = [*targets[row][: place // _CANDIDATES], int(own.flatten(0, 1)[place, 1])]
                 found[row].append("".join(model.encoder.sequence_texts(tokens)))

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -18,6 +19,12 @@ def naming(place: str) -> Iterator[None]:
         yield
     except WorkbenchError as error:
         raise WorkbenchError(f"{place}: {error}") from error.__cause__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each of torch's devices says it in its own words."""
+    said = re.search("out of memory|(can't|cannot) allocate memory", str(error), re.IGNORECASE)
+    return isinstance(error, MemoryError) or bool(said)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
