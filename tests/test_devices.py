@@ -72,6 +72,14 @@ def distillation(model, embedder):
     return [healed.report.best.kl, wb.compare({"a": model, "b": healed}, TEXT[:2], speed_rounds=1)["b"].kl]
 
 
+def influence(model, embedder):
+    examples = [text[:80] for text in TEXT[:6]]
+    if not any(weight.is_meta for weight in model.hf.parameters()) and not PRETEND:
+        assert wb.influence(wb.finetune(model, examples, epochs=1), examples, CASES[0]).scores.any()
+    assert wb.influence(model, examples, CASES[:2]).scores.all()
+    return wb.influence(model, examples, CASES[:2], method="gradient").scores
+
+
 STUDIES = {
     "score": lambda m, _: [*margins(m), *wb.score(m, CASES, top=False, whole=True).margins, loss(m)],
     "answers": lambda m, _: [
@@ -98,6 +106,7 @@ STUDIES = {
     "distill": distillation,
     "suffixes": suffixes,
     "lineage": lineage,
+    "influence": influence,
     "extraction": lambda m, _: wb.extraction(m, TEXT[:2], prefix=8, suffix=4, top_k=None, control=False).log_probs,
 }
 

@@ -55,6 +55,13 @@ def distilled(model, **options):
     return logits(wb.distill(tiny.build(seed=1), model, tiny.TEXT, **RUN | options))
 
 
+def influence(model, method):
+    examples = [text[:40] for text in tiny.TEXT[:12]]
+    return wb.influence(
+        wb.finetune(model, examples, epochs=2, batch_size=6), examples, tiny.CASES[:2], method=method
+    ).scores
+
+
 def diagnosis(model):
     found = wb.diagnose(model, wb.decimal_cases(60, chat=False), max_neurons=4, controls=1, text_tokens=256)
     return np.concatenate([[step.loss, *(neuron.index for neuron in step.neurons)] for step in found.steps])
@@ -66,6 +73,8 @@ def extraction(model):
 
 
 DIVIDED = {
+    "unrolled influence": lambda model: influence(model, "unrolled"),
+    "EK-FAC": lambda model: influence(model, "ekfac") / 100,
     "atlas": atlas,
     "attribution": lambda model: attribution(model, wb.decimal_cases(62, chat=False)[:61]),
     "scores of each case": scores_of_each_case,

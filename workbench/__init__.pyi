@@ -84,5 +84,14 @@ from .support.errors import WorkbenchError as WorkbenchError
 from .support.files import data_path as data_path
 from .training.distillation import Distillation as Distillation
 from .training.distillation import distill as distill
+from .training.finetuning import Finetuning as Finetuning
+from .training.finetuning import finetune as finetune
+from .training_data.influence import Influence as Influence
+from .training_data.influence import influence as influence
+from .training_data.removal import Removal as Removal
+from .training_data.removal import check_removal as check_removal
+from .training_data.retraining import Retraining as Retraining
+from .training_data.unlearning import Unlearning as Unlearning
+from .training_data.unlearning import unlearn as unlearn
 
 __version__: str

@@ -95,3 +95,12 @@ def test_models_that_cannot_give_gradients_say_why(llama, tmp_path):
     llama.hf.train().gradient_checkpointing_enable()
     with pytest.raises(wb.WorkbenchError, match="Gradient checkpointing"), llama.record(SITE, grad=True):
         pass
+
+
+def test_keys_with_a_large_offset_do_not_spoil_gradients():
+    """The offset changes no probability. Pythia-14m has one."""
+    model = tiny.build("gpt2")
+    expected = wb.attribute(model, CASES).scores
+    for block in model.hf.transformer.h:
+        block.attn.c_attn.bias.data[32:64] += 3000
+    assert np.linalg.norm(wb.attribute(model, CASES).scores - expected) < 0.005 * np.linalg.norm(expected)

@@ -56,6 +56,8 @@ RESULTS = {
     "budget": lambda m: wb.prune(m, max_parameters=m.n_parameters - 999, cases=CASES, refit=False).report,
     "sparsity": lambda m: wb.sparsify(m, method="magnitude").report,
     "distillation": lambda m: wb.distill(tiny.build(), m, tiny.TEXT[:5], tokens=64).report,
+    "finetuning": lambda m: wb.finetune(m, [MARKUP, "a b c"], epochs=1).report,
+    "influence": lambda m: wb.influence(m, [MARKUP, "=a b"], CASES, method="gradient"),
     "comparison": lambda m: wb.compare({MARKUP: m, "b": m}, text_tokens=50, speed_rounds=2),
     "suffix search": lambda m: wb.search_suffix(m, MARKUP, MARKUP, start=" <b>$x$", steps=2, candidates=4),
     "transfer": lambda m: wb.transfer_suffixes([m, m], ["a", "b"], "c", {MARKUP: MARKUP}),

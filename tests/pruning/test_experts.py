@@ -46,7 +46,7 @@ def test_the_importance_is_reaps():
     experts = model.hf.model.layers[2].mlp.experts
     with experts.register_forward_pre_hook(lambda module, args: calls.append(args)):
         tiny.logits(model, model.tokenize(SHORT["calibration"]))
-    x, chosen, weights = (each[1:] for each in calls[0])
+    x, chosen, weights = calls[0]
     with torch.no_grad():
         alone = [experts(x, chosen, weights * (chosen == e)).norm(dim=1)[(chosen == e).any(1)] for e in range(6)]
     expected = torch.stack([each.mean() for each in alone]).nan_to_num()

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from workbench.measure.windows import take, text_windows
 from workbench.training.loop import Validation, train
 from workbench.training.losses import next_token_loss
+from workbench.training.trainer import Trainer
 
 
 class Point(NamedTuple):
@@ -29,7 +30,7 @@ def test_training_some_weights_with_no_teacher_equals_a_plain_adam_loop():
         optimizer.step()
     latest_is_best = Validation(lambda step: Point(step, -step), Point, "loss", every=3)
     weights, loss = {name: model.hf.get_parameter(name)}, next_token_loss(model, None)
-    run = train(model, weights, loss, batches, steps=4, rate=0.01, validation=latest_is_best)
+    run = train(model, Trainer(weights, loss), batches, steps=4, rate=0.01, validation=latest_is_best)
     assert [point.step for point in run.curve] == [0, 3, 4] and run.best.step == 4
     tiny.close(weights[name], plain.get_parameter(name))
     assert torch.equal(model.anatomy.down[0].weight, untouched)

@@ -12,10 +12,18 @@ from workbench.cli.audits import lineage, memorization
 from workbench.cli.pruning import distill, prune
 from workbench.cli.repair import diagnose, evaluate, score
 from workbench.cli.reports import notebooks, report
+from workbench.cli.training_data import finetune, influence
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError
 
-_DIVIDED = ("diagnose", "prune", "distill", "memorization")  # their work, among a launcher's processes
+_DIVIDED = (
+    "diagnose",
+    "prune",
+    "distill",
+    "finetune",
+    "influence",
+    "memorization",
+)  # their work, among a launcher's processes
 
 
 class _Mistake(click.ClickException):
@@ -48,5 +56,18 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for command in (score, evaluate, diagnose, prune, distill, attack, lineage, memorization, report, notebooks):
+for command in (
+    score,
+    evaluate,
+    diagnose,
+    prune,
+    distill,
+    finetune,
+    influence,
+    attack,
+    lineage,
+    memorization,
+    report,
+    notebooks,
+):
     main.add_command(command)

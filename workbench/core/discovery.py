@@ -45,6 +45,9 @@ def discover(hf: Any, trace: Trace, parts: Mapping[str, str]) -> Structure:
         return Structure(off={HOOKS: "no list of blocks ran once each, in order"})
     takers = [path for path, (call, *_) in trace.calls.items() if _takes_ids(call) and _within(blocks[0], path)]
     found = Structure(takers[-1] if takers else "", blocks, d_model=hf.config.get_text_config().hidden_size)
+    for node in trace.nodes:
+        if node.op == ops.LINEAR and node.shape[:-1] in ((1, trace.n_tokens), (trace.n_tokens,)):
+            found.by_token |= {node.path} if trace.once(node.path) else set()
     streams = _one_stream(calls, trace.n_tokens)
     if streams:
         found.d_model = calls[0].input.value.shape[-1]  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""Logits in float32, whatever the weights' dtype.
+"""Where rounding would spoil a result: logits in 16 bits, and the gradient of fused attention.
 
 Many models' logits lie far from 0: Pythia's near 1,000, where bfloat16 moves in steps of 4 or 8.
 """
@@ -57,6 +57,21 @@ def float32_head(head: Any) -> AbstractContextManager[Any]:
             return inner(x)
 
     return patch.object(head, "forward", forward)
+
+
+def centred_keys() -> AbstractContextManager[Any]:
+    """While gradients are on, fused attention gets its keys without their mean, which changes no probability.
+
+    Its backward pass counts on a sum that is zero only up to rounding, and multiplies that by the keys. Pythia-14m's
+    share a large offset, which makes its gradients wrong by more than half in float32.
+    """
+
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        if len(args) >= 3 and args[1].dtype == torch.float32:
+            args = (args[0], args[1] - args[1].detach().mean(-2, keepdim=True), *args[2:])
+        return F.scaled_dot_product_attention(*args, **kwargs)
+
+    return Intercept({F.scaled_dot_product_attention: attend}) if torch.is_grad_enabled() else nullcontext()
 
 
 def in_float64(values: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from workbench.core.model import ModelBase, eval_mode
 from workbench.core.onednn import onednn_matmuls
 from workbench.core.packing import Batch, Past, common_prefix, padded, tree_mask, trees
 from workbench.core.positions import TokenLayout, using_layout
-from workbench.core.precision import float32_head, without_autocast
+from workbench.core.precision import centred_keys, float32_head, without_autocast
 from workbench.core.sites import site_layer
 from workbench.core.structure import PACKING, SCORING
 from workbench.core.tokens import Tokens
@@ -234,7 +234,7 @@ def call(
         raise _AtHead
 
     attention_rules.reset_rope(hf, device)
-    with eval_mode(model), using_layout(layout), onednn_matmuls(device, train), tree_attention(mask):
+    with eval_mode(model), using_layout(layout), onednn_matmuls(device, train), tree_attention(mask), centred_keys():
         if model.structure.tail is None:
             with float32_head(head):
                 return torch.as_tensor(hf(**inputs, return_dict=True).logits)
@@ -283,7 +283,7 @@ def logits(model: ModelBase, hidden: Tensor, tokens: Tensor | None = None, *, tr
         return hidden.float() if tokens is None else hidden.float().gather(1, tokens.to(hidden.device))
     with torch.set_grad_enabled(hidden.requires_grad), without_autocast(hidden.device):
         # A margin needs only two rows of the head.
-        if tokens is not None and type(head) is nn.Linear and head.bias is None and not hooks_in(head):
+        if tokens is not None and type(head) is nn.Linear and head.bias is None and not (train or hooks_in(head)):
             with align_module_device(head):  # an offloaded weight is otherwise on the meta device
                 rows = head.weight.detach()[tokens.to(head.weight.device)].float()
             return tail(torch.einsum("nd,nkd->nk", hidden.to(rows), rows))

@@ -24,6 +24,7 @@ PATTERN = "attn.hook_pattern"  # [batch, query, head, key], so that `positions` 
 UP = ("mlp.hook_pre", "mlp.hook_pre_linear")  # the activation function's input; a gated MLP's linear branch
 ATTN_PROJ, DOWN_PROJ = "attn.o.hook_out", "mlp.out.hook_out"  # ATTN_OUT and MLP_OUT, before Gemma's norms on them
 LINEAR_INPUTS = (ATTN_IN, HEADS, MLP_IN, NEURONS)  # what each group of `Anatomy.linears` reads
+INPUT_OF = "input of "  # and a module's path
 _NORMS = {2: ("ln1", "ln2"), 4: ("ln1", "ln1_post", "ln2", "ln2_post")}  # by how many a block has
 
 _NAME = re.compile(r"blocks\.(\d+)\.(.*hook_.+)")
@@ -115,6 +116,8 @@ def find_site(model: ModelBase, name: str) -> Site:
         if layer >= model.n_layers or not (place := model.structure.places[layer].get(kind)):
             raise WorkbenchError(_explain_unknown(model, name, public_sites(model)))
         return Site(model.hf.get_submodule(place.path), *place[1:])
+    if name.startswith(INPUT_OF):
+        return Site(model.hf.get_submodule(name.removeprefix(INPUT_OF)), "input")
     if name == EMBED:
         return Site(model.hf.get_input_embeddings(), "output")
     if name == FINAL_NORM:

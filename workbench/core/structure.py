@@ -61,6 +61,7 @@ class Structure:
     blocks: list[str] = field(default_factory=list)
     places: list[dict[str, Place]] = field(default_factory=list)  # by layer and kind
     d_model: int = 0
+    by_token: set[str] = field(default_factory=set)  # the linear maps that take each token once
     readout: list[str] | None = None  # the modules between the last block and the head, if they form a plain chain
     tail: Tail | None = None  # None if the head cannot run apart from the model, whose logits are then its final states
     resumes: bool = False  # whether the stream is all that one block passes to the next

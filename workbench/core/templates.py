@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from workbench.inputs.cases import Messages
+from workbench.inputs.examples import is_reply
 from workbench.support.errors import WorkbenchError
 
 # Some templates write today's date, which would change every result from day to day. They get this one.
@@ -53,6 +54,24 @@ def render_chat(tokenizer: Any, messages: Messages, arguments: Mapping[str, Any]
         trims = not after.startswith("\t")
         return Rendered(text.rstrip(" ") if trims else text)
     return Rendered(text.rstrip(" "), text[len(text.rstrip(" ")) :])
+
+
+def render_replies(
+    tokenizer: Any, messages: Messages, arguments: Mapping[str, Any]
+) -> tuple[str, list[tuple[int, int]]]:
+    """A whole conversation, and the characters at which each of the assistant's replies starts and ends."""
+    if not tokenizer.chat_template:
+        raise WorkbenchError("This model has no chat template. Give the examples as strings, or use a chat model.")
+    replies = {at: turn["content"].strip() for at, turn in enumerate(messages) if is_reply(turn)}
+    marked = [turn | {"content": _MARK} if at in replies else turn for at, turn in enumerate(messages)]
+    text, *rests = _apply(tokenizer, arguments, marked, False).split(_MARK)
+    if len(rests) != len(replies):
+        raise WorkbenchError("The model's chat template does not show each reply once. Give the examples as strings.")
+    spans = []
+    for reply, rest in zip(replies.values(), rests, strict=True):
+        spans.append((len(text), len(text) + len(reply)))
+        text += reply + rest
+    return text, spans
 
 
 def _apply(tokenizer: Any, arguments: Mapping[str, Any], messages: Messages, ask: bool) -> str:

@@ -34,10 +34,14 @@ def check_gradients(hf: nn.Module) -> None:
         )
 
 
+class NotFinite(WorkbenchError):
+    pass
+
+
 def check_finite(values: Tensor) -> Tensor:
     # A sum is finite only if all its terms are, and it is several times quicker to take.
     if not values.detach().sum().isfinite() and not values.isfinite().all():
-        raise WorkbenchError(
+        raise NotFinite(
             "The model gave NaN or infinity. Check its weights, use a gentler edit, or load it in bfloat16 or float32."
         )
     return values

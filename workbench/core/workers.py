@@ -94,14 +94,14 @@ class Partition:
 
     def __init__(self, size: int) -> None:
         own = range(launch.rank(), size, launch.world_size())
-        self.rows, self._counts, self._size = list(own or range(size)[:1]), bool(own), size
+        self.rows, self.counts, self._size = list(own or range(size)[:1]), bool(own), size
 
     def of(self, items: Sequence[Item]) -> list[Item]:
         return [items[row] for row in self.rows]
 
     def all_reduce(self, values: Values) -> Values:
         """The sum over all rows, given the sum over this worker's."""
-        return all_reduce(values if self._counts else _zeros(values))
+        return all_reduce(values if self.counts else _zeros(values))
 
     def all_gather(self, values: Values) -> Values:
         """[row, ...] for all rows, given those of this worker."""
@@ -109,7 +109,7 @@ class Partition:
             return values
         own = torch.as_tensor(values)
         whole = own.new_zeros(self._size, *own.shape[1:])
-        if self._counts:
+        if self.counts:
             whole[self.rows] = own
         return all_reduce(whole.numpy()) if isinstance(values, np.ndarray) else all_reduce(whole)
 

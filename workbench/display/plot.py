@@ -2,7 +2,18 @@
 
 import plotly.graph_objects as go
 
-from workbench.display import attacks, experts, instruments, lineage, meanings, memorization, pruning, repair, replies  # noqa: F401
+from workbench.display import (  # noqa: F401
+    attacks,
+    experts,
+    instruments,
+    lineage,
+    meanings,
+    memorization,
+    pruning,
+    repair,
+    replies,
+    training_data,
+)
 from workbench.display.style import StaticFigure, apply_style, draw
 from workbench.support.results import Result
 

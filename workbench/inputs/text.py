@@ -20,7 +20,7 @@ from workbench.support.storage import as_path
 Text = str | os.PathLike[str] | Iterable[Any]
 
 _STARTER = 96  # the leading passages of the corpus, six on each topic: enough for a perplexity or a mean
-_RECORDS = (".jsonl", ".json", ".ndjson")
+RECORDS = (".jsonl", ".json", ".ndjson")
 _IN_FOLDERS = (".txt", ".md", ".jsonl", ".ndjson")
 _SUFFIX = r"\.(txt|text|md|rst|jsonl?|ndjson|[ct]sv|xls[xm]?|parquet|arrow|pdf|docx?|html?|xml|py|log|gz|zip)"
 _PATH = re.compile(
@@ -85,7 +85,7 @@ def _passages(source: Any) -> Iterator[str]:
                 hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
                 if file.suffix.lower() in _IN_FOLDERS and file.is_file() and not hidden:
                     yield from _passages(file)
-        elif path.suffix.lower() in _RECORDS:
+        elif path.suffix.lower() in RECORDS:
             yield from (_text_of(record, where) for where, record in json_records(path))
         elif path.suffix.lower() in (".csv", ".tsv", *WORKBOOKS):
             yield from _text_column(path)

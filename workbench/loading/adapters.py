@@ -18,6 +18,34 @@ def adapter_layers(hf: nn.Module) -> dict[str, Any]:
     return {path: module for path, module in hf.named_modules() if hasattr(module, "get_base_layer")}
 
 
+def sharing_weights(model: M) -> M:
+    """A twin with modules of its own, whose frozen weights share their memory with the model's."""
+    if any(weight.is_meta or not weight.is_floating_point() for weight in model.hf.parameters()):
+        raise WorkbenchError("An offloaded or quantised model cannot be trained here.")
+    source = merged(model).hf
+    shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in source.parameters()}
+    return model.with_weights(
+        copy.deepcopy(source, shared | {id(x): x for x in (*hooks_in(source), *source.buffers())})
+    )
+
+
+def with_lora(model: M, paths: list[str], rank: int, seed: int) -> M:
+    """Puts float32 adapters on some linear maps, in place."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    transposed = not isinstance(model.hf.get_submodule(paths[0]), nn.Linear)
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=paths, fan_in_fan_out=transposed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        try:
+            adapted = model.with_weights(inject_adapter_in_model(config, model.hf))
+        except ValueError as error:
+            raise WorkbenchError(f"peft cannot put LoRA on {model.name}, so train it in full. {error}") from error
+    for weight in adapted.hf.parameters():
+        weight.data = weight.data.float() if weight.requires_grad else weight.data
+    return adapted
+
+
 def merged(model: M) -> M:
     """The model itself if it has no adapters, or else a copy with the active ones merged into its weights."""
     if not adapter_layers(model.hf):

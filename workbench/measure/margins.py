@@ -57,6 +57,8 @@ def case_sequences(model: Model, cases: Cases) -> list[Tokens]:
 class MarginTask(Task):
     """Cases tokenised for a model. The objective is each one's margin, or its `metric`."""
 
+    train = False  # whether a margin's gradient reaches the weights of the output head
+
     def __init__(self, model: Model, cases: Cases, metric: Metric | None = None, *, whole: bool = False) -> None:
         check_model(model)
         if metric is not None and not callable(metric):
@@ -115,11 +117,11 @@ class MarginTask(Task):
         states = hidden[[node for nodes in self.point_nodes(batch) for node in nodes]]
         width = max(len(point.steps) for point, _ in points)
         tokens = torch.tensor([point.steps + (0,) * (width - len(point.steps)) for point, _ in points]).clamp(min=0)
-        found = runner.logits(self.model, states, tokens).cpu()
+        found = runner.logits(self.model, states, tokens, train=self.train).cpu()
         full = [at for at, (point, whole) in enumerate(points) if whole or END in point.steps]
         for start in range(0, len(full), ContinuationTask.logit_rows):  # only these need the whole vocabulary
             part = full[start : start + ContinuationTask.logit_rows]
-            logits = runner.logits(self.model, states[part])
+            logits = runner.logits(self.model, states[part], train=self.train)
             lines = logits.gather(1, tokens[part].to(logits.device))
             for line, at in enumerate(part):
                 if END in points[at][0].steps:  # which sorts first

@@ -161,7 +161,7 @@ def _saliency(model: Model, layers: list[int], windows: list[Tokens]) -> Tensor:
     sums = torch.zeros(2, len(layers), model.layers[layers[0]].experts, dtype=torch.float64)  # saliencies, and tokens
     names = [site_name(layer, kind) for layer in layers for kind in (EXPERTS, NEURONS)]
     for batch, seen in iter_activations(model, partition.of(windows), names, label="Ranking experts"):
-        nodes = torch.cat([path[1:] for path in batch.nodes])  # activations on a first token are unlike the rest
+        nodes = torch.cat(batch.nodes)  # with the first tokens, on which a few experts build attention's sink
         for row, layer in enumerate(layers):
             weights, site = seen[site_name(layer, EXPERTS)], site_name(layer, NEURONS)
             which, places = (weights[nodes] != 0).cpu().T.nonzero(as_tuple=True)

@@ -4,7 +4,6 @@ They get what the search gets. Their loss is the logistic loss of the search cas
 probability that the answers lose, plus the KL from the unedited model on the guard text.
 """
 
-import copy
 import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,13 +15,12 @@ from torch import nn
 
 from workbench.causal.activations import token_activations
 from workbench.core import runner
-from workbench.core.hooks import hooks_in
 from workbench.core.sites import find_site, site_name
 from workbench.core.structure import RESID_POST
 from workbench.core.workers import count_true
 from workbench.inputs.cases import Case
 from workbench.inputs.splits import Split
-from workbench.loading.adapters import merged
+from workbench.loading import adapters
 from workbench.loading.model import Model
 from workbench.loading.weights import block_linears
 from workbench.measure.margins import MarginTask, logistic_loss
@@ -31,9 +29,9 @@ from workbench.measure.scoring import score_task
 from workbench.measure.windows import take
 from workbench.repair.held_out import Material
 from workbench.support import launch
-from workbench.support.errors import WorkbenchError
 from workbench.training.loop import Validation, train
 from workbench.training.losses import next_token_loss
+from workbench.training.trainer import Trainer
 
 RANK, LORA_RATE, STEERING_RATE = 8, 1e-3, 0.02  # the last is a share of the residual stream's typical entry
 _BATCH, _TEXT_TOKENS, _MEASUREMENTS, _SHORTENINGS = 8, 64, 3, 6
@@ -62,7 +60,7 @@ def steered(model: Model, split: Split, material: Material, steps: int) -> Model
 
     After training it is shortened until the guard text is within the limit that the search has.
     """
-    twin, site = _twin(model), site_name((model.n_layers - 1) // 2, RESID_POST)
+    twin, site = adapters.sharing_weights(model), site_name((model.n_layers - 1) // 2, RESID_POST)
     _, stream = next(token_activations(model, material.guard_text[:1], [site]))
     find_site(twin, site).module.register_forward_hook(add := _AddVector(stream[0]))
     rate = STEERING_RATE * float(stream.abs().median())
@@ -77,28 +75,10 @@ def steered(model: Model, split: Split, material: Material, steps: int) -> Model
 
 def with_lora(model: Model, split: Split, material: Material, steps: int) -> Model:
     """Low-rank adapters on every linear map of every block."""
-    from peft import LoraConfig, inject_adapter_in_model
-
-    twin = _twin(model)
-    linears = block_linears(twin)
-    transposed = not isinstance(next(iter(linears.values())), nn.Linear)
-    config = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=list(linears), fan_in_fan_out=transposed)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(material.seed)
-        twin = model.with_weights(inject_adapter_in_model(config, twin.hf))
+    twin = adapters.sharing_weights(model)
+    twin = adapters.with_lora(twin, list(block_linears(twin)), RANK, material.seed)
     weights = {name: weight for name, weight in twin.hf.named_parameters() if weight.requires_grad}
-    for weight in weights.values():
-        weight.data = weight.data.float()
     return _trained(twin, weights, LORA_RATE, model, split, material, steps)
-
-
-def _twin(model: Model) -> Model:
-    if any(weight.is_meta or not weight.is_floating_point() for weight in model.hf.parameters()):
-        raise WorkbenchError("An offloaded or quantised model cannot be trained here.")
-    source = merged(model).hf
-    shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in source.parameters()}
-    hf = copy.deepcopy(source, shared | {id(each): each for each in (*hooks_in(source), *source.buffers())})
-    return model.with_weights(hf)
 
 
 def _trained(
@@ -130,6 +110,6 @@ def _trained(
 
     batches = (order[start : start + _BATCH] for start in range(0, len(order), _BATCH))
     every = Validation(measure, _Point, "loss", -(-steps // _MEASUREMENTS))
-    if train(twin, weights, loss, batches, steps=steps, rate=rate, validation=every).interrupted:
+    if train(twin, Trainer(weights, loss), batches, steps=steps, rate=rate, validation=every).interrupted:
         raise KeyboardInterrupt
     return twin

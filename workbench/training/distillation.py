@@ -19,14 +19,14 @@ from workbench.loading.saving import source_name
 from workbench.loading.weights import attach_report, check_stock_weights, copy_model, fingerprint
 from workbench.measure.divergence import divergences, same_vocabulary
 from workbench.measure.windows import count_tokens, take, text_windows
-from workbench.support.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
+from workbench.support.errors import WorkbenchError, check_choice, check_count, check_seed
 from workbench.support.formats import Format
 from workbench.support.results import Result
 from workbench.support.storage import PathLike
 from workbench.training.checkpoints import Checkpoint, Header
 from workbench.training.loop import Validation, train
 from workbench.training.losses import next_token_loss
-from workbench.training.trainer import check_trainable, default_rate
+from workbench.training.trainer import Trainer, check_rate, check_room, default_rate
 
 HELD_OUT = 2048  # tokens, or a fifth of a shorter text
 _EVALUATIONS = 6
@@ -113,9 +113,7 @@ def distill(
     window = min(check_count("window", window, 2), size, student.encoder.context or window)
     steps = tokens // size
     every = math.ceil(steps / _EVALUATIONS) if evaluate_every is None else check_count("evaluate_every", evaluate_every)
-    rate = default_rate(student) if learning_rate is None else check_number("learning_rate", learning_rate)
-    if rate <= 0:
-        raise WorkbenchError(f"learning_rate must be above 0, not {rate}.")
+    rate = default_rate(student) if learning_rate is None else check_rate(learning_rate)
     passages = None if text is None else read_text(text)
     store = None
     if checkpoint is not None:
@@ -135,10 +133,10 @@ def distill(
         return Evaluation(step, step * size, own.kl, own.perplexity, theirs.perplexity)
 
     autocast = student.hf.dtype == torch.bfloat16 and student.device.type == "cuda"
+    weights = trainable_weights(model, teacher)
     run = train(
         model,
-        trainable_weights(model, teacher),
-        next_token_loss(model, teacher if loss == "kl" else None, autocast=autocast),
+        Trainer(weights, next_token_loss(model, teacher if loss == "kl" else None, autocast=autocast)),
         batches,
         steps=steps,
         rate=rate,
@@ -183,7 +181,7 @@ def trainable_weights(model: Model, teacher: Model) -> dict[str, Any]:
 
 def _check_pair(student: Model, teacher: Model) -> None:
     check_stock_weights(student)
-    check_trainable(student)
+    check_room(student, student.n_parameters, "Prune it further")
     if not isinstance(teacher, Model):
         raise WorkbenchError(f"The teacher must be a model from wb.load, not a {type(teacher).__name__}.")
     if hooks_in(teacher.hf):  # cached samples and checkpoints identify a teacher by its weights alone

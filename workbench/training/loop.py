@@ -3,15 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from workbench.core.tensors import NotFinite
 from workbench.core.workers import check_same_inputs, synchronised_interrupts
 from workbench.loading.model import Model
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError
 from workbench.support.progress import progress, say
 from workbench.training.checkpoints import Checkpoint
-from workbench.training.trainer import Loss, Trainer
+from workbench.training.trainer import Trainer
 
 WARM_UP = 0.1  # the fraction of the steps over which the learning rate rises; it then falls linearly
 _SAVE_SECONDS = 600  # seconds between checkpoints, so a killed run loses at most this much and one step
@@ -26,6 +28,7 @@ class Validation(NamedTuple):
     kind: Callable[..., Point]  # the class of its points, for reading a checkpoint
     metric: str  # the field of a point that training should minimise
     every: int  # the number of steps between measurements
+    blew_up: Callable[[list[Point]], bool] | None = None  # whether a finished run's curve shows that it diverged
 
 
 class Trained(NamedTuple):
@@ -34,29 +37,40 @@ class Trained(NamedTuple):
     interrupted: bool
 
 
+class Diverged(WorkbenchError):
+    """The weights have been put back in their best state. A study can `keep` a model of them for the user."""
+
+    def __init__(self, message: str, trained: Trained) -> None:
+        super().__init__(message)
+        self.cause, self.trained = message, trained
+
+    def keep(self, model: Model) -> None:
+        self.model = model
+        self.args = (f"{self} This error's .model is the best state, that after {self.trained.best.step} steps.",)
+
+
 def train(
     model: Model,
-    parameters: dict[str, Any],
-    loss: Loss,
+    trainer: Trainer,
     batches: Iterable[Sequence[Any]],
     *,
     steps: int,
     rate: float,
     validation: Validation,
     checkpoint: Checkpoint | None = None,
+    keep_last: bool = False,
 ) -> Trained:
-    """Train some of a model's parameters in place, and leave them in their best state, after Ctrl-C too.
+    """Train some of a model's parameters in place, and leave them in their best (or last) state, after Ctrl-C too.
 
     `batches` must come in the same order each time: a run that resumes skips those that it has trained on.
     """
-    trainer, interrupted = Trainer(parameters, loss), False
-    run = _Run(trainer, validation, checkpoint, rate)
+    run, interrupted = _Run(trainer, validation, checkpoint, rate), False
     check_same_inputs(model, trainer.steps)
     try:
         with progress("Training", steps, "step") as bar, synchronised_interrupts() as check:
             for step, batch in zip(range(1, steps + 1), batches, strict=False):
                 if step > trainer.steps:
-                    _check_finite(trainer.step(batch, rate * schedule(step, steps)), step, rate)
+                    run.step(batch, rate * schedule(step, steps))
                 due = step == trainer.steps and (step % validation.every == 0 or step == steps) and run.measure()
                 if due or time.monotonic() - run.saved_at > _SAVE_SECONDS:
                     run.save()
@@ -65,10 +79,13 @@ def train(
                 check()
     except KeyboardInterrupt:
         interrupted = True
-        say("Interrupted. Keeping the best state so far.")
+        say(f"Interrupted. Keeping the {'last' if keep_last else 'best'} state so far.")
         run.save()  # before measuring: a point off the schedule would change what the resumed run returns
         run.measure()
-    trainer.restore(run.best_weights)
+    if not interrupted and validation.blew_up and validation.blew_up(run.curve):
+        raise run.diverged("The training loss rose instead of falling")
+    if not keep_last:
+        trainer.restore(run.best_weights)
     return Trained(run.curve, run.best, interrupted)
 
 
@@ -102,6 +119,12 @@ class _Run:
     def describe(self, point: Point) -> str:
         return f"held-out loss ({self.validation.metric}) of {self._score(point):.3f}"
 
+    def step(self, batch: Sequence[Any], rate: float) -> None:
+        number, loss = self.trainer.steps + 1, math.nan
+        with suppress(NotFinite):
+            loss = self.trainer.step(batch, rate)
+        self.check_finite(loss, number)
+
     def measure(self) -> bool:
         """Add a point for the current step to the curve, unless it has one. Return whether a point was added."""
         if self.trainer.steps == self.curve[-1].step:
@@ -121,17 +144,23 @@ class _Run:
         return float(getattr(point, self.validation.metric))
 
     def _point(self) -> Point:
-        point = self.validation.measure(self.trainer.steps)
-        _check_finite(sum(point), point.step, self.rate)
+        try:
+            point = self.validation.measure(self.trainer.steps)
+        except NotFinite:
+            self.check_finite(math.nan, self.trainer.steps)
+        self.check_finite(sum(point), point.step)
         return point
 
+    def check_finite(self, loss: float, step: int) -> None:
+        if not math.isfinite(loss):
+            if not step:
+                raise WorkbenchError("A model gives NaN before any training: check its weights.")
+            raise self.diverged(f"The loss turned NaN or infinite at step {step}")
 
-def _check_finite(loss: float, step: int, rate: float) -> None:
-    if not math.isfinite(loss):
-        fix = (
-            f"Lower learning_rate from {rate:g}" if step else "A model gives NaN before any training: check its weights"
-        )
-        raise WorkbenchError(
-            f"The loss turned NaN or infinite at step {step}. {fix}, and prefer bfloat16 or float32 to float16. "
-            "The model that you gave is unchanged."
+    def diverged(self, what: str) -> Diverged:
+        self.trainer.restore(self.best_weights)
+        return Diverged(
+            f"{what}. Lower learning_rate from {self.rate:g}, and prefer bfloat16 or float32 to float16. "
+            "The model that you gave is unchanged.",
+            Trained(self.curve, self.best, False),
         )

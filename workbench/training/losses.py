@@ -3,39 +3,59 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
 from workbench.core import runner
 from workbench.core.tokens import Tokens
 from workbench.loading.model import Model
-from workbench.measure.continuations import text_task
+from workbench.measure.continuations import ContinuationTask, text_task
 from workbench.measure.divergence import KL_ROWS, kl
 from workbench.training.trainer import Loss
 
 
 def next_token_loss(model: Model, teacher: Model | None, *, autocast: bool = False) -> Loss:
-    """On windows of text: the KL from a teacher's predictions, or with no teacher the cross-entropy of the text.
+    """On windows of text: the KL from a teacher's predictions, or with no teacher the cross-entropy of the text."""
+
+    def loss(windows: Sequence[Tokens], whole: Sequence[Tokens]) -> float:
+        share = 1 / sum(len(window.ids) - 1 for window in whole)
+        return backpropagate(text_task(model, windows), [share] * len(windows), teacher, autocast=autocast)
+
+    return loss
+
+
+@torch.no_grad()
+def cross_entropy_slopes(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's loss and its gradient. In a small model, autograd's own temporaries would take most of a step."""
+    log_probs, places = logits.log_softmax(1), (torch.arange(len(targets)), targets.cpu())
+    losses, slopes = -log_probs[places], log_probs.exp_()
+    slopes[places] -= 1
+    return losses, slopes
+
+
+def backpropagate(
+    task: ContinuationTask, weights: Sequence[float], teacher: Model | None = None, *, autocast: bool = False
+) -> float:
+    """Adds up the gradient of the sum over rows of weight × loss, and returns that sum.
 
     Logits are computed and differentiated a slice at a time. The model's own backward pass then runs once per batch.
     """
-
-    def backpropagate(windows: Sequence[Tokens], whole: Sequence[Tokens]) -> float:
-        task, count, loss = text_task(model, windows), sum(len(window.ids) - 1 for window in whole), 0.0
-        for batch in runner.batches(model, windows, share="none"):
-            nodes, targets = task.predictions(batch)
-            theirs = runner.forward(teacher, batch)[nodes] if teacher else targets
+    model, loss = task.model, 0.0
+    for batch in runner.batches(model, task.sequences, share="none"):
+        nodes, targets = task.predictions(batch)
+        shares = torch.tensor([weights[row] for row in batch.rows for _ in task.targets[row]])
+        theirs = runner.forward(teacher, batch)[nodes] if teacher else targets
+        with torch.enable_grad():
             with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
                 hidden = runner.forward(model, batch, train=True)[nodes]
             states = hidden.detach().float().requires_grad_()
-            for part, wanted in zip(states.split(KL_ROWS), theirs.split(KL_ROWS), strict=True):
-                own = runner.logits(model, part, train=True).log_softmax(1)
+            for part, wanted, share in zip(*(each.split(KL_ROWS) for each in (states, theirs, shares)), strict=True):
+                logits = runner.logits(model, part, train=True)
                 if teacher:
-                    value = kl(runner.logits(teacher, wanted).log_softmax(1), own).sum() / count
+                    values = kl(runner.logits(teacher, wanted).log_softmax(1), logits.log_softmax(1))
+                    values.backward(share.to(values))
                 else:
-                    value = F.nll_loss(own, wanted.to(own.device), reduction="sum") / count
-                value.backward()
-                loss += value.item()
-            hidden.backward(states.grad)
-        return loss
-
-    return backpropagate
+                    values, slopes = cross_entropy_slopes(logits, wanted)
+                    logits.backward(slopes.mul_(share.to(slopes)[:, None]))
+                loss += float(values.detach() @ share.to(values))
+        hidden.backward(states.grad)
+    return loss

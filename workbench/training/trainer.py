@@ -10,36 +10,42 @@ from workbench.core.anatomy import matrix
 from workbench.core.workers import Partition
 from workbench.loading import memory
 from workbench.loading.model import Model
-from workbench.support.errors import WorkbenchError
+from workbench.loading.weights import block_linears
+from workbench.support.errors import WorkbenchError, check_number
 
 # A Loss takes this worker's rows and the whole batch. It backpropagates and returns those rows' part of the mean loss.
 Loss = Callable[[Sequence[Any], Sequence[Any]], float]
 # Adam moves each weight by about the learning rate, and typical weights differ tenfold between models.
 RELATIVE_RATE = 4e-4
+BETAS, MAX_NORM = (0.9, 0.95), 1.0
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")  # Adam's state for each weight
 
 
 class Trainer:
     """Adam with clipped gradients, which are added up over a launcher's workers."""
 
-    def __init__(self, weights: dict[str, Any], loss: Loss) -> None:
+    def __init__(self, weights: dict[str, Any], loss: Loss, epsilon: float = 1e-8) -> None:
         self.weights, self.loss = weights, loss
         fused = all(weight.device.type in ("cpu", "cuda") for weight in weights.values())
-        self.optimizer = torch.optim.Adam(weights.values(), betas=(0.9, 0.95), fused=fused)
+        self.optimizer = torch.optim.Adam(weights.values(), betas=BETAS, eps=epsilon, fused=fused)
 
     @property
     def steps(self) -> int:
         """How many updates the weights have had. Adam's own count stays true if Ctrl-C lands inside a step."""
         return int(self.optimizer.state[next(iter(self.weights.values()))].get("step", 0))
 
-    def step(self, batch: Sequence[Any], rate: float) -> float:
-        """Update the weights once. Return the mean loss before the update, or NaN if the gradient is not finite."""
+    def accumulate(self, batch: Sequence[Any]) -> float:
+        """Give each weight the gradient of the batch's mean loss, and return that loss."""
         partition = Partition(len(batch))
         own = self.loss(partition.of(batch), batch)
         for weight in self.weights.values():
-            weight.grad = partition.all_reduce(weight.grad)
-        loss = float(partition.all_reduce(torch.tensor([own], dtype=torch.float64)))
-        size = torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
+            weight.grad = partition.all_reduce(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+        return float(partition.all_reduce(torch.tensor([own], dtype=torch.float64)))
+
+    def step(self, batch: Sequence[Any], rate: float) -> float:
+        """Update the weights once. Return the mean loss before the update, or NaN if the gradient is not finite."""
+        loss = self.accumulate(batch)
+        size = torch.nn.utils.clip_grad_norm_(self.weights.values(), MAX_NORM)
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -66,18 +72,25 @@ class Trainer:
 
 
 def default_rate(model: Model) -> float:
-    linears = [linear for layer in range(model.n_layers) for group in model.anatomy.linears(layer) for linear in group]
+    linears = block_linears(model).values()
     sizes = torch.tensor([float(matrix(linear).float().square().mean().sqrt()) for linear in linears])
     return float(f"{RELATIVE_RATE * sizes.median():.2g}")
 
 
-def check_trainable(student: Model) -> None:
-    if any(weight.is_meta for weight in student.hf.parameters()):
-        raise WorkbenchError("A student in training cannot be offloaded. Load it on one device; the teacher may be.")
-    each = 20 if student.device.type == "cpu" else 16  # the best state is kept on the CPU
-    needed, free = each * student.n_parameters, memory.free_bytes(student.device)
+def check_rate(rate: object) -> float:
+    if (checked := check_number("learning_rate", rate)) <= 0:
+        raise WorkbenchError(f"learning_rate must be above 0, not {rate}.")
+    return checked
+
+
+def check_room(model: Model, trained: int, fix: str = "Train with lora=8") -> None:
+    """For a copy of the model, and the gradients and Adam's state of that many of its weights."""
+    if any(weight.is_meta for weight in model.hf.parameters()):
+        raise WorkbenchError("A model in training cannot be offloaded. Load it on one device; a teacher may be.")
+    each = 16 if model.device.type == "cpu" else 12  # the best state is kept on the CPU
+    needed, free = 4 * model.n_parameters + each * trained, memory.free_bytes(model.device)
     if needed > free:
         raise WorkbenchError(
-            f"Training {student.name} needs about {needed / 1e9:.1f} GB for weights, gradients and Adam's state, and "
-            f"{free / 1e9:.1f} GB is free on {student.device}. Prune it further, or use a larger device."
+            f"Training {model.name} needs about {needed / 1e9:.1f} GB for weights, gradients and Adam's state, and "
+            f"{free / 1e9:.1f} GB is free on {model.device}. {fix}, or use a larger device."
         )
