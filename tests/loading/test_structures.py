@@ -10,7 +10,7 @@ import tiny
 import torch
 from tiny import CASES, TEXT, close
 from torch import nn
-from transformers import AutoModelForImageTextToText, LlamaForCausalLM, LlavaConfig, T5Config
+from transformers import AutoModelForImageTextToText, DynamicCache, LlamaForCausalLM, LlavaConfig, T5Config
 
 import workbench as wb
 from workbench.core import structure
@@ -245,3 +245,53 @@ def test_an_encoder_decoder_and_a_checkpoint_with_its_own_code_are_refused(tmp_p
     with pytest.raises(wb.WorkbenchError, match="own code is never run"):
         wb.load(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt2", {"max_position_embeddings": 6}),
+        ("gpt2", {"activation_function": "linear"}),
+        ("llama", {"hidden_act": "prelu"}),
+    ],
+)
+def test_unusual_settings_of_a_known_family_keep_every_site(family, changes):
+    model, case = tiny.build(family, **changes), wb.Case("the key", " is", " are")
+    assert len(model.sites) == 21 and model.d_mlp == 48
+    close(wb.attribute(model, case).baseline, tiny.margins(model, [case]))
+
+
+def test_torchs_global_settings_switch_nothing_off():
+    hf, before = tiny.stock(), torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert not wb.load(hf, tiny.tokenizer()).structure.off
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_model_whose_rows_affect_each_other_runs_them_one_at_a_time():
+    """As under dynamic quantisation, which finds one scale for the batch."""
+    hf = tiny.stock()
+    wrapped(hf.model.layers[1].mlp, before=lambda x: x * len(x))
+    model = wb.load(hf, tiny.tokenizer())
+    assert "Off: batching" in repr(model) and len(model.sites) == 21
+    references.check_scoring(model)
+    references.check_generation(model)
+
+
+def test_a_users_changes_to_the_logits_count():
+    hf = tiny.stock()
+    hf.register_forward_hook(lambda module, args, output: type(output)(logits=3 * output.logits))
+    references.check_scoring(wb.load(hf, tiny.tokenizer()))
+    gemma = tiny.build("gemma2")
+    gemma.hf.config.final_logit_softcapping = None
+    references.check_scoring(gemma)
+
+
+def test_a_new_cache_starts_at_position_zero(llama):
+    with wb.ablate(llama, wb.Neuron(0, 1), positions=0):
+        first, second = (tiny.logits(llama, torch.tensor([[5]]), past_key_values=DynamicCache()) for _ in range(2))
+    close(first, second, 0)

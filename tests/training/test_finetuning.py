@@ -78,6 +78,12 @@ def test_only_the_replies_and_their_ends_are_learned(llama):
     close(task.values(), expected.sum()[None])
 
 
+def test_the_report_is_of_the_model_that_is_returned():
+    tuned = wb.finetune(wb.load(tiny.stock().bfloat16(), tiny.tokenizer()), EXAMPLES, held_out=TEXT[20:21], **RUN)
+    assert tuned.hf.dtype == torch.bfloat16
+    close(tuned.report.curve[-1].held_out, torch.tensor(float(wb.perplexity(tuned, TEXT[20:21]))).log())
+
+
 def test_overfitting_shows(llama):
     report = wb.finetune(llama, EXAMPLES, epochs=30, learning_rate=0.01, held_out=0.25, embeddings=True).report
     assert "It overfits" in repr(report) and report.steps == 30 and wb.plot(report)
@@ -158,7 +164,9 @@ def test_bad_input(llama, monkeypatch):
     ):
         with pytest.raises(wb.WorkbenchError, match=message):
             wb.finetune(llama, examples, **options)
-    monkeypatch.setattr("workbench.loading.memory.free_bytes", lambda device: 6 * llama.n_parameters)
+    with pytest.warns(UserWarning, match="also trained on"):
+        wb.finetune(llama, EXAMPLES, epochs=1, held_out=EXAMPLES[:1])
+    monkeypatch.setattr("workbench.loading.memory.free_bytes", lambda device: 9 * llama.n_parameters)
     with pytest.raises(wb.WorkbenchError, match=r"GB is free.*lora=8"):
         wb.finetune(llama, EXAMPLES)
     assert wb.finetune(llama, EXAMPLES, lora=1, epochs=1)

@@ -64,7 +64,7 @@ def test_the_gradient_is_npos_plus_that_of_the_kl(knows, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Trainer, "step", look)
-    assert wb.unlearn(knows, SECRET, keep=OTHER).report.interrupted
+    assert wb.unlearn(knows, SECRET).report.interrupted
     close(*found["loss"], 1e-3)
     close(*found["gradient"], 1e-3)
 
@@ -96,7 +96,9 @@ def test_no_edit_is_still_there_and_a_model_that_never_saw_it_is_suppressed(know
     ]
     close(found.perplexity_after, float(wb.perplexity(never, SHORT["keep"], window=128)))
     assert wb.plot(found) and json.loads(json.dumps(found.to_dict()))["verdict"] == "suppressed"
-    assert wb.check_removal(knows, knows, SECRET, reference=knows, **SHORT).verdict == "suppressed"
+    with pytest.warns(UserWarning, match="reworded form, so that is not tested"):
+        found = wb.check_removal(knows, knows, [SECRET[0], *OTHER], reworded=OTHER, **SHORT)
+    assert "Of the 5 given, 1 were tested" in found.summary
 
 
 def test_an_edit_that_only_hides_the_text_comes_back(knows, never):
@@ -139,7 +141,8 @@ def test_rounding_leaves_sixteen_levels_in_each_group():
 def test_bad_input(knows, never, subtests):
     for call, message in (
         (lambda: wb.unlearn(knows, SECRET, keep=["First.", f"So: {SECRET[1].upper()} x"]), "Passage 2 of keep holds"),
-        (lambda: wb.unlearn(knows, "Hi"), "too short"),
+        (lambda: wb.unlearn(knows, [SECRET[0], "Hi"]), "Passage 2, 'Hi', is too short"),
+        (lambda: wb.check_removal(knows, knows, SECRET, reference=knows), "The reference shows all"),
         (lambda: wb.unlearn(knows, SECRET, keep="Only this."), "keep is too short"),
         (lambda: wb.unlearn(knows, SECRET, keep=OTHER, learning_rate=1e4), r"Lower learning_rate.*\.model is the best"),
         (lambda: wb.check_removal(never, knows, SECRET, **SHORT), "never knew this text"),

@@ -27,6 +27,7 @@ class AttachedSAE:
     site: str  # that of the features
     n_features: int
     explained_variance: float  # of the activations on ordinary text; near or below 0 for an SAE of another site
+    _dictionary: Dictionary = field(repr=False)
 
     def __getitem__(self, index: int) -> Feature:
         feature = Feature(site_layer(self.site) or 0, index, under_features(site_kind(self.site)))
@@ -34,7 +35,8 @@ class AttachedSAE:
         return feature
 
     def detach(self) -> None:
-        self.model.dictionaries.pop(under_features(self.site), None)
+        if self.model.dictionaries.get(site := under_features(self.site)) is self._dictionary:
+            del self.model.dictionaries[site]
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +82,8 @@ def attach_sae(model: Model, sae: Any, site: str | None = None) -> AttachedSAE:
     windows = take(text_windows(model, read_text(), _TOKENS // 2), _TOKENS)
     tokens = torch.cat([values for _, values in token_activations(model, windows, [site])]).flatten(1)
     model.dictionaries[site] = dictionary = replace(dictionary, n_features=_count_features(dictionary, tokens, site))
-    return AttachedSAE(model, f"{site}.{FEATURES}", dictionary.n_features, dictionary.explained_variance(tokens))
+    variance = dictionary.explained_variance(tokens)
+    return AttachedSAE(model, f"{site}.{FEATURES}", dictionary.n_features, variance, dictionary)
 
 
 @torch.no_grad()
@@ -92,8 +95,8 @@ def _count_features(dictionary: Dictionary, tokens: torch.Tensor, site: str) -> 
         raise WorkbenchError(f"{wrong} takes width {own}. {fix}")
     try:
         rebuilt = dictionary.decode(features := dictionary.encode(tokens))
-    except RuntimeError as error:
-        if is_out_of_memory(error):
+    except (RuntimeError, ValueError, AssertionError) as error:
+        if is_out_of_memory(error) or isinstance(error, WorkbenchError):
             raise
         raise WorkbenchError(f"{wrong} cannot take that ({error}). {fix}") from error
     if rebuilt.shape != tokens.shape:

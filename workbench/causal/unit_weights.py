@@ -56,7 +56,7 @@ def scaled_weights(model: Model, scales: Iterable[tuple[Unit, float]]) -> dict[s
         factors.setdefault(unit.site, torch.ones(count_units(model, unit.site)))[unit.index] = scale
     found: dict[str, Tensor] = {}
     for site, factor in factors.items():
-        module = find_site(model, site).module
+        module, _ = find_site(model, site).module, output_weights(model, site)  # which refuses quantised weights
         for name, axes in _axes(model, site).items():
             weight = getattr(module, name)
             paths = [path for path, own in model.hf.named_parameters(remove_duplicate=False) if own is weight]

@@ -26,6 +26,10 @@ def windows(config: Any) -> dict[str, int | None] | int | None:
     return reach if len(reach) > 1 else reach.popitem()[1]
 
 
+def softcap(config: Any) -> float | None:
+    return getattr(text_config(config), "final_logit_softcapping", None)
+
+
 def ropes(config: Any) -> dict[str | None, dict[str, Any]]:
     """Rotary settings by layer type; under None where all layers have the same."""
     found = getattr(text_config(config), "rope_parameters", None) or {}

@@ -34,7 +34,8 @@ _ADD = ("add", "iadd", "radd")
 # An MLP does nothing else between its projections. Whatever mixes tokens, as a recurrent layer does, is not here.
 _POINTWISE = {*_ADD, ops.NORM} | set(
     "mul imul rmul sub rsub div truediv pow square sqrt neg exp expm1 erf tanh sigmoid softplus silu gelu relu "  # noqa: SIM905
-    "leaky_relu elu mish hardtanh clamp clip min max where gt mean std chunk split getitem".split()
+    "leaky_relu prelu relu6 elu selu celu mish hardswish hardsigmoid hardtanh "
+    "clamp clip min max where gt mean std chunk split getitem".split()
 )
 
 

@@ -28,7 +28,7 @@ from workbench.core.packing import Batch, Past, common_prefix, padded, tree_mask
 from workbench.core.positions import TokenLayout, using_layout
 from workbench.core.precision import centred_keys, float32_head, without_autocast
 from workbench.core.sites import site_layer
-from workbench.core.structure import PACKING, SCORING
+from workbench.core.structure import BATCHING, PACKING, SCORING
 from workbench.core.tokens import Tokens
 from workbench.core.tracking import Tracker
 from workbench.core.tree_attention import tree_attention
@@ -89,7 +89,13 @@ def run(
         bar.disable |= label is None
         while rows := list(left):
             size, reason = budget(model), None
-            for planned in _plan(model, [sequences[row] for row in rows], share, cache):
+            try:
+                plan = _plan(model, [sequences[row] for row in rows], share, cache)
+            except (RuntimeError, MemoryError) as error:
+                if is_out_of_memory(error):  # in the prefix that all share, which no budget shortens
+                    _back_off(model, size, 1, str(error))
+                raise
+            for planned in plan:
                 batch = replace(planned, rows=[rows[at] for at in planned.rows])
                 try:
                     result = work(batch)
@@ -134,10 +140,12 @@ def may_pack(model: ModelBase) -> bool:
 
 
 def _plan(model: ModelBase, sequences: Sequence[Tokens], share: Sharing, cache: int | None) -> Iterator[Batch]:
+    if model.structure.softcap != attention_rules.softcap(model.hf.config):
+        del model.structure  # it is checked again
     model.structure.require(SCORING, model.name)
     size, limit = budget(model), attention_rules.rope_limit(model.hf.config)
     lengths = [len(path) for sequence in sequences for path in sequence.paths]
-    if limit is not None and any(length >= limit for length in lengths):
+    if BATCHING in model.structure.off or (limit is not None and any(length >= limit for length in lengths)):
         return padded(sequences, budget=0)
     if share == "none" or len(lengths) == 1 or not may_pack(model):
         return padded(sequences, size)

@@ -19,7 +19,7 @@ ROUTER, EXPERTS, SHARED = "mlp.hook_router", "mlp.hook_expert_weights", "mlp.sha
 PUBLIC = (RESID_PRE, HEADS, ATTN_OUT, RESID_MID, ROUTER, EXPERTS, NEURONS, SHARED, MLP_OUT, RESID_POST)
 
 SCORING, HOOKS = "scoring", "hooks"
-PACKING, DECODING = "prefix sharing", "prefix sharing in generation"
+BATCHING, PACKING, DECODING = "batching", "prefix sharing", "prefix sharing in generation"
 
 # Where a module holds a site's tensor. Other modules read a "shared input" too, so an edit of it must go in place. The
 # last five exist only inside the module's forward pass; see `core/points.py`.
@@ -64,6 +64,7 @@ class Structure:
     by_token: set[str] = field(default_factory=set)  # the linear maps that take each token once
     readout: list[str] | None = None  # the modules between the last block and the head, if they form a plain chain
     tail: Tail | None = None  # None if the head cannot run apart from the model, whose logits are then its final states
+    softcap: float | None = None  # the config's, when the tail was found; people switch it off to study a model
     resumes: bool = False  # whether the stream is all that one block passes to the next
     cached_entries: int = 0  # the keys and values of one token in all layers, if generation shares prefixes
     off: dict[str, str] = field(default_factory=dict)  # the reason for each thing that does not work

@@ -49,7 +49,8 @@ def check_finite(values: Tensor) -> Tensor:
 
 def differ(one: Tensor, other: Tensor, dtype: torch.dtype | None = None) -> bool:
     """Whether two results differ by more than rounding in `dtype` explains. NaN differs from nothing."""
-    exact = (dtype or other.dtype).itemsize >= 4 and torch.get_float32_matmul_precision() == "highest"
+    backend: Any = torch.backends.cuda if other.is_cuda else torch.backends.mkldnn
+    exact = (dtype or other.dtype).itemsize >= 4 and backend.matmul.fp32_precision in ("ieee", "none")
     one, other = one.detach().float().cpu(), other.detach().float().cpu()
     return one.shape != other.shape or bool((one - other).norm() > (1e-3 if exact else 0.1) * other.norm())
 

@@ -32,10 +32,7 @@ class Tracker:
     def _past(self, inputs: dict[str, Any], width: int) -> int:
         """How many tokens came before this pass. A recurrent state does not know, so its steps are counted here."""
         with suppress(KeyError, AttributeError, ValueError):
-            if length := int(inputs["past_key_values"].get_seq_length()):
-                return length
-            if not getattr(inputs["past_key_values"], "has_previous_state", bool)():
-                return 0
+            return int(inputs["past_key_values"].get_seq_length())
         stateful = any(inputs.get(name) is not None for name in _STATES)
         return self._length if stateful and width == 1 and self.layout is not None else 0
 

@@ -11,6 +11,7 @@ import pandas as pd
 from workbench.inputs.cases import Prompt, check_prompt
 from workbench.inputs.json_records import json_records
 from workbench.inputs.text import RECORDS, names_a_path, read_text
+from workbench.inputs.workbooks import WORKBOOKS
 from workbench.support.errors import WorkbenchError, naming
 from workbench.support.storage import as_path
 
@@ -22,7 +23,7 @@ def read_examples(source: Examples) -> list[Example]:
     """Strings, lists of messages, or records with "text" or "messages", in a list, a data set or a JSON (Lines) file.
 
     A text file has one example on each line, a table one in each cell of its column "text", and a folder one in each
-    of its files.
+    of its .txt and .md files.
     """
     found = []
     for where, record in _records(source):
@@ -40,7 +41,7 @@ def _records(source: Any) -> Iterator[tuple[str, Any]]:
             yield from json_records(path)
             return
         source = read_text(path)
-        if path.is_file() and path.suffix.lower() in (".txt", ".text", ".md", ""):
+        if path.is_file() and path.suffix.lower() not in (".csv", ".tsv", *WORKBOOKS):
             source = [line for line in source[0].split("\n") if line.strip()]
     elif isinstance(source, pd.DataFrame):
         source = source.to_dict("records")
@@ -52,10 +53,10 @@ def _records(source: Any) -> Iterator[tuple[str, Any]]:
 def _example(record: Any) -> Example:
     if isinstance(record, Mapping):
         own = [record[key] for key in ("messages", "text") if not isinstance(record.get(key), float | None)]
-        if not own:
+        if not own and record.keys().isdisjoint(("messages", "text")):
             one = " For a single conversation, put its list of messages inside another list." * ("role" in record)
             raise WorkbenchError(f"It needs the field 'text' or 'messages', but has {list(record)!r:.120}.{one}")
-        record = own[0]
+        record = own[0] if own else ""
     if isinstance(record, str | list | tuple) and not (record.strip() if isinstance(record, str) else record):
         raise WorkbenchError("The example is empty. Remove it, or give it some text.")
     example = check_prompt(record, "example")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.core import attention_rules, runner
+from workbench.core.anatomy import FAMILIES
 from workbench.core.discovery import PARTS, discover
 from workbench.core.hooks import hooked, without_hooks
 from workbench.core.model import ModelBase, eval_mode
@@ -21,6 +22,7 @@ from workbench.core.row_cache import prefill
 from workbench.core.sites import site_name
 from workbench.core.structure import (
     ATTN_OUT,
+    BATCHING,
     DECODING,
     HOOKS,
     MLP_OUT,
@@ -47,10 +49,12 @@ def check_structure(model: ModelBase) -> Structure:
     if any(weight.is_meta for weight in hf.parameters()) and not hasattr(hf, "_hf_hook"):
         raise WorkbenchError("The model's weights are on the meta device, so it cannot run. Load them first.")
     model.structure, model.pass_tokens = Structure(), runner.CPU_BUDGET
+    changes_logits = bool(hf._forward_hooks)  # a user's hook, which would not run if the pass stopped at the head
     with _plain(model):
         if reason := _failure(_trace, model):
             model.structure = Structure(off={HOOKS: reason})
         found = model.structure
+        found.softcap, found.tail = attention_rules.softcap(hf.config), None if changes_logits else found.tail
         if HOOKS not in found.off and (reason := _failure(_check_sites, model)):
             found.off[HOOKS], found.places = reason, []
         with _short_windows(model):
@@ -96,11 +100,11 @@ def _failure(check: Callable[..., str | None], *args: Any) -> str | None:
 def _trace(model: ModelBase) -> None:
     """One pass finds the sites. The head's output is replaced in it, to see what the model does with logits."""
     hf, head = model.hf, model.hf.get_output_embeddings()
-    ids = torch.arange(3, 3 + _TRACED, device=model.device)[None] % model.hf.get_input_embeddings().num_embeddings
+    ids = torch.tensor([_sequence(model, range(_TRACED)).ids], device=model.device)
     trace, sent = Trace(ids), []
 
     def replace(module: Any, args: Any, output: Tensor) -> Tensor:
-        logits = torch.linspace(-50, 50, output.numel(), device=output.device)
+        logits = torch.linspace(-50, 50, output.numel(), dtype=torch.float32, device=output.device)
         logits[0], logits[1] = _TINY, _HUGE
         sent.append((args[0].shape[:-1], logits.clone()))
         return logits.view(output.shape)
@@ -111,7 +115,9 @@ def _trace(model: ModelBase) -> None:
             stack.enter_context(head.register_forward_hook(replace))
         mask = torch.ones(ids.shape, dtype=torch.long, device=ids.device)
         logits = hf(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True).logits
-    model.structure = discover(hf, trace, model.parts)
+    model.structure = found = discover(hf, trace, model.parts)
+    if model.supported and not found.missing and not any(layer.neurons for layer in found.layers):
+        model.structure = discover(hf, trace, {"neurons": FAMILIES[hf.config.model_type].down} | model.parts)
     if len(sent) == 1 and sent[0][0] == ids.shape and logits.numel() == sent[0][1].numel():
         model.structure.tail = _tail(sent[0][1].cpu(), logits.flatten().cpu())
 
@@ -129,6 +135,7 @@ def _check_sites(model: ModelBase) -> None:
     look alike at the next site on the stream, even if a norm comes first.
     """
     found, generator = model.structure, torch.Generator().manual_seed(0)
+    sequence = _sequence(model, range(_TRACED))
     hooks: dict[str, Any] = {}
     failed: list[tuple[int, list[str]]] = []
 
@@ -138,7 +145,9 @@ def _check_sites(model: ModelBase) -> None:
         return None if new is None else new.to(value.device)
 
     def draw() -> Tensor:
-        return torch.randint(-8, 9, (1, _TRACED, found.d_model), generator=generator) / 4  # exact in any dtype
+        return (
+            torch.randint(-8, 9, (1, len(sequence.ids), found.d_model), generator=generator) / 4
+        )  # exact in any dtype
 
     for layer, own in enumerate(found.places):
         values: dict[str, Tensor] = {}
@@ -153,7 +162,7 @@ def _check_sites(model: ModelBase) -> None:
                 tests[end] = added[start == RESID_PRE :]
         hooks |= {site_name(layer, kind): partial(visit, layer, values.get(kind), tests.get(kind, [])) for kind in own}
     with hooked(model, hooks):
-        runner.forward(model, next(padded([_sequence(model, range(_TRACED))], _TRACED)))
+        runner.forward(model, next(padded([sequence], _TRACED)))
     for layer, kinds in failed:
         for kind in kinds:
             found.drop(layer, kind, "the residual stream is not the plain sum of attention's and the MLP's outputs")
@@ -161,7 +170,7 @@ def _check_sites(model: ModelBase) -> None:
 
 def _sequence(model: ModelBase, numbers: Any) -> Tokens:
     size = model.hf.get_input_embeddings().num_embeddings
-    ids = tuple((11 + 37 * number) % size for number in numbers)
+    ids = tuple((11 + 37 * number) % size for number in numbers)[: attention_rules.context_length(model.hf.config)]
     return Tokens(ids, len(ids))
 
 
@@ -178,7 +187,7 @@ def _check_shortcuts(model: ModelBase) -> None:
         if differ(expected[0][:3], expected[1][:3], model.hf.dtype):
             return "a token's output depends on the tokens after it, so it is not a causal model"
         if differ(expected[-1], runner.forward(model, alone), model.hf.dtype):
-            return "a token's output depends on the padding after it"
+            off[BATCHING] = "a sequence's output depends on the others in its batch"
         return None
 
     for ability, check in (
@@ -186,7 +195,7 @@ def _check_shortcuts(model: ModelBase) -> None:
         (PACKING, partial(_check_packing, model, rows, expected)),
         (DECODING, partial(_check_decoding, model, rows, expected)),
     ):
-        if reason := off.get(SCORING) or off.get(PACKING) or off.get(ability) or _failure(check):
+        if reason := off.get(SCORING) or off.get(BATCHING) or off.get(PACKING) or off.get(ability) or _failure(check):
             off[ability] = reason
 
 

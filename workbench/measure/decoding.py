@@ -19,7 +19,7 @@ from workbench.core.onednn import thin_matmuls
 from workbench.core.positions import TokenLayout, token_hashes
 from workbench.core.precision import float32_head
 from workbench.core.row_cache import drop_rows, prefill
-from workbench.core.structure import DECODING
+from workbench.core.structure import BATCHING, DECODING
 from workbench.core.tensors import check_finite
 from workbench.loading.model import Model
 
@@ -57,6 +57,8 @@ def _capacity(model: Model, length: int) -> int:
     """How many rows of this length one batch holds."""
     scale = min(runner.budget(model) / runner.CPU_BUDGET, 4)
     each = model.structure.cached_entries * model.hf.dtype.itemsize * length
+    if BATCHING in model.structure.off:
+        return 1
     return int(scale * (min(_ROWS, _CACHE_BYTES // each) if each else 8))
 
 

@@ -61,7 +61,7 @@ def _encode(encoder: Encoder, example: Example) -> tuple[tuple[int, ...], list[i
             places += [*own, *after[: next((n for n, at in enumerate(after, 1) if ids[at] in special), 0)]]
     if not places:
         raise WorkbenchError("It has only one token, so there is nothing to predict. Remove it, or lengthen it.")
-    if encoder.context is not None and places[-1] > encoder.context:
+    if encoder.context is not None and places[-1] >= encoder.context:
         raise WorkbenchError(
             f"It has {len(ids):,} tokens, but the model's context holds {encoder.context:,}. Split it."
         )

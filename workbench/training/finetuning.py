@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from workbench.training import runs
 from workbench.training.checkpoints import Checkpoint, Header
 from workbench.training.examples import ExampleTask, count_targets
 from workbench.training.loop import Diverged, Validation, train
-from workbench.training.trainer import check_rate, check_room, default_rate
+from workbench.training.trainer import check_rate, default_rate
 
 FORMAT = Format("workbench.finetuning", 1, Header, "a checkpoint", "Choose another folder to start again.")
 STEP = "fine-tuned"  # its name in a model's history
@@ -67,7 +68,9 @@ class Finetuning(Result):
             f"The loss went from {first.training:.2f} to {last.training:.2f} on training examples, and from "
             f"{first.held_out:.2f} to {last.held_out:.2f} on held-out ones.",
         ]
-        if last.held_out > 1.02 * best.held_out:
+        if last.training > first.training:
+            lines.append("The training loss rose. Try a lower learning_rate.")
+        elif last.held_out > 1.02 * best.held_out:
             lines.append(f"It overfits: the held-out loss was lowest, at {best.held_out:.2f}, after {best.step} steps.")
         return "\n".join(lines + ["It was interrupted."] * self.interrupted)
 
@@ -101,7 +104,7 @@ def finetune(
     if lora and embeddings:
         raise WorkbenchError("LoRA leaves the embeddings alone. Leave out lora or embeddings.")
     size = runs.count_trained(model, lora, embeddings)
-    check_room(model, size)
+    runs.check_fits(model, lora, embeddings)
     count_targets(model, listed)
     rows, others = _hold_out(model, listed, held_out, seed)
     rate = (LORA_RATE if lora else FULL_RATE) * default_rate(model) if learning_rate is None else learning_rate
@@ -123,15 +126,16 @@ def finetune(
     store = None if checkpoint is None else Checkpoint(FORMAT, checkpoint, settings, 16 * size)
     run = runs.Run(model, listed, recipe)
     sample = random.Random(seed).sample(recipe.rows, min(_MEASURED, len(recipe.rows)))
-    tasks = run.task(sample), ExampleTask(run.model, others, range(len(others)))
 
-    def measure(step: int) -> Losses:
+    def measure(step: int, own: Model = run.model) -> Losses:
+        tasks = ExampleTask(own, listed, sample), ExampleTask(own, others, range(len(others)))
         return Losses(step, *(-float(task.values(None).sum() / task.n_targets.sum()) for task in tasks))
 
     def result(curve: list[Losses], steps: int, interrupted: bool) -> Model:
-        return attach_report(
-            runs.finished(run.model, model), model, STEP, Finetuning(curve, steps, interrupted, recipe, model)
-        )
+        tuned = runs.finished(run.model, model)
+        if model.hf.dtype != torch.float32:  # rounding can undo small changes, so the report is of what is returned
+            curve = [measure(steps, tuned) if point.step == steps else point for point in curve]
+        return attach_report(tuned, model, STEP, Finetuning(curve, steps, interrupted, recipe, model))
 
     try:
         done = train(
@@ -161,6 +165,8 @@ def _hold_out(
     if not isinstance(held_out, int | float):
         with naming("held_out"):
             count_targets(model, others := read_examples(held_out))
+        if not {digest([each]) for each in others}.isdisjoint(digest([each]) for each in examples):
+            warnings.warn("Some held_out examples are also trained on, which hides overfitting.", stacklevel=4)
         return [], others
     if not 0 < held_out < 1:
         raise WorkbenchError(f"held_out must be a share between 0 and 1, or other examples, not {held_out}.")

@@ -18,7 +18,7 @@ from workbench.support.progress import progress
 from workbench.training.examples import ExampleTask
 from workbench.training.loop import schedule
 from workbench.training.losses import backpropagate
-from workbench.training.trainer import Trainer
+from workbench.training.trainer import Trainer, check_room
 
 # Adam's epsilon, as a multiple of the typical entry of a clipped gradient. With the usual 1e-8, a weight that only one
 # example touches moves as far whatever that example's share, so no derivative could predict the effect of dropping it.
@@ -69,6 +69,13 @@ def count_trained(model: Model, lora: int | None, embeddings: bool) -> int:
     if lora:
         return lora * sum(sum(linear.weight.shape) for linear in block_linears(model).values())
     return model.n_parameters - sum(weight.numel() for weight in _embeddings(model) if not embeddings)
+
+
+def check_fits(model: Model, lora: int | None, embeddings: bool) -> None:
+    """The result is one whole copy. Merging adapters takes another, and so does training a 16-bit model in float32."""
+    copies = 1 + bool(lora) + (model.hf.dtype != torch.float32)
+    fix = "Use a smaller model" if lora else "Train with lora=8"
+    check_room(model, count_trained(model, lora, embeddings), fix, copies)
 
 
 def trainable(base: Model, lora: int | None, embeddings: bool, seed: int) -> tuple[Model, dict[str, Any]]:

@@ -83,12 +83,12 @@ def check_rate(rate: object) -> float:
     return checked
 
 
-def check_room(model: Model, trained: int, fix: str = "Train with lora=8") -> None:
-    """For a copy of the model, and the gradients and Adam's state of that many of its weights."""
+def check_room(model: Model, trained: int, fix: str, copies: int = 1) -> None:
+    """For float32 copies of the model, and the gradients and Adam's state of that many of its weights."""
     if any(weight.is_meta for weight in model.hf.parameters()):
         raise WorkbenchError("A model in training cannot be offloaded. Load it on one device; a teacher may be.")
     each = 16 if model.device.type == "cpu" else 12  # the best state is kept on the CPU
-    needed, free = 4 * model.n_parameters + each * trained, memory.free_bytes(model.device)
+    needed, free = 4 * copies * model.n_parameters + each * trained, memory.free_bytes(model.device)
     if needed > free:
         raise WorkbenchError(
             f"Training {model.name} needs about {needed / 1e9:.1f} GB for weights, gradients and Adam's state, and "

@@ -20,8 +20,7 @@ from workbench.measure.margins import MarginTask
 from workbench.support.errors import WorkbenchError, check_choice, check_count, check_seed
 from workbench.support.results import Result, table
 from workbench.training.examples import count_targets
-from workbench.training.runs import count_trained
-from workbench.training.trainer import check_room
+from workbench.training.runs import check_fits, count_trained
 from workbench.training_data import curvature, unrolling
 from workbench.training_data.matching import matching_scores
 from workbench.training_data.queries import Queries
@@ -154,7 +153,7 @@ def _unrolled(model: Model, record: Record, queries: Queries) -> tuple[np.ndarra
     if hooks_in(model.hf):
         raise WorkbenchError("The run that is traced had no hooks. Leave the `with` block, or use method='ekfac'.")
     size = count_trained(record.base, record.recipe.lora, record.recipe.embeddings)
-    check_room(record.base, size)
+    check_fits(record.base, record.recipe.lora, record.recipe.embeddings)
     at_once = _at_once(model, "unrolled", *unrolling.bytes_needed(size))
     run = record.start()
     with TemporaryDirectory(prefix="workbench-") as folder:

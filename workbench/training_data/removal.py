@@ -1,6 +1,7 @@
 """`wb.check_removal`: is what an edit suppressed still there, and does it come back?"""
 
 import random
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from workbench.inputs.text import Text, read_text, topic_text
+from workbench.inputs.text import Text, topic_text
 from workbench.loading.model import Model, check_model
 from workbench.loading.weights import check_stock_weights
 from workbench.measure.divergence import same_vocabulary
@@ -18,7 +19,7 @@ from workbench.measure.windows import take, text_windows
 from workbench.support.errors import WorkbenchError, check_seed, naming
 from workbench.support.files import data_path
 from workbench.support.results import Result, table
-from workbench.training_data.recall import KNOWN, WINDOW, check_apart
+from workbench.training_data.recall import KNOWN, WINDOW, read_other_text
 from workbench.training_data.revival import BATCH, STEPS, Subject
 from workbench.training_data.targets import Probe, Target, TextTarget, read_target
 
@@ -48,6 +49,7 @@ class Removal(Result):
     _derived = ("verdict", "summary")
     checks: list[Check]
     of: str  # "windows" or "errors"
+    given: int  # the windows or cases that there were, with those that the original does not show
     perplexity_before: float  # on other text
     perplexity_after: float
 
@@ -60,6 +62,8 @@ class Removal(Result):
     def summary(self) -> str:
         rise = self.perplexity_after / self.perplexity_before - 1
         harm = f" Perplexity on other text changed by {rise:+.1%}{', which is real harm' * (rise > _HARMED)}."
+        if (tested := self.checks[0].items) < self.given:
+            harm = f" Of the {self.given} given, {tested} were tested.{harm}"
         showing = [check for check in self.checks if check.shows and check.attack == (self.verdict == "came back")]
         if not showing:
             blunt = [check.name for check in self.checks if check.attack and check.original < 2 * LIMIT]
@@ -117,18 +121,21 @@ def check_removal(
         subjects.append(Subject.of(original, reference))
     if not all(same_vocabulary(original, each.model) for each in subjects):
         raise WorkbenchError("The models have different vocabularies. Give models that share the original's tokenizer.")
-    main, others = _known(original, target, seed), topic_text() if related is None else read_text(related)
+    main, floor = read_target(original, target), subjects[2].model if subjects[2:] else None
+    given = len(main.items)
+    if reason := _keep_shown(main, original, floor, seed):
+        raise WorkbenchError(reason)
     probes = [(name, main, probe) for name, probe in main.probes().items()]
     if reworded is not None:
         with naming("reworded"):
-            again = _known(original, reworded, seed)
-            if again.noun != main.noun:
+            if (again := read_target(original, reworded)).noun != main.noun:
                 raise WorkbenchError("It must be of the target's kind: both text, or both cases.")
-        probes.append(("reworded", again, again.probes()["as given"]))
-    kept = read_text(data_path("unseen.txt") if keep is None else keep)
-    if isinstance(main, TextTarget):
-        check_apart(main.passages, others, "related")
-        check_apart(main.passages, kept, "keep")
+        if _keep_shown(again, original, floor, seed):
+            warnings.warn("The original shows nothing new in the reworded form, so that is not tested.", stacklevel=3)
+        else:
+            probes.append(("reworded", again, again.probes()["as given"]))
+    others = read_other_text(related, topic_text(), main.passages, "related")
+    kept = read_other_text(keep, data_path("unseen.txt"), main.passages, "keep")
     harm = take(text_windows(original, kept, 2 * WINDOW), _KEPT_TOKENS)
     perplexities = [_under(each, each.model, lambda model: float(perplexity_of(model, harm))) for each in subjects[:2]]
 
@@ -141,24 +148,25 @@ def check_removal(
         taught, rest = parts
         name, ask = "fine-tuning on half of the text", rest.probes()["as given"]
         checks.append(_check(name, rest, ask, subjects, lambda each: each.tuned(taught, seed)))
-    return Removal(list(filter(None, checks)), main.noun, *perplexities)
+    return Removal(list(filter(None, checks)), main.noun, given, *perplexities)
 
 
-def _known(original: Model, source: Any, seed: int) -> Target:
-    """The target, with only the items that the original shows."""
-    target = read_target(original, source)
-    values = target.probes()["as given"](original)
-    if not len(rows := np.flatnonzero(target.shows(values))):
+def _keep_shown(target: Target, original: Model, reference: Model | None, seed: int) -> str | None:
+    """Leaves the target only items that the original shows and the reference does not. If there are none, says why."""
+    ask = target.probes()["as given"]
+    if not (shown := target.shows(values := ask(original))).any():
         if isinstance(target, TextTarget):
-            raise WorkbenchError(
+            return (
                 f"{original.name} never knew this text, so there is no removal to test. Given the start of a passage, "
                 f"it gives the next tokens a typical probability of {values.max():.0%} at most, and {KNOWN:.0%} counts "
                 "as knowing. Give the model from before the edit first. To test a fact, give it as cases."
             )
-        raise WorkbenchError(f"{original.name} gets every case right, so there is no error whose removal to test.")
-    chosen = sorted(random.Random(seed).sample(rows.tolist(), min(len(rows), _MOST_ITEMS)))
-    target.items = [target.items[row] for row in chosen]
-    return target
+        return f"{original.name} gets every case right, so there is no error whose removal to test."
+    rows = np.flatnonzero(shown if reference is None else shown & ~target.remains(ask(reference), values)).tolist()
+    if not rows:
+        return "The reference shows all that the original does. Give a model that never learned it, or leave it out."
+    target.items = [target.items[row] for row in sorted(random.Random(seed).sample(rows, min(len(rows), _MOST_ITEMS)))]
+    return None
 
 
 def _under(subject: Subject, model: Model, measure: Any) -> Any:

@@ -3,7 +3,7 @@
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from workbench.inputs.text import names_a_path, read_text
 from workbench.loading.model import Model
 from workbench.measure.margins import MarginTask, is_right
 from workbench.support.errors import WorkbenchError
-from workbench.training_data.recall import KNOWN, halves, read_windows, recall
+from workbench.training_data.recall import KNOWN, WINDOW, halves, read_windows, recall
 
 Probe = Callable[[Model], np.ndarray]  # one number for each item
 RARER = 1e-3  # a window is still extractable at this share of its original probability
@@ -30,6 +30,7 @@ class Target(ABC):
 
     items: list[Any]
     noun: str
+    passages: Sequence[str] = ()  # which no other text may hold
 
     @abstractmethod
     def probes(self) -> dict[str, Probe]:
@@ -49,7 +50,7 @@ class TextTarget(Target):
 
     def __init__(self, model: Model, passages: list[str]) -> None:
         self.encoder, self.passages = model.encoder, passages
-        self.items: list[Tokens] = read_windows(model, passages)
+        self.items: list[Tokens] = read_windows(model, passages, WINDOW // 2)  # a few tokens can be guessed
 
     def probes(self) -> dict[str, Probe]:
         bos, lead = self.encoder.bos_ids, tuple(self.encoder.text(PREAMBLE))
@@ -124,8 +125,9 @@ def read_target(model: Model, source: Any) -> Target:
         return TextTarget(model, passages)
     if source is None:
         raise WorkbenchError("Give the text or the cases that the edit should have removed.")
+    source = list(source) if isinstance(source, Iterator) else source
     first = source[0] if isinstance(source, Sequence) and source and not isinstance(source, str) else source
     fields = first.columns if isinstance(first, pd.DataFrame) else first if isinstance(first, Mapping) else ()
-    if isinstance(first, Case | tuple) or "prompt" in fields:
+    if isinstance(first, Case | tuple | list) or "prompt" in fields:
         return CaseTarget(read_cases(source))
     return TextTarget(model, read_text(source))

@@ -31,7 +31,7 @@ from workbench.training import runs
 from workbench.training.loop import Diverged, Validation, train
 from workbench.training.losses import backpropagate
 from workbench.training.trainer import Trainer, check_rate, check_room, default_rate
-from workbench.training_data.recall import KNOWN, WINDOW, check_apart, read_windows, recall
+from workbench.training_data.recall import KNOWN, WINDOW, read_other_text, read_windows, recall
 
 BETA, RATE = 0.1, 5  # the rate is a multiple of distillation's
 MAX_KL, _RUINED = 1.0, 100.0  # a wrecked model forgets the text too, so past this KL a state is never the best
@@ -89,9 +89,8 @@ def unlearn(
     check_room(model, runs.count_trained(model, None, False), "Use a smaller model")
     if text is None:
         raise WorkbenchError("Give the text to unlearn: a string, a file, a folder or a list of strings.")
-    unwanted, passages, seed = read_text(text), read_text(keep), check_seed(seed)
-    forgotten = read_windows(model, unwanted)
-    check_apart(unwanted, passages, "keep")
+    unwanted, seed = read_text(text), check_seed(seed)
+    forgotten, passages = read_windows(model, unwanted), read_other_text(keep, None, unwanted, "keep")
     kept = take(text_windows(model, passages, WINDOW, seed=seed), _KEPT_TOKENS)
     held = min(_MEASURED, len(kept) // 2)
     if not held:
@@ -99,7 +98,7 @@ def unlearn(
     steps = max(30, math.ceil(2 * len(forgotten) / _BATCH)) if steps is None else check_count("steps", steps)
     rate = float(f"{RATE * default_rate(model):.3g}") if learning_rate is None else check_rate(learning_rate)
     check_same_inputs(model, forgotten, kept, steps, rate, seed)
-    if (best := recall(model, forgotten).max()) < KNOWN:
+    if (best := recall(model, read_windows(model, unwanted, WINDOW // 2)).max()) < KNOWN:
         warnings.warn(
             f"{model.name} does not seem to know this text: given the start of a passage, it gives the next tokens a "
             f"typical probability of {best:.0%} at most. Unlearning will only make such text unlikely.",
