@@ -1,7 +1,7 @@
 """Influence against real retraining, on pythia-14m: the linear datamodeling score, planted errors, and growth.
 
     pip install --no-deps kronfluence einconv opt_einsum einops
-    python benchmarks/influence.py --text wikitext.txt          # all parts, in about an hour on two cores
+    python benchmarks/influence.py --text wikitext.txt          # all parts, in about 80 minutes on two cores
     python benchmarks/influence.py planted
 
 Each result is kept under --out as soon as it is known. The parts "short" and "default" are the datamodeling

@@ -54,7 +54,7 @@ def test_the_gradient_is_npos_plus_that_of_the_kl(knows, monkeypatch):
         )
         pairs = [[each(x).logits[0, :-1].log_softmax(1) for each in (hf, knows.hf)] for x in good]
         kl = sum(F.kl_div(own, theirs.detach(), log_target=True, reduction="sum") for own, theirs in pairs)
-        loss = npo / len(bad) + kl / sum(x.shape[1] - 1 for x in good)
+        loss = npo / len(bad) + 5 * kl / sum(x.shape[1] - 1 for x in good)
         loss.backward()
         found["loss"] = self.accumulate(batch), loss.item()
         found["gradient"] = [

@@ -42,7 +42,7 @@ def _records(source: Any) -> Iterator[tuple[str, Any]]:
             return
         source = read_text(path)
         if path.is_file() and path.suffix.lower() not in (".csv", ".tsv", *WORKBOOKS):
-            source = [line for line in source[0].split("\n") if line.strip()]
+            source = [line.rstrip() for line in source[0].split("\n") if line.strip()]
     elif isinstance(source, pd.DataFrame):
         source = source.to_dict("records")
     elif isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):

@@ -34,7 +34,9 @@ from workbench.training.trainer import Trainer, check_rate, check_room, default_
 from workbench.training_data.recall import KNOWN, WINDOW, read_other_text, read_windows, recall
 
 BETA, RATE = 0.1, 5  # the rate is a multiple of distillation's
-MAX_KL, _RUINED = 1.0, 100.0  # a wrecked model forgets the text too, so past this KL a state is never the best
+RETAIN = 5.0  # the weight of the KL
+# A wrecked model forgets the text too. So a state that multiplies the kept text's perplexity by this is never the best.
+MAX_HARM, _RUINED = 3.0, 1000.0
 _BATCH, _KEPT_TOKENS = 4, 32_768  # windows of each text in a step; the most that is read of the text to keep
 _MEASURED, _MEASUREMENTS = 8, 4  # windows of that text that are held out; points on the curve
 
@@ -113,7 +115,7 @@ def unlearn(
 
     def loss(pairs: Sequence[tuple[Tokens, Tokens]], whole: Sequence[tuple[Tokens, Tokens]]) -> float:
         """NPO is a mean over windows, as in the paper, and the KL is a mean over tokens."""
-        (bad, good), share = zip(*pairs, strict=True), 1 / sum(len(window.ids) - 1 for _, window in whole)
+        (bad, good), share = zip(*pairs, strict=True), RETAIN / sum(len(window.ids) - 1 for _, window in whole)
         rise = rises(bad)
         backpropagate(text_task(own, bad), (-2 * expit(-BETA * rise) / len(whole)).tolist())
         return _npo(rise) / len(whole) + backpropagate(text_task(own, good), [share] * len(good), model)
@@ -122,9 +124,10 @@ def unlearn(
     tokens = sum(len(window.ids) - 1 for window in sample)
 
     def measure(step: int) -> Progress:
-        rise, kl = rises(sample), divergences([model, own], kept[:held], "Kept text")[1].kl
+        rise, (before, after) = rises(sample), divergences([model, own], kept[:held], "Kept text")
+        penalty = RETAIN * after.kl + _RUINED * (after.perplexity > MAX_HARM * before.perplexity)
         loss = float(rise.sum() - sum(original[window] for window in sample)) / tokens
-        return Progress(step, loss, kl, _npo(rise) / len(sample) + kl + _RUINED * (kl > MAX_KL))
+        return Progress(step, loss, after.kl, _npo(rise) / len(sample) + penalty)
 
     pairs = zip(_cycled(forgotten, seed), _cycled(kept[held:], seed), strict=True)
     batches = iter(lambda: list(islice(pairs, _BATCH)), None)
