@@ -126,7 +126,6 @@ def influence(
     return _influence(task, listed, chosen, bool(mean), base, check_seed(seed))
 
 
-@torch.inference_mode(False)
 def _influence(
     task: MarginTask, examples: list[Example], method: str, mean: bool, base: ModelSource | None, seed: int
 ) -> Influence:
@@ -147,6 +146,7 @@ def _influence(
     return Influence(method, scores, margins, damped, examples, task, base)
 
 
+@torch.inference_mode(False)
 def _unrolled(model: Model, record: Record, queries: Queries) -> tuple[np.ndarray, float]:
     if not record.steps:
         raise WorkbenchError(f"The run that made {model.name} ended before its first step. Fine-tune it again.")
