@@ -144,7 +144,10 @@ def test_bad_input(knows, never, subtests):
         (lambda: wb.unlearn(knows, [SECRET[0], "Hi"]), "Passage 2, 'Hi', is too short"),
         (lambda: wb.check_removal(knows, knows, SECRET, reference=knows), "The reference shows all"),
         (lambda: wb.unlearn(knows, SECRET, keep="Only this."), "keep is too short"),
-        (lambda: wb.unlearn(knows, SECRET, keep=OTHER, learning_rate=1e30), r"Lower learning_rate.*\.model is the best"),
+        (
+            lambda: wb.unlearn(knows, SECRET, keep=OTHER, learning_rate=1e30),
+            r"Lower learning_rate.*\.model is the best",
+        ),
         (lambda: wb.check_removal(never, knows, SECRET, **SHORT), "never knew this text"),
         (lambda: wb.check_removal(knows, never, SECRET, related=SECRET), "of related holds"),
         (lambda: wb.check_removal(knows, "never", SECRET), "must be a model, a repair or a block"),
