@@ -1,4 +1,4 @@
-"""Tests a tiny random model of every causal family in transformers, and writes docs/families.md. About three minutes.
+"""Tests a tiny random model of every causal family in transformers, and writes docs/families.md. About six minutes.
 
     python benchmarks/families.py
 
@@ -34,6 +34,22 @@ SITES = {
     "experts": structure.EXPERTS,
     "router": structure.ROUTER,
 }
+INSTRUMENTS = {
+    "`wb.lens`": (references.check_lens, "its last layer gives stock's margin"),
+    "`wb.attention`": (references.check_patterns, "the patterns equal those of stock eager attention"),
+    "`wb.direct_effects`": (
+        references.check_direct_effects,
+        "the parts add up to stock's margin, or a note says why not",
+    ),
+    "patching q, k and v": (
+        references.check_projections,
+        "each head's columns are found, and patching them has an effect",
+    ),
+    "`wb.patch_paths`, circuits of edges": (
+        references.check_edges,
+        "replacing every edge gives the other prompt's output",
+    ),
+}
 PAGE = """\
 # Model families
 
@@ -54,6 +70,15 @@ empty cell means that no such part was found. "Shares prefixes" makes scoring fa
 {rows}
 
 {others}
+
+## Instruments
+
+Of the families that have sites, each either passes an instrument's test or is refused by it with a reason. Probes need
+only the stream, and circuits and explanations only their units.
+
+| instrument | test | passes | refused |
+| --- | --- | --- | --- |
+{instruments}
 """
 
 
@@ -100,11 +125,23 @@ def examine(hf):
     return (*cells, "no" if structure.PACKING in found.off else "yes"), bool(units)
 
 
+def try_instruments(hf):
+    """Whether each passed. A refusal is a `WorkbenchError`; any other failure stops the script."""
+    model, passed = wb.load(hf, tiny.tokenizer()), {}
+    for name, (check, _) in INSTRUMENTS.items() if model.sites else ():
+        try:
+            check(model)
+            passed[name] = True
+        except wb.WorkbenchError:
+            passed[name] = False
+    return passed
+
+
 def main(out):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    groups, untested, hooked = {}, [], 0
+    groups, untested, hooked, tried = {}, [], 0, {}
     with progress("Testing", len(shrinking.NAMES), "family") as bar:
         for family in shrinking.NAMES:
             if (hf := stock_model(family)) is None:
@@ -112,6 +149,7 @@ def main(out):
             else:
                 try:
                     cells, passed = examine(hf)
+                    tried[family] = try_instruments(hf) if isinstance(cells, tuple) else {}
                 except Exception as error:
                     raise SystemExit(f"{family} failed: {error!r}") from error
                 groups.setdefault(cells, []).append(family)
@@ -122,7 +160,12 @@ def main(out):
     named = {
         key: ", ".join(f"`{each}`" for each in own) for key, own in sorted(groups.items(), key=lambda x: -len(x[1]))
     }
+    instruments = []
+    for name, (_, test) in INSTRUMENTS.items():
+        refused = ", ".join(f"`{family}`" for family, own in tried.items() if own.get(name) is False)
+        instruments.append(f"| {name} | {test} | {sum(own.get(name, 0) for own in tried.values())} | {refused} |")
     page = PAGE.format(
+        instruments="\n".join(instruments),
         total=len(shrinking.NAMES),
         version=transformers.__version__,
         ran=ran,

@@ -1,15 +1,19 @@
 """Finds what notebooks/02_why_9_11.ipynb loads: a repair for the decimal error, and the neurons of each topic.
 
-    python benchmarks/nine_eleven.py repair concepts
+    python benchmarks/nine_eleven.py repair concepts replies
+    python benchmarks/nine_eleven.py repair --model HuggingFaceTB/SmolLM2-1.7B-Instruct --prefilled numbers-first
 
-Both parts carry on where they stopped. The held-out cases are not scored here: the notebook does that.
+Each part carries on where it stopped. "replies" judges the repair on free replies to the held-out pairs.
 """
 
 import argparse
 import json
+import re
 import time
 from dataclasses import asdict
 from pathlib import Path
+
+from shared import remembered
 
 import workbench as wb
 from workbench.causal.gradients import DEFAULT_METHOD, Method
@@ -21,10 +25,47 @@ from workbench.support.storage import atomic_write
 FAMOUS = ".11 < .8"  # 9.8 against 9.11, with any whole part
 
 
-def find_repair(model: wb.Model, phrasing: str, scratch: Path) -> wb.Repair:
+def fractions(case: wb.Case) -> list[str]:
+    return re.findall(r"\d\.(\d+)", case.prompt[0]["content"])
+
+
+VARIABLES = {
+    "the question": lambda case: "bigger" if "bigger" in case.group else "smaller",
+    "which number is bigger": lambda case: "first" if max(fractions(case)) == fractions(case)[0] else "second",
+    "which number is the answer": lambda case: case.group.split()[-1],
+    "the first number's tenths": lambda case: fractions(case)[0][0],
+    "the second number's tenths": lambda case: fractions(case)[1][0],
+    "the gap between the tenths": lambda case: int(fractions(case)[0][0]) - int(fractions(case)[1][0]),
+    "the numbers' lengths": lambda case: " and ".join(str(len(each)) for each in fractions(case)),
+}
+
+
+def split_for(prefilled: str | None) -> wb.Split:
+    options = (
+        {"phrasings": prefilled} if prefilled else {"n": 640, "phrasings": ["bigger", "smaller"], "prefill": False}
+    )
+    cases = wb.decimal_cases(kinds=["trap", "agree", "same", "teen"], **options)
+    return wb.split_cases([case for case in cases if case.related != FAMOUS])
+
+
+def says(reply: str, case: wb.Case) -> bool | None:
+    """Whether "X is bigger than Y" or "X is smaller than Y" is true of the case's two numbers."""
+    said = re.match(r"(\S+) is (?:(bigger|larger|greater)|smaller|less) than (\d+\.\d+)", reply)
+    if not said or {said[1], said[3]} != {case.correct, case.wrong}:
+        return None
+    return (float(said[1]) > float(said[3])) == bool(said[2])
+
+
+def replies(model: wb.Model, repair: wb.Repair) -> dict:
+    text = {name: passages[2:] for name, passages in wb.topics(held_out=True).items()}  # none guarded the search
+    options = {"replies": {"check": says, "max_new_tokens": 18}, "text": text}
+    found = wb.compare_edits(model, split_for(None).held_out, {"repair": repair.applied(model)}, **options)
+    rates = {name: {group: own.after.value for group, own in each.items()} for name, each in found.by_group.items()}
+    return {"report": repr(found).splitlines(), "perplexities": found.perplexities, **rates}
+
+
+def find_repair(model: wb.Model, split: wb.Split, scratch: Path) -> wb.Repair:
     """The search of `wb.diagnose(model, split, max_neurons=64)`, with each step saved."""
-    cases = wb.decimal_cases(phrasings=phrasing, kinds=["trap", "agree", "same", "teen"])
-    split = wb.split_cases([case for case in cases if case.related != FAMOUS])
     stored = json.loads(scratch.read_text()) if scratch.exists() else []
     steps = [Step(**step | {"neurons": [wb.Neuron(**each) for each in step["neurons"]]}) for step in stored]
     start = time.monotonic()
@@ -57,15 +98,20 @@ def find_concepts(model: wb.Model, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["repair", "concepts"])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--phrasing", default="numbers-first")
+    parser.add_argument("parts", nargs="+", choices=["repair", "concepts", "replies"])
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--prefilled", metavar="PHRASING", help="by default both questions, with no prefill")
     parser.add_argument("--out", type=Path, default=Path("data/nine_eleven"))
     parser.add_argument("--scratch", type=Path, default=Path("out/nine_eleven"), help="for the steps so far")
     args = parser.parse_args()
     model, name = wb.load(args.model), Path(args.model).name
-    if "repair" in args.parts and not (path := args.out / name / f"repair-{args.phrasing}.json").exists():
-        print(find_repair(model, args.phrasing, args.scratch / f"{name}-{args.phrasing}.json").save(path))
+    kind = args.prefilled or "free"
+    path = args.out / name / f"repair-{kind}.json"
+    if "repair" in args.parts and not path.exists():
+        print(find_repair(model, split_for(args.prefilled), args.scratch / f"{name}-{kind}.json").save(path))
+    if "replies" in args.parts:
+        found = remembered(args.scratch / f"{name}-{kind}-replies.json", lambda: replies(model, wb.Repair.load(path)))
+        print(json.dumps(found, indent=1))
     if "concepts" in args.parts:
         find_concepts(model, args.out / name)
 

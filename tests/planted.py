@@ -45,3 +45,8 @@ def cases(count=80):
         for number in range(count // 2)
         for name, sign, answers in (("plus", "+", ("a", "the")), ("equals", "=", ("the", "a")))
     ]
+
+
+def pairs(count=30):
+    """The cases that the culprit spoils, each with the other sign as its counterfactual."""
+    return [wb.Case(case.prompt, " a", " the", counterfactual=case.prompt[:-1] + "=") for case in cases(2 * count)[::2]]

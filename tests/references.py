@@ -102,3 +102,42 @@ def check_outputs(model):
             with model.edit(inner, torch.zeros_like), model.record(outer) as seen:
                 tiny.logits(model, model.tokenize(PROMPTS[0]), use_cache=False)
             close(seen[outer], seen[outer][:, :1].expand_as(seen[outer]))
+
+
+PAIR = wb.Case("1 2 3 4 is", " a", " the", counterfactual="1 7 3 4 is")
+
+
+def check_lens(model):
+    """The last layer's reading is the model's own."""
+    close(wb.lens(model, CASES).margins[:, -1], margins(model), 1e-3)
+
+
+def check_patterns(model):
+    """They equal those that stock eager attention returns, if it does."""
+    found, hf = wb.attention(model, PROMPTS[0]), copy.deepcopy(model.hf)
+    hf.set_attn_implementation("eager")
+    with torch.no_grad():
+        stock = hf(model.tokenize(PROMPTS[0]), use_cache=False, output_attentions=True).attentions
+    stock = [each[0] for each in stock if each is not None and each.shape[-2:] == found.patterns.shape[-2:]]
+    close(np.stack([found[head] for head in found.heads]), torch.cat(stock), 1e-3)
+
+
+def check_direct_effects(model):
+    """Whether the parts add up to the stock margin. If they do not, the result must say so."""
+    found = wb.direct_effects(model, CASES)
+    total = np.nansum(found.heads) + found.mlps.sum() + found.embedding + found.biases
+    close(total + found.remainders.mean(), margins(model).mean(), 1e-3)
+    assert found.note or np.abs(found.remainders).max() < 0.02
+    return not found.note
+
+
+def check_projections(model):
+    """Where only one token differs, patching its last layer's queries, keys and values in turn must all matter."""
+    changes = np.stack([np.nan_to_num(wb.patch(model, PAIR, over=kind).changes).any((0, 2)) for kind in "qkv"])
+    assert changes[1:, [bool(layer.heads) for layer in model.layers]].all()
+
+
+def check_edges(model):
+    """`wb.patch_paths` refuses a model whose edges do not rebuild the counterfactual's run."""
+    found = wb.patch_paths(model, PAIR)
+    assert np.nanmax(np.abs(found.changes)) > 1e-5

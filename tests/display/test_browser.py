@@ -11,17 +11,32 @@ import shutil
 import subprocess
 import sys
 import time
+from itertools import combinations
 from pathlib import Path
 
 import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import workbench as wb
+from workbench.reports.page import page as report_page
+
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 PICTURES = os.environ.get("WORKBENCH_SCREENSHOTS")
 CELL = f"""import workbench as wb
 model = wb.load("HuggingFaceTB/SmolLM2-135M-Instruct")
 wb.explore(model{"" if PICTURES else ', atlas=wb.atlas(model, wb.topics()["dates"][:4])'})"""
+CIRCUIT = """import workbench as wb
+model = wb.load("EleutherAI/pythia-70m")
+nouns = "car dog tree door book road king girl boy house".split()
+cases = [
+    wb.Case(f"The {noun}{s} near the {other}", *verbs, counterfactual=f"The {noun}{t} near the {other}")
+    for noun, other in zip(nouns * 2, nouns[1:] + nouns[:1] + nouns[2:] + nouns[:2])
+    for s, t, verbs in (("s", "", ("are", "is")), ("", "s", ("is", "are")))
+]
+found = wb.circuit(model, cases, size=200, steps=0)
+labels = wb.explain(model, cases, found.units[:4], variables={"<img src=x>": "correct"})
+"""
 # Clicks the button with a name, then another one while the first is still at work.
 BOTH_AT_ONCE = """(second, name) => {
     [...document.querySelectorAll("button")].find(button => button.innerText.trim() == name).click();
@@ -42,9 +57,9 @@ pytestmark = [pytest.mark.real, pytest.mark.skipif(not CHROMIUM, reason="no Chro
 
 
 @pytest.fixture
-def lab(tmp_path):
+def lab(tmp_path, request):
     """The address of a notebook with one cell, on a server of our own."""
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(getattr(request, "param", CELL))])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, tmp_path / "app.ipynb")
     folders = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR")
@@ -78,6 +93,69 @@ def page(lab):
         yield page
 
 
+def themes(page):
+    for theme in ("Dark", "Light"):
+        page.evaluate(f"jupyterapp.commands.execute('apputils:change-theme', {{theme: 'JupyterLab {theme}'}})")
+        expect(page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
+        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+        yield theme
+
+
+def click_through(graph):
+    """No two of 200 nodes overlap. A click on the strongest shows its panel and its edges, and a link goes on."""
+    boxes = graph.locator(".wb-mark").evaluate_all("marks => marks.map(mark => mark.getBoundingClientRect().toJSON())")
+    assert len(boxes) >= 200 and min(box["width"] for box in boxes) >= 7
+    for one, other in combinations(boxes, 2):
+        assert max(one[a] - other[b] for a, b in (("left", "right"), ("top", "bottom"))) >= 0 or (
+            max(other[a] - one[b] for a, b in (("left", "right"), ("top", "bottom"))) >= 0
+        )
+    node, panel = graph.locator(".wb-node").first, graph.locator("[data-panel]:visible")
+    node.click()
+    expect(panel).to_contain_text(f"{node.get_attribute('aria-label')}, at token")
+    expect(panel).to_contain_text("R²")
+    assert 0 < graph.locator(".wb-edge.wb-on").count() < graph.locator(".wb-edge").count()
+    other = panel.get_by_role("button").last.inner_text()
+    panel.get_by_role("button").last.click()
+    expect(panel.locator("b")).to_have_text(other)
+    node.press("Enter")
+    expect(panel.locator("b")).to_have_text(name := node.get_attribute("aria-label"))
+    assert graph.locator("script, img").count() == 0
+    return name
+
+
+@pytest.mark.parametrize(
+    "lab", [CIRCUIT + "wb.explore(model, cases=cases, circuit=found, explanations=labels)"], indirect=True, ids=[""]
+)
+def test_a_node_of_a_circuit_can_be_ablated(page):
+    page.locator(".jp-Cell .cm-content").first.click()
+    page.keyboard.press("Control+Enter")
+    app = page.locator(".wb-explorer")
+    expect(app.locator(".wb-graph")).to_be_visible()
+    name = click_through(app.locator(".wb-graph"))
+    expect(app.locator(".wb-chosen b")).to_have_text(name)
+    app.get_by_role("button", name="Ablate").click()
+    expect(app.locator(".wb-after")).to_contain_text(f"{name} × 0")
+    assert app.locator(".wb-after b").inner_text() != app.locator(".wb-before b").inner_text()
+    for theme in themes(page):
+        for part in (".wb-graph text", ".wb-graph [data-panel]:visible p"):
+            assert app.locator(part).first.evaluate(CONTRAST) > 7
+        if PICTURES:
+            app.locator(".wb-graph").screenshot(path=Path(PICTURES) / f"graph-{theme.lower()}.png")
+
+
+def test_the_graph_works_in_a_reports_page_with_no_network(tmp_path):
+    exec(CIRCUIT, names := {})
+    shown = nbformat.v4.new_output("display_data", {"text/html": wb.graph(names["found"], names["labels"]).html})
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("", outputs=[shown])])
+    (tmp_path / "report.html").write_text(report_page(notebook, "A circuit", tmp_path), encoding="utf-8")
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
+        page = browser.new_context(offline=True).new_page()
+        page.goto((tmp_path / "report.html").as_uri())
+        click_through(page.locator(".wb-graph"))
+        assert "<img src=x>" in page.locator(".wb-graph [data-panel]:visible").inner_text()
+
+
 def test_clicking_through_the_explorer(page):
     page.locator(".jp-Cell .cm-content").first.click()
     page.keyboard.press("Control+Enter")
@@ -103,10 +181,7 @@ def test_clicking_through_the_explorer(page):
         click("Label")
         expect(app.locator(".wb-label")).to_have_count(2)
 
-    for theme in ("Dark", "Light"):
-        page.evaluate(f"jupyterapp.commands.execute('apputils:change-theme', {{theme: 'JupyterLab {theme}'}})")
-        expect(page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
-        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+    for theme in themes(page):
         for part in (".wb-after .wb-text", ".wb-map th", ".wb-peak", ".wb-code"):
             assert app.locator(part).first.evaluate(CONTRAST) > 7
         if PICTURES:

@@ -26,6 +26,20 @@ RESULTS = {
     "effects": lambda m: wb.effects(m, CASES, [wb.Neuron(0, 1), [wb.Head(1, 1), wb.Head(1, 2)]]),
     "patching": lambda m: wb.patch(m, CASES[0]),
     "head patching": lambda m: wb.patch(m, CASES[0], over="heads"),
+    "unit patching": lambda m: wb.patch(m, CASES[0], over=[wb.Neuron(0, 1), wb.Head(1, 1)], direction="denoise"),
+    "path patching": lambda m: wb.patch_paths(m, CASES[0], wb.Head(2, 0)),
+    "lens": lambda m: wb.lens(m, wb.Case(MARKUP, "a", "b")),
+    "lens on cases": lambda m: wb.lens(m, [replace(case, group=MARKUP) for case in CASES]),
+    "lens on prompts": lambda m: wb.lens(m, [MARKUP, "a"]),
+    "attention": lambda m: wb.attention(m, MARKUP),
+    "direct effects": lambda m: wb.direct_effects(m, CASES),
+    "probe": lambda m: wb.probe(m, planted.cases(), lambda case: MARKUP + case.group),
+    "circuit": lambda m: wb.circuit(
+        m, [replace(c, prompt=MARKUP + c.prompt) for c in planted.cases()[::2]], size=3, steps=0
+    ),
+    "explanations": lambda m: wb.explain(
+        m, planted.cases(), [planted.CULPRIT, wb.Head(0, 0)], variables={MARKUP: "group"}
+    ),
     "head attribution": lambda m: wb.attribute(m, wb.Case(MARKUP, "a", "b"), units="heads"),
     "routing": lambda m: wb.routing(wb.load(shrinking.stock("mixtral"), m.tokenizer), MARKUP),
     "perplexity": lambda m: wb.perplexity(m, text_tokens=300),

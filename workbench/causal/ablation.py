@@ -8,12 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from workbench.causal.activations import token_activations
+from workbench.causal.activations import running, slot_means, token_activations
 from workbench.causal.edits import Edit
 from workbench.causal.units import Unit, Units, by_site, check_units
 from workbench.core.hooks import Hook, editing
 from workbench.core.positions import Positions, TokenLayout, mix_bits
-from workbench.core.sites import find_site
 from workbench.core.tokens import Tokens
 from workbench.inputs.cases import Case
 from workbench.inputs.text import Text, read_text
@@ -22,8 +21,8 @@ from workbench.measure.margins import case_sequences
 from workbench.measure.windows import take, text_windows
 from workbench.support.errors import WorkbenchError, check_choice, check_number, check_seed
 
-Mode = Literal["zero", "mean", "resample", "scale", "set"]
-MODES = ("zero", "mean", "resample", "scale", "set")
+Mode = Literal["zero", "mean", "position mean", "resample", "scale", "set"]
+MODES = ("zero", "mean", "position mean", "resample", "scale", "set")
 
 _DONOR_TOKENS = 8192  # resampling keeps the activations of this many reference tokens in memory
 
@@ -44,8 +43,8 @@ def ablate(
             wb.score(model, cases)
 
     "zero" removes them, "scale" multiplies them by `value`, and "set" holds them at `value`. "mean" holds them at their
-    mean over `reference` (text or a list of cases; by default the starter corpus), and "resample" gives each token
-    their activations on a token drawn from it.
+    mean over `reference` (text or a list of cases; by default the starter corpus), "position mean" at their mean over
+    its tokens at the same position, and "resample" gives each token their activations on a token drawn from it.
     """
     check_model(model)
     listed = check_units(model, units)
@@ -63,19 +62,18 @@ class Ablation:
             check_number(f"With mode={mode!r}, value", value)
         elif value is not None:
             raise WorkbenchError(f"mode={mode!r} takes no value. Use mode='scale' or mode='set'.")
-        if reference is not None and mode not in ("mean", "resample"):
+        if reference is not None and mode not in ("mean", "position mean", "resample"):
             raise WorkbenchError(f"mode={mode!r} takes no reference. Use mode='mean' or mode='resample'.")
         self._mode, self._value, self._seed = mode, float(value or 0), check_seed(seed)
         self._indexes = by_site(units)
-        self._donors: dict[str, Tensor] = {}  # [token, unit, ...]; the mean is a single token
+        self._donors: dict[str, Tensor] = {}  # [token, unit, ...]; a mean is one token, or one for each position
         names = list(self._indexes)
-        if mode == "mean" and names:
-            sums: dict[str, Any] = dict.fromkeys(names, 0.0)
-            counts = dict(sums)
-            for name, tokens, ran in self._read(model, _reference(model, reference)):
-                sums[name] += tokens.sum(0).double()
-                counts[name] += ran.expand_as(tokens).sum(0)
-            self._donors = {name: (sums[name] / counts[name].clamp(min=1)).float()[None] for name in names}
+        if mode in ("mean", "position mean") and names:
+            passages = _reference(model, reference)
+            longest = max(len(passage.ids) for passage in passages) if mode == "position mean" else 0
+            slots = [torch.arange(len(passage.ids)).clamp(max=longest or 1) for passage in passages]
+            means = slot_means(model, passages, slots, max(longest, 1) + 1, self._indexes)
+            self._donors = {name: own if longest else own[-1:] for name, own in means.items()}
         elif mode == "resample" and names:
             parts: dict[str, list[list[Tensor]]] = {name: [] for name in names}
             passages = _reference(model, reference)
@@ -88,14 +86,8 @@ class Ablation:
             self._donors = {name: _filled(*map(torch.cat, zip(*own, strict=True))) for name, own in parts.items()}
 
     def _read(self, model: Model, passages: Sequence[Tokens]) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """[token, unit, ...] activations, and where each unit ran: an expert's neurons run only on its own tokens."""
         for name, tokens in token_activations(model, passages, list(self._indexes)):
-            site, indexes = find_site(model, name), torch.tensor(self._indexes[name])
-            ran = torch.ones(len(tokens), *[1] * (tokens.ndim - 1), dtype=torch.bool)
-            if site.side == "neurons":
-                by_expert = tokens.unflatten(1, (site.module.num_experts, -1))
-                ran = by_expert.any(2).cpu()[:, indexes // by_expert.shape[2]]
-            yield name, tokens[:, self._indexes[name]].cpu(), ran
+            yield name, *running(model, name, tokens, self._indexes[name])
 
     def hooks(self, units: Sequence[Unit]) -> dict[str, Hook]:
         if self._donors:
@@ -110,6 +102,7 @@ class Ablation:
             changed = value.clone()
             # Donors are chosen by a hash of the text so far, since a random generator would depend on batching.
             draws = mix_bits(layout.hashes + self._seed % 2**62) % len(donors)
+            draws = layout.positions.clamp(0, len(donors) - 1) if self._mode == "position mean" else draws
             changed[:, :, indexes] = donors[draws].to(value)
             return changed
 

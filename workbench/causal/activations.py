@@ -10,10 +10,9 @@ from torch import Tensor
 from workbench.core import runner
 from workbench.core.packing import Batch
 from workbench.core.positions import Selection
-from workbench.core.sites import check_sites
+from workbench.core.sites import check_sites, find_site
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
-from workbench.inputs.cases import Case
 from workbench.inputs.tables import CASE_SUFFIXES
 from workbench.inputs.text import names_a_path
 from workbench.loading.model import Model, check_model
@@ -33,7 +32,7 @@ def activations(
     """
     check_model(model)
     names = check_sites(model, sites)
-    sequences = _sequences(model, prompts)
+    sequences = any_sequences(model, prompts)
     lengths = torch.tensor([len(sequence.ids) for sequence in sequences])
     places = _places(lengths, position)
     rows = torch.arange(sum(map(len, places))).split([len(own) for own in places])
@@ -64,19 +63,24 @@ def _places(lengths: Tensor, position: Any) -> list[Tensor]:
     return list(places)
 
 
-def _sequences(model: Model, prompts: Any) -> list[Tokens]:
+def any_sequences(model: Model, prompts: Any) -> list[Tokens]:
     """Cases in any form, or prompts: strings and lists of messages."""
+    return [model.encoder.prompt(prompt) for prompt in are_prompts(prompts)] or case_sequences(model, prompts)
+
+
+def are_prompts(prompts: Any) -> list[Any]:
+    """The prompts as a list, or an empty one if these are cases."""
 
     def is_messages(item: Any) -> bool:
         return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping) and "role" in item[0]
 
     if isinstance(prompts, str) and prompts.lower().endswith(CASE_SUFFIXES) and names_a_path(prompts):
-        return case_sequences(model, prompts)
-    if isinstance(prompts, str | Case) or is_messages(prompts):
+        return []
+    if isinstance(prompts, str) or is_messages(prompts):
         prompts = [prompts]
     if isinstance(prompts, list | tuple) and prompts and all(isinstance(p, str) or is_messages(p) for p in prompts):
-        return [model.encoder.prompt(prompt) for prompt in prompts]
-    return case_sequences(model, prompts)
+        return list(prompts)
+    return []
 
 
 def iter_activations(
@@ -102,6 +106,39 @@ def token_activations(model: Model, sequences: Sequence[Tokens], names: Sequence
         nodes = torch.cat([path[1:] if len(path) > 1 else path for path in batch.nodes])
         for name, value in seen.items():
             yield name, check_finite(value[nodes].float())
+
+
+def running(model: Model, name: str, tokens: Tensor, units: list[int] | slice) -> tuple[Tensor, Tensor]:
+    """Some units of [token, unit, ...] on the CPU, and where each ran: an expert's neurons run only on its tokens."""
+    site, ran = find_site(model, name), torch.ones(len(tokens), *[1] * (tokens.ndim - 1), dtype=torch.bool)
+    if site.side == "neurons":
+        by_expert = tokens.unflatten(1, (site.module.num_experts, -1))
+        ran = by_expert.any(2).cpu()[:, torch.arange(tokens.shape[1])[units] // by_expert.shape[2]]
+    return tokens[:, units].cpu(), ran
+
+
+def slot_means(
+    model: Model,
+    sequences: Sequence[Tokens],
+    slots: Sequence[Tensor],
+    count: int,
+    units: Mapping[str, list[int] | slice],
+) -> dict[str, Tensor]:
+    """At each site, the [slot, unit, ...] means of some units. `slots` numbers each token, below `count`.
+
+    A slot that no token has gets the mean over all slots but the first, which is for sequences' first tokens.
+    """
+    sums: dict[str, Tensor] = {}
+    counts: dict[str, Tensor] = {}
+    for batch, seen in iter_activations(model, sequences, list(units)):
+        nodes, into = torch.cat(batch.nodes), torch.cat([slots[row] for row in batch.rows])
+        for name, value in seen.items():
+            tokens, ran = running(model, name, check_finite(value[nodes].float()), units[name])
+            for totals, each in ((sums, tokens), (counts, ran.float())):
+                totals.setdefault(name, each.new_zeros(count, *each.shape[1:])).index_add_(0, into, each)
+    rest = slice(int(any(own.any() for own in slots)), None)
+    overall = {name: own[rest].sum(0) / counts[name][rest].sum(0).clamp(min=1) for name, own in sums.items()}
+    return {name: (own / counts[name]).where(counts[name] > 0, overall[name]) for name, own in sums.items()}
 
 
 def mean_squares(model: Model, sequences: Sequence[Tokens], names: Sequence[str]) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """The one gradient routine, and the attribution methods that are built on it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -68,11 +68,12 @@ def gradients(
     alpha: float = 1.0,
     rules: AbstractContextManager[None] | None = None,
     resume: runner.Resume | None = None,
+    optional: Container[str] = (),
 ) -> Gradients:
     """One forward and one backward pass. A site's baseline is zero unless it is given, as [node, ...].
 
     The gradient is taken where each site stands at baseline + `alpha` × (activation − baseline). `rules` change the
-    backward pass of the model, but not that of the readout.
+    backward pass of the model, but not that of the readout. `optional` sites need not be reached by the gradient.
     """
     check_gradients(model.hf)
     start: Mapping[str, Tensor] = baseline or {}
@@ -93,11 +94,10 @@ def gradients(
             hidden = runner.forward(model, batch, grad=True, resume=resume)
         values = readout(batch, hidden)
         slopes = torch.autograd.grad(values.sum(), [used[site] for site in sites], allow_unused=True)
-    if any(slope is None for slope in slopes):
+    reached = {site: slope for site, slope in zip(sites, slopes, strict=True) if slope is not None}
+    if any(site not in reached and site not in optional for site in sites):
         raise WorkbenchError(f"No gradient reaches some of these sites in {model.name}. wb.effects needs none.")
-    return Gradients(
-        values.detach(), real, {s: check_finite(g).flatten(0, 1) for s, g in zip(sites, slopes, strict=True)}, start
-    )
+    return Gradients(values.detach(), real, {s: check_finite(g).flatten(0, 1) for s, g in reached.items()}, start)
 
 
 def contributions(task: Task, batch: Batch, sites: Sequence[str], method: Method) -> tuple[Tensor, dict[str, Tensor]]:

@@ -32,14 +32,23 @@ def _layer_norm(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return _rerouted(F.layer_norm(x, *args, **kwargs), linear * gain)
 
 
-# Rules 1 and 4 act on torch functions, which are the same in every family. RMS norms call rsqrt.
-_NORMS = {F.layer_norm: _layer_norm, torch.rsqrt: lambda x: torch.rsqrt(x).detach()}
+def _power(x: Tensor, exponent: Any) -> Tensor:
+    return torch.pow(x, exponent).detach() if isinstance(exponent, float) and exponent == -0.5 else x**exponent
+
+
+# Rules 1 and 4 act on torch functions, which are the same in every family. RMS norms call rsqrt, or pow.
+_NORMS: dict[Any, Any] = {F.layer_norm: _layer_norm, torch.rsqrt: lambda x: torch.rsqrt(x).detach(), torch.pow: _power}
 _ATTENTION = {
     F.softmax: lambda *args, **kwargs: F.softmax(*args, **kwargs).detach(),
     F.scaled_dot_product_attention: lambda q, k, *args, **kwargs: F.scaled_dot_product_attention(
         q.detach(), k.detach(), *args, **kwargs
     ),
 }
+
+
+def frozen_norms() -> Intercept:
+    """Rule 1 alone, which needs no knowledge of the family."""
+    return Intercept(_NORMS)
 
 
 def _linear_activation(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:

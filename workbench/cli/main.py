@@ -9,6 +9,7 @@ import click
 import workbench as wb
 from workbench.cli.attacks import attack
 from workbench.cli.audits import lineage, memorization
+from workbench.cli.circuits import circuit
 from workbench.cli.pruning import distill, prune
 from workbench.cli.repair import diagnose, evaluate, score
 from workbench.cli.reports import notebooks, report
@@ -60,6 +61,7 @@ for command in (
     score,
     evaluate,
     diagnose,
+    circuit,
     prune,
     distill,
     finetune,

@@ -1,6 +1,8 @@
 """What a config says about positions and about how far attention reaches, which a packed pass has to respect."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -11,6 +13,14 @@ _NO_WINDOWS = ("llama", "gpt2", "gpt_neox", "opt")  # their configs can carry a 
 def text_config(config: Any) -> Any:
     """A multimodal config holds that of its text model."""
     return getattr(config, "text_config", None) or config
+
+
+def plain_kernel(hf: Any) -> AbstractContextManager[Any]:
+    """Eager attention replaces, for a block, a kernel that we cannot see into, such as FlashAttention."""
+    config = text_config(hf.config)
+    if config._attn_implementation in ("sdpa", "eager") or not hf._supports_attention_backend:
+        return nullcontext()
+    return patch.dict(vars(config), _attn_implementation_internal="eager")
 
 
 def layer_types(config: Any) -> set[str]:

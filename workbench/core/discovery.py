@@ -22,8 +22,10 @@ from workbench.core.structure import (
     ROUTER,
     SHARED,
     Place,
+    Readers,
     Side,
     Structure,
+    Wiring,
 )
 from workbench.core.tensors import differ
 from workbench.core.trace import Call, Node, Trace, head_marks
@@ -57,6 +59,7 @@ def discover(hf: Any, trace: Trace, parts: Mapping[str, str]) -> Structure:
     for layer, path in enumerate(blocks):
         block = _Block(trace, call, found.d_model, parts) if (call := trace.once(path)) else None
         found.places.append(block.find(streams) if block else {})
+        found.wiring.append(block.wiring if block else Wiring())
         found.missing |= {(layer, kind): reason for kind, reason in block.missing.items()} if block else {}
     return found
 
@@ -121,9 +124,13 @@ class _Block:
         self.given = {kind: path for kind, path in named.items() if path in trace.calls}
         self.places: dict[str, Place] = {}
         self.missing: dict[str, str] = {}
+        self.wiring = Wiring()
 
     def find(self, streams: bool) -> dict[str, Place]:
         attention, mlp = self._find_heads(), self._find_neurons()
+        kernels = [node.path for node in self.nodes if node.op == ops.ATTENTION]
+        pattern = kernels[0] if len(kernels) == 1 and HEADS in self.places else None
+        self.wiring = Wiring(pattern, self._find_readers(attention), self._find_readers(mlp))
         if not streams:
             self.missing[RESID_PRE] = self.missing[RESID_POST] = "its blocks do not pass on a single residual stream"
             return self.places
@@ -146,6 +153,16 @@ class _Block:
 
     def _reads(self, linear: Node) -> set[Node]:
         return linear.inputs[0].ancestors(self.call.start)
+
+    def _find_readers(self, path: str | None) -> Readers:
+        """The linear maps behind an output projection. A layer of experts is its own reader."""
+        if not (path and (call := self.trace.once(path)) and call.input and call.output):
+            return Readers()
+        behind = call.input.node.ancestors(self.call.start) if call.output.node.source.op == ops.LINEAR else set()
+        linears = [node for node in self.nodes if node in behind and node.op == ops.LINEAR]
+        entry = (linears[0].inputs[0] if linears else call.input.node).source
+        norm = entry.path if entry.op == ops.NORM and self.call.holds(entry) else None
+        return Readers(tuple(node.path for node in linears) or (path,), norm)
 
     def _input_width(self, path: str) -> int:
         module = self.trace.calls[path][0].module

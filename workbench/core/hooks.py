@@ -71,7 +71,9 @@ class _TorchHook:
         self.fired, fused = True, site.columns != ALL_COLUMNS
         own = value[..., site.columns] if fused else value
         shown = own.clone() if site.side == "shared input" else own if site.scale == 1 else own * site.scale
-        if site.shape is not None:  # splits heads, and undoes OPT's flattening of batch and position
+        if (
+            site.shape is not None and site.side != "pattern"
+        ):  # splits heads, and undoes OPT's flattening of batch and position
             if own.numel() != layout.ids.numel() * torch.Size(site.shape).numel():
                 raise WorkbenchError(
                     f"{self.name!r} has shape {tuple(own.shape)}, but should have width {site.shape} for "

@@ -44,7 +44,7 @@ def points(owner: Any, names: tuple[str, ...], install: Callable[[Any], Abstract
 def inner_point(module: Any, side: str, width: int) -> Iterator[nn.Module]:
     """The point of an attention's pattern, a router's scores, or the weights or neurons of experts."""
     installs: dict[tuple[str, ...], Any] = {
-        ("pattern",): lambda own: _intercepting(module, _attention(own.pattern)),
+        ("pattern",): lambda own: _intercepting(module, _attention(own.pattern, width)),
         ("router",): lambda own: _intercepting(module, {F.linear: partial(_scores, own.router, width)}),
         ("weights", "neurons"): lambda own: patch.object(module, "forward", partial(_experts, module, own)),
     }
@@ -63,11 +63,13 @@ def _intercepting(module: nn.Module, replacements: dict[Any, Any]) -> AbstractCo
     return patch.object(module, "forward", forward)
 
 
-def _attention(point: nn.Module) -> dict[Any, Any]:
+def _attention(point: nn.Module, heads: int) -> dict[Any, Any]:
     """Eager attention calls softmax. The fused kernel never forms the probabilities, so they are computed here."""
 
-    def softmax(*args: Any, **kwargs: Any) -> Any:
-        return point(F.softmax(*args, **kwargs).transpose(1, 2)).transpose(1, 2)
+    def through(function: Any, *args: Any, **kwargs: Any) -> Any:
+        weights = function(*args, **kwargs)  # some families merge the axes of batch and head
+        by_query = weights.reshape(-1, heads, *weights.shape[-2:]).transpose(1, 2)
+        return point(by_query).transpose(1, 2).reshape_as(weights)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
@@ -76,9 +78,10 @@ def _attention(point: nn.Module) -> dict[Any, Any]:
             mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril()
         if mask is not None:
             scores = scores.where(mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
-        return softmax(scores, -1, dtype=torch.float32).to(value.dtype) @ value
+        return through(F.softmax, scores, -1, dtype=torch.float32).to(value.dtype) @ value
 
-    return {F.softmax: softmax, F.scaled_dot_product_attention: attend}
+    softmaxes = {each: partial(through, each) for each in (F.softmax, torch.softmax, Tensor.softmax)}
+    return softmaxes | {F.scaled_dot_product_attention: attend}
 
 
 def _scores(point: nn.Module, experts: int, *args: Any, **kwargs: Any) -> Any:

@@ -161,6 +161,14 @@ def _plan(model: ModelBase, sequences: Sequence[Tokens], share: Sharing, cache: 
     return trees(sequences, size, share=share == "all", cached=cached, past=prefix(model, sequences[0].ids[:cached]))
 
 
+def alone(model: ModelBase, sequence: Tokens, cache: int) -> Batch:
+    """One sequence that will run many times, with up to `cache` leading tokens computed now."""
+    first = next(_plan(model, [sequence] * 2, "all", cache))  # two copies share everything, if the model can share
+    return next(
+        padded([sequence], 0) if first.sees is None else trees([sequence], 0, cached=first.cached, past=first.past)
+    )
+
+
 def prefix(model: ModelBase, ids: tuple[int, ...]) -> Past:
     cache = DynamicCache()  # built without the config: a sliding cache would drop keys that our mask indexes
     forward(model, next((trees if len(ids) <= CPU_BUDGET else padded)([Tokens(ids, len(ids))], len(ids))), into=cache)

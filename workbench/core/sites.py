@@ -1,7 +1,7 @@
 """Sites: the named places where an activation can be read or changed. The names are TransformerLens's.
 
 A site's activation is [batch, position, ...]. Users can name the `PUBLIC` kinds, which a traced pass finds,
-the features of an attached SAE, and any module by its path. The other kinds serve the studies of weights.
+the features of an attached SAE, and any module by its path. The other kinds serve our own studies.
 """
 
 import re
@@ -68,7 +68,6 @@ def weight_sites(anatomy: Anatomy, layer: int) -> dict[str, Site]:
     (qkv, (attn_proj,), up, (down,)), norms = anatomy.linears(layer), anatomy.norms(layer)
     found = {
         ATTN_IN: Site(qkv[0], "shared input", stream),
-        PATTERN: Site(anatomy.blocks[layer].get_submodule(anatomy.spec.attn_proj.rpartition(".")[0]), "pattern"),
         ATTN_PROJ: Site(attn_proj, "output", stream),
         MLP_IN: Site(up[0], "shared input", stream),
         DOWN_PROJ: Site(down, "output", stream),
@@ -111,6 +110,11 @@ def find_site(model: ModelBase, name: str) -> Site:
         layer, kind, under = int(match[1]), match[2], under_features(name)
         if under != name and under in model.dictionaries:
             return Site(find_site(model, under).module, "features", (model.dictionaries[under].n_features,))
+        if kind == PATTERN:
+            heads = find_site(model, site_name(layer, HEADS)).shape
+            if (path := model.structure.wiring[layer].pattern) is None:
+                raise WorkbenchError(f"Layer {layer} of {model.name} has no single attention pattern.")
+            return Site(model.hf.get_submodule(path), "pattern", heads)
         if under_features(kind) not in PUBLIC:
             return weight_sites(model.anatomy, layer)[kind]
         if layer >= model.n_layers or not (place := model.structure.places[layer].get(kind)):

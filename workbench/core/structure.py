@@ -36,6 +36,21 @@ class Place(NamedTuple):
     overwritten: bool = False  # the model later changes the tensor in place
 
 
+class Readers(NamedTuple):
+    """The modules through which attention or an MLP reads the stream, and the norm before them if there is one."""
+
+    paths: tuple[str, ...] = ()
+    norm: str | None = None
+
+
+class Wiring(NamedTuple):
+    """What lies between a block's sites."""
+
+    pattern: str | None = None  # the module in which attention's probabilities are computed
+    attention: Readers = Readers()
+    mlp: Readers = Readers()
+
+
 class Tail(NamedTuple):
     """What a model does to the logits after its output head."""
 
@@ -60,6 +75,7 @@ class Structure:
     entry: str = ""  # the innermost module that takes the token ids
     blocks: list[str] = field(default_factory=list)
     places: list[dict[str, Place]] = field(default_factory=list)  # by layer and kind
+    wiring: list[Wiring] = field(default_factory=list)  # by layer
     d_model: int = 0
     by_token: set[str] = field(default_factory=set)  # the linear maps that take each token once
     readout: list[str] | None = None  # the modules between the last block and the head, if they form a plain chain

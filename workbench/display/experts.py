@@ -4,10 +4,9 @@ import numpy as np
 import plotly.graph_objects as go
 
 from workbench.causal.routing import Routing
-from workbench.display.style import BLUE, ORANGE, apply_style, draw, label, named_ticks, visible
+from workbench.display.style import ORANGE, SHADES, apply_style, draw, label, named_ticks, visible
 from workbench.pruning.experts import ExpertPruning
 
-_SHADES = [[0, "#FFFFFF"], [1, BLUE]]
 _NUMBERED = 48  # past this many tokens, a cell is too narrow for its expert's number
 
 
@@ -22,7 +21,7 @@ def routing_figure(result: Routing) -> go.Figure:
         for layer, own in zip(result.layers, result.weights, strict=True)
     ]
     numbers = {"text": result.weights.argmax(2), "texttemplate": "%{text}"} if len(result.tokens) <= _NUMBERED else {}
-    cells = {"colorscale": _SHADES, "zmin": 0, "colorbar": {"title": "weight"}, "xgap": 1, "ygap": 1}
+    cells = {"colorscale": SHADES, "zmin": 0, "colorbar": {"title": "weight"}, "xgap": 1, "ygap": 1}
     figure = go.Figure(go.Heatmap(z=result.weights.max(2), hovertext=hover, hoverinfo="text", **cells, **numbers))
     figure.update_xaxes(title="token", **named_ticks(result.tokens), tickangle=-60, tickfont_size=11)
     figure.update_yaxes(title="layer", **named_ticks(list(map(str, result.layers))))
@@ -33,7 +32,7 @@ def routing_figure(result: Routing) -> go.Figure:
 @draw.register
 def expert_pruning_figure(result: ExpertPruning) -> go.Figure:
     shares = result.scores / result.scores.max(1, keepdims=True).clip(1e-30)
-    figure = go.Figure(go.Heatmap(z=shares, colorscale=_SHADES, zmin=0, colorbar={"title": "importance"}))
+    figure = go.Figure(go.Heatmap(z=shares, colorscale=SHADES, zmin=0, colorbar={"title": "importance"}))
     gone = result.to_frame().query("not kept")
     rows, marker = [result.layers.index(layer) for layer in gone["layer"]], {"symbol": "x", "color": ORANGE}
     figure.add_scatter(x=gone["expert"], y=rows, mode="markers", marker=marker, hoverinfo="skip")

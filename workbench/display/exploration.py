@@ -1,14 +1,13 @@
 """What the explorer knows: one case, a history of edits, and the measurements that it shows. No widgets."""
 
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 
 from workbench.causal.activations import iter_activations
 from workbench.causal.attribution import attribute
 from workbench.causal.edits import Edit
-from workbench.causal.units import Neuron
+from workbench.causal.units import Feature, Neuron, Unit
 from workbench.core import runner
 from workbench.core.tensors import to_numpy
 from workbench.inputs.cases import Case
@@ -46,12 +45,12 @@ class Exploration:
     case: Case
     edit: Edit
 
-    def scaled(self, neuron: Neuron, scale: float) -> "Exploration":
+    def scaled(self, neuron: Unit, scale: float) -> "Exploration":
         return replace(self, edit=self.edit.with_scale(neuron, check_number("The factor", scale)))
 
     @property
-    def neurons(self) -> list[Neuron]:
-        return cast(list[Neuron], self.edit.units)
+    def neurons(self) -> list[Unit]:
+        return list(self.edit.units)
 
     @property
     def repair(self) -> Repair:
@@ -94,15 +93,22 @@ class Exploration:
     def code(self) -> str:
         case = self.case
         answers = f"{case.correct!r}, {case.wrong!r}" + ", verbatim=True" * case.verbatim
-        neurons = ", ".join(f"wb.Neuron({neuron.layer}, {neuron.index})" for neuron in self.edit.units)
+        neurons = ", ".join(map(_as_code, self.edit.units))
+        block = f"repair = wb.Repair.of(model, [{neurons}], scale={self.edit.scales})\nwith repair.applied(model):"
+        if any(isinstance(unit, Feature) for unit in self.edit.units):  # which a repair cannot hold
+            each = (f"wb.ablate(model, {_as_code(unit)}, mode='scale', value={scale})" for unit, scale, _ in self.edit)
+            block = f"with {', '.join(each)}:"
         return (
             f"import workbench as wb\n\n# model = wb.load({self.model.name!r})\n"
             f"case = wb.Case({case.prompt!r}, {answers})\n"
-            f"repair = wb.Repair.of(model, [{neurons}], scale={self.edit.scales})\n"
-            "with repair.applied(model):\n"
+            f"{block}\n"
             f"    print(wb.generate(model, case.prompt, max_new_tokens={REPLY_TOKENS}))\n"
             "    print(wb.score(model, case))\n"
         )
+
+
+def _as_code(unit: Unit) -> str:
+    return f"wb.{type(unit).__name__}({', '.join(map(repr, vars(unit).values()))})"
 
 
 def as_pair(model: Model, case: Case) -> Case:

@@ -10,11 +10,14 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.causal.edits import Edit
-from workbench.causal.units import Neuron
+from workbench.causal.units import Neuron, Unit, check_units
+from workbench.circuits.explanations import Explanations
+from workbench.circuits.report import Circuit
 from workbench.core.sites import layers_with
 from workbench.core.structure import NEURONS
 from workbench.display import panels
 from workbench.display.exploration import Behaviour, Exploration, as_pair
+from workbench.display.graph import graph
 from workbench.inputs.cases import Case, Messages, chat, check_prompt
 from workbench.inputs.reading import Cases, read_cases
 from workbench.loading.model import Model, check_model
@@ -36,6 +39,8 @@ def explore(
     cases: Cases | None = None,
     atlas: Atlas | None = None,
     embedder: PathLike = MINILM,
+    circuit: Circuit | None = None,
+    explanations: Explanations | None = None,
 ) -> "Explorer":
     """An app for Jupyter: type a prompt and two answers, find the neurons behind the choice, and edit them.
 
@@ -43,18 +48,25 @@ def explore(
 
     `case` fills in the form. The edits can be tested on `cases`, or on a file whose path you type. Without
     `atlas`, the default one is made, or read from the cache, at the first click on a neuron. Edits hold only while the
-    app measures, so the model is never left changed.
+    app measures, so the model is never left changed. With a `circuit`, it also shows that graph with any
+    `explanations`, and a click on a node chooses its unit for Ablate and Scale.
     """
     check_model(model)
     layers_with(model, NEURONS)
+    listed = None if cases is None else read_cases(cases)
+    case = listed[0] if case is None and listed and circuit is not None else case
     if case is None and model.tokenizer.chat_template:
         case = Case(chat("Which is bigger, 9.8 or 9.11?", prefill="The bigger number is"), "9.8", "9.11")
     elif case is None:
         case = Case("The keys to the cabinet", "are", "is")
     elif not isinstance(case, Case):
         raise WorkbenchError(f"case must be one wb.Case, not {case!r:.80}.")
+    if circuit is None and explanations is not None:
+        raise WorkbenchError("explanations label a circuit's graph. Give circuit= too, or leave them out.")
+    drawn = None if circuit is None else (circuit, graph(circuit, *filter(None, [explanations])).html)
+    check_units(model, circuit.units if circuit else [])
     atlas = None if atlas is None else resolve_atlas(model, atlas)
-    return Explorer(model, as_pair(model, case), atlas, embedder, None if cases is None else read_cases(cases))
+    return Explorer(model, as_pair(model, case), atlas, embedder, listed, drawn)
 
 
 class _Form(widgets.VBox):
@@ -101,14 +113,20 @@ class Explorer(widgets.VBox):
     """What `wb.explore` returns. `case`, `repair` and `code` give its current state."""
 
     def __init__(
-        self, model: Model, case: Case, atlas: Atlas | None, embedder: PathLike, cases: list[Case] | None
+        self,
+        model: Model,
+        case: Case,
+        atlas: Atlas | None,
+        embedder: PathLike,
+        cases: list[Case] | None,
+        drawn: tuple[Circuit, str] | None = None,
     ) -> None:
         self._model, self._atlas, self._embedder, self._cases = model, atlas, embedder, cases
         self._state = Exploration(model, case, Edit())
         self._history: list[Edit] = []
         self._before: Behaviour | None = None
         self._ranked: list[Neuron] = []
-        self._chosen: Neuron | None = None
+        self._chosen: Unit | None = None
         self._labels: dict[SignedNeuron, Description] = {}
         # A button stays with its neuron, since a click can arrive after the list has been ranked again.
         self._rows: dict[Neuron, Any] = {}
@@ -142,6 +160,7 @@ class Explorer(widgets.VBox):
                 widgets.HBox([self._file, self._button("Test edits", self._test)], layout=wrapped),
                 self._status,
                 self._tested,
+                *(self._graph(*drawn) if drawn else ()),
                 widgets.HBox([ranking, self._neuron], layout=wrapped),
                 self._map,
                 self._code,
@@ -170,6 +189,20 @@ class Explorer(widgets.VBox):
         button.on_click(lambda _: self._guarded(action))
         return button
 
+    def _graph(self, circuit: Circuit, html: str) -> list[Any]:
+        """The graph's script writes the number of a clicked node, and the time, into a hidden field."""
+
+        def choose(number: int) -> None:
+            if not isinstance(part := circuit.nodes[number].part, Unit):
+                self._chosen = None
+                raise WorkbenchError(f"{part} is not a single unit, so it cannot be edited here. Click another node.")
+            self._chosen = part
+            self._neuron.value = panels.note(f"Press Label to look {part} up in a corpus." * isinstance(part, Neuron))
+
+        clicked = widgets.Text(layout={"display": "none"}).add_class("wb-clicked")
+        clicked.observe(lambda change: self._guarded(partial(choose, int(change["new"].split()[0]))), "value")
+        return [clicked, widgets.HTML(html)]
+
     def _guarded(self, action: Callable[[], None]) -> None:
         """Jupyter would send a callback's exception to a log that nobody has open."""
         self._status.value = panels.note("Working…")
@@ -185,6 +218,7 @@ class Explorer(widgets.VBox):
             self._status.value = panels.error(f"{type(error).__name__}: {error}")
         for button in self._on_neuron:
             button.disabled = self._chosen is None
+        self._on_neuron[-1].disabled = not isinstance(self._chosen, Neuron)  # only neurons have labels
         self._undo.disabled = not self._history
         self._name.value = panels.chosen(self._chosen)
         for neuron, row in self._rows.items():
@@ -194,7 +228,7 @@ class Explorer(widgets.VBox):
         self._before = None
         self._show(self._state.edit, self._history)
 
-    def _edit(self, neuron: Neuron | None, scale: float) -> None:
+    def _edit(self, neuron: Unit | None, scale: float) -> None:
         assert neuron is not None
         edit = self._state.scaled(neuron, scale).edit
         self._show(edit, self._history if edit == self._state.edit else [*self._history, self._state.edit])
@@ -240,7 +274,7 @@ class Explorer(widgets.VBox):
         self._show_neuron()
 
     def _show_neuron(self) -> None:
-        if (neuron := self._chosen) is None:
+        if not isinstance(neuron := self._chosen, Neuron):
             return
         if self._atlas is None:
             self._status.value = panels.note("Making the atlas: one pass over 19,000 tokens, then cached…")
@@ -256,7 +290,7 @@ class Explorer(widgets.VBox):
 
     def _label(self) -> None:
         """The test is a pass over text, so it labels all the listed neurons at once."""
-        assert self._chosen is not None
+        assert isinstance(self._chosen, Neuron)
         if SignedNeuron(self._chosen, 1) not in self._labels:
             self._status.value = panels.note("Testing labels on 9,000 held-out tokens…")
             others = [neuron for neuron in self._ranked if self._atlas is None or neuron in self._atlas]

@@ -69,9 +69,13 @@ def effects_figure(result: Effects) -> go.Figure:
 
 @draw.register
 def patching_figure(result: Patching) -> go.Figure:
-    figure = _heat_map(result.recovered, result.columns, "head" if result.over == "heads" else "token", "recovered")
-    how = "1 means that this one patch gives the counterfactual's margin; 0, that it changes nothing."
-    return apply_style(figure, f"Activation patching ({result.over})", how, 560)
+    other = "counterfactual" if result.direction == "noise" else "prompt"
+    how = f"1 means that this one patch gives the {other}'s margin; 0, that it changes nothing."
+    title = "Path patching" if result.over == "paths" else f"Activation patching ({result.over})"
+    if result.axis == "unit":
+        frame = result.to_frame().sort_values("recovered", key=abs, ascending=False).head(_BARS)
+        return _bars(list(frame["unit"]), frame["recovered"].to_numpy(), "recovered", title, how)
+    return apply_style(_heat_map(result.recovered, result.columns, result.axis, "recovered"), title, how, 560)
 
 
 @draw.register

@@ -6,7 +6,7 @@ from html import escape
 import numpy as np
 
 from workbench.causal.edits import Edit
-from workbench.causal.units import Neuron
+from workbench.causal.units import Unit
 from workbench.display.exploration import Behaviour, TokenAttribution
 from workbench.display.style import BLUE, ORANGE, visible
 from workbench.meanings.atlas import Profile
@@ -64,7 +64,7 @@ def error(text: str) -> str:
     return f'<div class="wb-error" role="alert">{escape(text)}</div>'
 
 
-def chosen(neuron: Neuron | None) -> str:
+def chosen(neuron: Unit | None) -> str:
     return f'<div class="wb-chosen">{f"Chosen: <b>{neuron}</b>" if neuron else "No neuron chosen"}</div>'
 
 

@@ -4,8 +4,10 @@ import plotly.graph_objects as go
 
 from workbench.display import (  # noqa: F401
     attacks,
+    circuits,
     experts,
     instruments,
+    layers,
     lineage,
     meanings,
     memorization,

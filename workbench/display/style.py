@@ -11,6 +11,8 @@ from workbench.support.errors import WorkbenchError
 
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 BLUE, ORANGE, GREY, GREEN = "#0072B2", "#D55E00", "#7F7F7F", "#009E73"
+PALETTE = (BLUE, ORANGE, GREEN, "#CC79A7", "#E69F00", "#56B4E9")
+SHADES = [[0, "#FFFFFF"], [1, BLUE]]
 DIVERGING = [[0, ORANGE], [0.5, "#FFFFFF"], [1, BLUE]]
 
 

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import NamedTuple
 from unicodedata import normalize
 
@@ -65,6 +66,10 @@ def split_cases(cases: Cases, *, shares: Sequence[float] = (0.4, 0.2, 0.4), seed
     shares = [check_number("Each share", share) for share in shares] if isinstance(shares, Iterable) else [shares]
     if len(shares) != 3 or min(shares) <= 0 or abs(sum(shares) - 1) > 1e-6:
         raise WorkbenchError(f"shares must be three positive numbers that sum to 1, not {shares!r}.")
+    return Split(*([cases[row] for row in rows] for rows in _split_rows(cases, shares, seed)))
+
+
+def _split_rows(cases: Sequence[Case], shares: Sequence[float], seed: int) -> list[list[int]]:
     parts, counts = _deal(cases, shares, seed)
     if min(counts) < MIN_RELATED_SETS:
         raise WorkbenchError(
@@ -72,7 +77,17 @@ def split_cases(cases: Cases, *, shares: Sequence[float] = (0.4, 0.2, 0.4), seed
             f"search, {counts[1]} to validation and {counts[2]} to held-out. Each needs at least {MIN_RELATED_SETS}. "
             "Add unrelated cases; a few hundred give useful intervals."
         )
-    return Split(*parts)
+    return parts
+
+
+def as_split(cases: Cases | Split, seed: int) -> tuple[list[Case], list[list[int]]]:
+    """The cases in the order given, and the rows of the search, validation and held-out ones."""
+    if isinstance(cases, Split):
+        check_disjoint(split := Split(*map(read_cases, cases)))
+        listed, rows = [case for part in split for case in part], count()
+        return listed, [[next(rows) for _ in part] for part in split]
+    listed = read_cases(cases)
+    return listed, _split_rows(listed, (0.4, 0.2, 0.4), seed)
 
 
 def split_kept(keep: Cases, searched: Sequence[Case], seed: int) -> tuple[list[Case], list[Case]]:
@@ -89,11 +104,11 @@ def split_kept(keep: Cases, searched: Sequence[Case], seed: int) -> tuple[list[C
             f"keep has {sum(counts)} unrelated cases, and needs {2 * MIN_RELATED_SETS}: half guard the search, and "
             "half test its result. A hundred or more can show a small loss."
         )
-    return guard, test
+    return [keep[row] for row in guard], [keep[row] for row in test]
 
 
-def _deal(cases: Sequence[Case], shares: Sequence[float], seed: int) -> tuple[list[list[Case]], list[int]]:
-    """The cases of each part, and how many related sets it has."""
+def _deal(cases: Sequence[Case], shares: Sequence[float], seed: int) -> tuple[list[list[int]], list[int]]:
+    """The rows of each part, and how many related sets it has."""
     units = related_sets(cases)
     random.Random(check_seed(seed)).shuffle(units)
     kinds = {rows[0]: tuple(sorted({cases[row].group or "" for row in rows})) for rows in units}
@@ -107,7 +122,7 @@ def _deal(cases: Sequence[Case], shares: Sequence[float], seed: int) -> tuple[li
         behind = min(range(len(shares)), key=lambda part: (len(parts[part]) + len(rows) / 2) / shares[part])
         parts[behind] += rows
         counts[behind] += 1
-    return [[cases[row] for row in sorted(rows)] for rows in parts], counts
+    return list(map(sorted, parts)), counts
 
 
 def check_disjoint(split: Split) -> None:

@@ -2,7 +2,9 @@
 
 import copy
 import sys
+import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,7 +39,19 @@ def to_bridge(model: ModelBase) -> Any:
     except ValueError as error:
         raise WorkbenchError(f"TransformerLens cannot take {model.name}: {error}. Use model.record.") from error
     vars(bridge)[_OWN_TOKENIZER] = model.tokenizer
+    vars(bridge)["tokens_to_residual_directions"] = partial(_directions, bridge)
     return bridge
+
+
+def _directions(bridge: Any, tokens: Any) -> Any:
+    """`cache.logit_attrs` calls this too."""
+    if not bridge.compatibility_mode:
+        warnings.warn(
+            "These directions leave out the final norm's weights, so direct effects that are computed from them are "
+            "wrong. Use wb.direct_effects, or call bridge.enable_compatibility_mode() first.",
+            stacklevel=2,
+        )
+    return type(bridge).tokens_to_residual_directions(bridge, tokens)
 
 
 def is_bridge(source: object) -> bool:

@@ -67,14 +67,12 @@ def check_structure(model: ModelBase) -> Structure:
 
 @contextmanager
 def _plain(model: ModelBase) -> Iterator[None]:
-    config = attention_rules.text_config(model.hf.config)
     with ExitStack() as stack:
         for block in (torch.inference_mode(False), torch.no_grad(), without_autocast(model.device), eval_mode(model)):
             stack.enter_context(block)
         stack.enter_context(without_hooks(model.hf))
         stack.enter_context(torch.random.fork_rng(devices=[]))  # some families draw for layer dropout even now
-        if config._attn_implementation not in ("sdpa", "eager") and model.hf._supports_attention_backend:
-            stack.enter_context(patch.dict(vars(config), _attn_implementation_internal="eager"))  # a trace sees that
+        stack.enter_context(attention_rules.plain_kernel(model.hf))
         yield
 
 

@@ -1,0 +1,1 @@
+"""Circuits, their faithfulness, and what their units respond to in terms of the task."""
