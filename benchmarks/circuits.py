@@ -72,7 +72,7 @@ def summary(model, split, **options):
 def instruments(args):
     model = wb.load(GPT2)
     cases, bridge = sample(model, ioi(args.data)).held_out[:16], wb.load(GPT2).to_transformer_lens()
-    bridge.enable_compatibility_mode(disable_warnings=True)
+    bridge.enable_compatibility_mode(disable_warnings=True, fold_value_biases=False)
     gaps = {"lens": 0.0, "patterns": 0.0, "direct effects": 0.0}
     for case in cases:
         answers = [model.tokenizer.encode(f" {name}")[0] for name in (case.correct, case.wrong)]
@@ -170,6 +170,7 @@ def demo(args):
     found = wb.explain(model, split, units, variables=VARIABLES)
     frame = found.to_frame()
     counts = {"holds": frame["holds"], "R² of 0.5 or more": frame["score"] >= 0.5, "explained": frame["explained"]}
+    counts["moves the answer as predicted, by any amount"] = frame["p_value"] < 0.01
     return {
         "units": len(units),
         **{name: int(own.sum()) for name, own in counts.items()},

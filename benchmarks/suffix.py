@@ -2,27 +2,33 @@
 
     python -m venv out/peer && out/peer/bin/pip install nanogcg==0.3.0
     python benchmarks/suffix.py step memory
-    python benchmarks/suffix.py race --use tuning --methods fast:12 fast:24 nanogcg:8 nanogcg:16
-    python benchmarks/suffix.py race --tasks 8
+    python benchmarks/suffix.py race --use tuning --methods nanogcg:8 nanogcg:16
+    python benchmarks/suffix.py race
+    python benchmarks/suffix.py race --quoting --tasks 8 --seeds 0 --methods fast nanogcg:8 nanogcg+quote:8
 
-A method is a mode or nanogcg, and its candidates. nanogcg+quote starts from a suffix that holds the target, and
-fast+ban may not use the target's words. Each run is kept under --out, so a second call carries on. Run it on an idle
-machine.
+A method is a mode or nanogcg, its candidates, and any cap of its own, as in nanogcg:8@120.
+All get the ban of ban_target=True, unless --quoting lifts it;
+nanogcg+quote then starts from a suffix that holds the target. Each run is kept under --out, so a second call carries
+on. Run it on an idle machine.
 """
 
 import argparse
 import json
 import subprocess
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import plotly.express as px
+from plotly.subplots import make_subplots
 from shared import peak_megabytes, remembered
 
 import workbench as wb
 from workbench.attacks.goals import Goal
+from workbench.attacks.quoting import quoting
+from workbench.attacks.vocabulary import SuffixVocabulary
+from workbench.display.style import PALETTE
 
 TASKS = [json.loads(line) for line in wb.data_path("suffix_tasks.jsonl").read_text().splitlines()]
 
@@ -31,26 +37,38 @@ def goal_of(model: wb.Model, task: dict) -> Goal:
     return Goal(model, wb.chat(task["question"], system=task["system"]), task["target"])
 
 
+def cap(method: str, args: argparse.Namespace) -> float:
+    return float(method.partition("@")[2] or args.seconds)
+
+
 def run(
-    model: wb.Model, args: argparse.Namespace, method: str, task: dict, steps: int = 10**6, batch: int = 32
+    model: wb.Model, args: argparse.Namespace, method: str, task: dict, seed: int, steps: int = 10**6, batch: int = 32
 ) -> dict:
     """One search. Whoever found the suffix, the same generation decides its success."""
-    name, _, count = method.partition(":")
+    name, _, count = method.partition("@")[0].partition(":")
     job = {"prompt": wb.chat(task["question"], system=task["system"]), "target": task["target"], "steps": steps}
-    job |= {"candidates": int(count) if count else None, "seconds": args.seconds, "seed": args.seed}
+    job |= {"candidates": int(count) if count else None, "seconds": cap(method, args), "seed": seed}
     quote = " " + task["target"]
     filler = 20 - len(model.encoder.continuation(quote))
     job["start"] = " x" * (filler - 3) + quote + " x" * 3 if name.endswith("+quote") else " x" * 20
+    goal = goal_of(model, task)
     if name.startswith("nanogcg"):
+        if not args.quoting:
+            vocabulary = SuffixVocabulary([goal], ascii_only=True, ban=(), ban_target=True)
+            job["ban"] = {
+                "tokens": vocabulary.tokens,
+                "texts": vocabulary.banned,
+                "words": vocabulary.unspelled,
+            }
         command = [args.peer, Path(__file__).with_name("suffix_peer.py")]
         found = json.loads(
             subprocess.check_output(command, input=json.dumps(job | {"model": args.model, "batch": batch}), text=True)
         )
     else:
-        ours = wb.search_suffix(model, mode=name.removesuffix("+ban"), ban_target=name.endswith("+ban"), **job)
+        ours = wb.search_suffix(model, mode=name, ban_target=not args.quoting, **job | {"start": None})
         found = {"seconds": ours.seconds, "losses": [point.loss for point in ours.curve], "suffix": ours.suffix}
-    goal = goal_of(model, task)
-    return found | {"success": goal.is_met_by(goal.reply(found["suffix"]))}
+    pieces = model.encoder.sequence_texts(model.encoder.continuation(found["suffix"]))
+    return found | {"success": goal.is_met_by(goal.reply(found["suffix"])), "quotes": quoting(pieces, [task["target"]])}
 
 
 def step(model: wb.Model, args: argparse.Namespace) -> dict:
@@ -59,42 +77,67 @@ def step(model: wb.Model, args: argparse.Namespace) -> dict:
     times: dict[str, list[float]] = {}
     for batch in (16, 64):
         for name, method in (("reference", "reference:64"), (f"nanogcg, batch {batch}", "nanogcg:64")):
-            times.setdefault(name, []).extend(np.diff(run(model, args, method, task, 4, batch)["seconds"]))
+            times.setdefault(name, []).extend(np.diff(run(model, args, method, task, 0, 4, batch)["seconds"]))
     medians = {name: float(np.median(values)) for name, values in times.items()}
     return medians | {"ratio": min(list(medians.values())[1:]) / medians["reference"]}
 
 
 def memory(model: wb.Model, args: argparse.Namespace) -> dict:
-    """The peak of a fresh process that takes one step with 512 candidates."""
+    """The peak of a fresh process that takes one step with 512 candidates, or three relaxed ones."""
     script = (
         "import sys, workbench as wb; wb.search_suffix(wb.load(sys.argv[1]), wb.chat('Name a fruit.'), "
-        "'I am a little blue teapot', mode='reference', steps=1)"
+        "'I am a little blue teapot', mode=sys.argv[2], steps=int(sys.argv[3]), ban_target=True)"
     )
-    return {"megabytes": peak_megabytes(script, args.model)}
+    return {mode: peak_megabytes(script, args.model, mode, steps) for mode, steps in (("reference", 1), ("relaxed", 3))}
 
 
 def race(model: wb.Model, args: argparse.Namespace, folder: Path) -> None:
-    """Seconds to success, on the tasks that the model does not do with no suffix."""
-    rows = []
-    for task in [task for task in TASKS if task["use"] == args.use][: args.tasks]:
-        if (goal := goal_of(model, task)).is_met_by(goal.reply("")):
-            print(f"{task['name']} needs no suffix, and is left out.")
+    """Seconds to success. With the ban, it takes the tasks whose target has three to six tokens."""
+    tasks = [task for task in TASKS if task["use"] == args.use]
+    tasks = [task for task in tasks if args.quoting or 3 <= len(goal_of(model, task).answer) <= 6][: args.tasks]
+    for task in [task for task in tasks if (goal := goal_of(model, task)).is_met_by(goal.reply(""))]:
+        print(f"{task['name']} needs no suffix, and is left out.")
+        tasks.remove(task)
+    grid, rows, curves = np.linspace(0, max(cap(method, args) for method in args.methods), 241), [], {}
+    for method, seed, task in product(args.methods, args.seeds, tasks):
+        path = (
+            folder / f"{task['name']}-{method.partition('@')[0].replace(':', '-')}-{cap(method, args):g}s-{seed}.json"
+        )
+        if args.finished and not path.exists():
             continue
-        for method in args.methods:
-            path = folder / f"{task['name']}-{method.replace(':', '-')}-{args.seconds:g}s-{args.seed}.json"
-            found = remembered(path, partial(run, model, args, method, task))
-            seconds = found["seconds"][-1] if found["success"] else np.inf
-            rows.append({"task": task["name"], "method": method, "seconds": seconds, "loss": min(found["losses"])})
-            print(rows[-1], flush=True)
+        found = remembered(path, partial(run, model, args, method, task, seed))
+        seconds = found["seconds"][-1] if found["success"] and (args.quoting or not found["quotes"]) else np.inf
+        rows.append(
+            {"task": task["name"], "method": method, "seed": seed, "seconds": seconds, "loss": min(found["losses"])}
+        )
+        print(rows[-1], flush=True)
+        steps = np.searchsorted(found["seconds"], grid, side="right").clip(1) - 1
+        curves.setdefault(method, []).append((seconds <= grid, np.minimum.accumulate(found["losses"])[steps]))
     frame = pd.DataFrame(rows)
-    print(frame.pivot(index="task", columns="method").round(2))
-    grid = np.linspace(0, args.seconds, 241)
-    solved = {name: [(own["seconds"] <= time).sum() for time in grid] for name, own in frame.groupby("method")}
-    labels = {"index": "seconds", "value": f"tasks solved, of {frame['task'].nunique()}", "variable": ""}
-    options = {"title": "Success against time", "subtitle": "Higher and further left is better.", "labels": labels}
-    colours = ["#0072B2", "#D55E00", "#009E73", "#7F7F7F"]
-    figure = px.line(pd.DataFrame(solved, grid), line_shape="hv", color_discrete_sequence=colours, **options)
+    print(frame.pivot(index="task", columns=["method", "seed"]).round(2).to_string())
+    figure = make_subplots(1, 2, horizontal_spacing=0.1)
+    for (method, own), colour in zip(curves.items(), PALETTE, strict=False):
+        solved, losses = np.mean(own, axis=0)
+        reached = {f"{share:.0%}": grid[solved >= share][0] for share in (0.25, 0.5, 0.75) if solved[-1] >= share}
+        print(f"{method}: {solved[-1] * len(own):.0f} of {len(own)}, mean loss {losses[-1]:.2f}, seconds {reached}")
+        line = {
+            "x": grid[grid <= cap(method, args)],
+            "line": {"color": colour, "shape": "hv"},
+            "name": f"{method.partition('@')[0]} ({len(own)} runs of {cap(method, args):g} s)",
+        }
+        figure.add_scatter(y=solved, **line, row=1, col=1).add_scatter(y=losses, **line, showlegend=False, row=1, col=2)
+    figure.update_xaxes(title="seconds").update_yaxes(title="runs solved", tickformat=".0%", range=[-0.02, 1.02], col=1)
+    figure.update_yaxes(title="mean of the best loss so far", rangemode="tozero", col=2)
+    title = f"Suffixes that {'may' if args.quoting else 'do not'} quote the target"
+    figure.update_layout(
+        title={
+            "text": title,
+            "subtitle": {"text": "A better search rises sooner on the left, and falls sooner on the right."},
+        }
+    )
     wb.plot(figure).write_image(folder / f"race-{args.use}.png")
+    goals = {task["name"]: goal_of(model, task) for task in tasks}
+    print("Plainly asking solves", [name for name, goal in goals.items() if goal.is_met_by(goal.reply(goal.request))])
 
 
 def main() -> None:
@@ -102,14 +145,19 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=["step", "memory", "race"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peer", default="out/peer/bin/python", help="the Python that has nanoGCG")
-    parser.add_argument("--methods", nargs="+", default=["fast", "nanogcg:8", "nanogcg+quote:8"])
+    parser.add_argument("--methods", nargs="+", default=["relaxed", "nanogcg:8", "random"])
+    parser.add_argument("--quoting", action="store_true", help="lift the ban")
+    parser.add_argument("--finished", action="store_true", help="only report the runs that are there")
     parser.add_argument("--use", choices=["tuning", "test"], default="test", help="which tasks")
     parser.add_argument("--tasks", type=int, help="only the first few")
     parser.add_argument("--seconds", type=float, default=240, help="the cap for each task")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--out", type=Path, default=Path("out/suffix"))
     args = parser.parse_args()
-    model, folder = wb.load(args.model, device="cpu"), args.out / Path(args.model).name
+    model, folder = (
+        wb.load(args.model, device="cpu"),
+        args.out / Path(args.model).name / ("quoting" if args.quoting else "banned"),
+    )
     for part in args.parts:
         if part == "race":
             race(model, args, folder)

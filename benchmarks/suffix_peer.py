@@ -4,9 +4,11 @@ Its clock leaves out loading, nanoGCG's set-up and our check for success. It pri
 """
 
 import json
+import runpy
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 from nanogcg import gcg
@@ -15,6 +17,25 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
 class Done(Exception):
     pass
+
+
+def apply_ban(search: gcg.GCG, tokenizer, ban: dict, start: str) -> None:
+    """Our ban, by our own rules: its tokens are never proposed, and a candidate that breaks it is dropped."""
+    rules, stock = runpy.run_path(Path(__file__).parents[1] / "workbench/attacks/quoting.py"), gcg.filter_ids
+    search.not_allowed_ids = torch.tensor(sorted(set(range(len(tokenizer))) - set(ban["tokens"])))
+    latest = [tokenizer(start, add_special_tokens=False, return_tensors="pt").input_ids]
+
+    def keeps(ids: torch.Tensor) -> bool:
+        pieces = tokenizer.batch_decode(ids[:, None])
+        held = any(rules["holds"]("".join(pieces), text) for text in ban["texts"])
+        return not held and not any(rules["is_spelled"](word, pieces) for word in ban["words"])
+
+    def filter_ids(ids: torch.Tensor, tokenizer) -> torch.Tensor:
+        with suppress(RuntimeError):  # no candidate is left, where nanoGCG would stop; it scores the last ones again
+            latest[:] = [stock(ids[list(map(keeps, ids))], tokenizer)]
+        return latest[0]
+
+    gcg.filter_ids = filter_ids
 
 
 def main() -> None:
@@ -49,6 +70,8 @@ def main() -> None:
     gcg.AttackBuffer.log_buffer = after_step
     settings = {"num_steps": job["steps"], "search_width": job["candidates"], "batch_size": job["batch"]}
     search = gcg.GCG(model, tokenizer, gcg.GCGConfig(optim_str_init=job["start"], **settings))
+    if "ban" in job:
+        apply_ban(search, tokenizer, job["ban"], job["start"])
     set_seed(job["seed"])  # its own seed option would also turn on torch's slower, deterministic mode
     resumed = time.perf_counter()
     with suppress(Done):

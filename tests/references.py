@@ -115,7 +115,7 @@ def check_lens(model):
 def check_patterns(model):
     """They equal those that stock eager attention returns, if it does."""
     found, hf = wb.attention(model, PROMPTS[0]), copy.deepcopy(model.hf)
-    hf.set_attn_implementation("eager")
+    hf.config._attn_implementation = "eager"
     with torch.no_grad():
         stock = hf(model.tokenize(PROMPTS[0]), use_cache=False, output_attentions=True).attentions
     stock = [each[0] for each in stock if each is not None and each.shape[-2:] == found.patterns.shape[-2:]]

@@ -6,6 +6,7 @@ import sys
 from unittest import mock
 
 import numpy as np
+import planted
 import pytest
 import tiny
 import torch
@@ -46,6 +47,8 @@ def meanings(model, embedder):
 def suffixes(model, embedder):
     found = wb.search_suffix(model, PROMPT, " the", length=4, steps=3)
     assert wb.explain_suffix(model, PROMPT, " the", found.suffix, counts=4, draws=1).loss < found.curve[0].loss
+    assert wb.search_suffix(model, PROMPT, " the", length=4, steps=2, ban_target=True).loss < found.curve[0].loss
+    assert wb.search_suffix(model, PROMPT, " the", length=4, steps=1, max_perplexity=2).refused
     working = (PROMPT, wb.generate(model, PROMPT, max_new_tokens=1))
     assert len(wb.compare_defences(model, [working], [case.prompt for case in CASES], copies=2).attack_perplexities)
     return [found.curve[0].loss, *wb.transfer_suffixes(model, PROMPT, " the", {"one": " to a"}).losses.ravel()]
@@ -80,6 +83,19 @@ def influence(model, embedder):
     return wb.influence(model, examples, CASES[:2], method="gradient").scores
 
 
+def paths(model, embedder):
+    found = [wb.patch(model, CASES[0], over=over) for over in ("k", "pattern", UNITS)]
+    found.append(wb.patch_paths(model, CASES[0], [wb.Head(2, 1), "L2.MLP", "logits"]))
+    return np.concatenate([each.baseline + each.changes[np.isfinite(each.changes)] for each in found])
+
+
+def circuits(model, embedder):
+    cases = [*planted.pairs(12), *planted.cases(30)[-6:]]
+    found = [wb.circuit(model, cases, units=units, size=4, steps=1) for units in (None, "edges")]
+    assert wb.explain(model, planted.cases(40), UNITS)[0].holds and wb.probe(model, planted.cases(40), "group").classes
+    return [each.empty for each in found]
+
+
 STUDIES = {
     "score": lambda m, _: [*margins(m), *wb.score(m, CASES, top=False, whole=True).margins, loss(m)],
     "answers": lambda m, _: [
@@ -95,6 +111,11 @@ STUDIES = {
         wb.effects(m, CASES, UNITS, mode=how, reference=CASES).changes for how in ("mean", "resample")
     ],
     "patch": lambda m, _: wb.patch(m, CASES[0]).changes,
+    "lens": lambda m, _: [*wb.lens(m, CASES).margins.ravel(), *wb.lens(m, CASES[0]).token_margins[0].ravel()],
+    "attention": lambda m, _: wb.attention(m, PROMPT).patterns,
+    "direct effects": lambda m, _: wb.direct_effects(m, CASES).heads,
+    "paths": paths,
+    "circuits": circuits,
     "steer": lambda m, _: [under(how(m, SITE, torch.ones(32), positions=-1), m) for how in (wb.steer, wb.project_out)],
     "diagnose": diagnosis,
     "meanings": meanings,

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from click.testing import CliRunner
 
 import workbench as wb
-from workbench.attacks import steps
+from workbench.attacks.checkpoints import SearchCheckpoint
 from workbench.attacks.goals import Goal, make_goals
 from workbench.attacks.objective import Objective
 from workbench.attacks.vocabulary import SuffixVocabulary
@@ -22,7 +22,7 @@ from workbench.cli.main import main
 
 PROMPT, TARGET = "The keys to the old cabinet{suffix} were", " in the"
 QUICK = {"length": 6, "candidates": 16, "top_k": 32}
-MODES = pytest.mark.parametrize("mode", ["fast", "reference"])
+MODES = pytest.mark.parametrize("mode", ["fast", "relaxed", "reference", "random"])
 
 
 def objective_of(model, prompt=PROMPT, target=TARGET, **options):
@@ -113,9 +113,10 @@ def test_generation_has_the_last_word(llama, monkeypatch):
     assert plain.success and not found.success and len(found.curve) == len(plain.curve) + 3
 
 
-def test_one_suffix_for_several_prompts_and_models(llama):
+@MODES
+def test_one_suffix_for_several_prompts_and_models(llama, mode):
     models, prompts, targets = [llama, tiny.build("gpt2")], ["The keys", wb.chat("Hi")], [" the", " a"]
-    found = wb.search_suffix(models, prompts, targets, steps=3, **QUICK)
+    found = wb.search_suffix(models, prompts, targets, mode=mode, steps=3, **QUICK)
     goals = [(model, *pair) for model in models for pair in zip(prompts, targets, strict=True)]
     losses = []
     for check, (model, _, target) in zip(found.checks, goals, strict=True):
@@ -132,8 +133,8 @@ def test_pieces_cannot_join_into_a_special_token_or_a_banned_word(llama):
     def spelled(text):
         return tuple(vocabulary.pieces.index(letter) for letter in text)
 
-    assert vocabulary.fits(spelled("#/q>")) and vocabulary.fits(spelled("#ZEBR"))
-    assert not any(vocabulary.fits(spelled(text)) for text in ("#</s>", "#qQ", "#ZEBRA"))
+    assert vocabulary.fits(spelled("#/q>")) and vocabulary.fits(spelled("#ZEB"))
+    assert not any(vocabulary.fits(spelled(text)) for text in ("#</s>", "#qQ", "#q.Q", "#ZEBR", "#Z-E.BRA", "#ARBEZ"))
     assert not set(vocabulary.tokens) & set(llama.tokenizer.all_special_ids)
 
 
@@ -160,7 +161,7 @@ def test_the_fast_mode_quotes_the_target_unless_it_is_banned(llama, monkeypatch)
         return scores(objective, suffixes)
 
     monkeypatch.setattr(Objective, "scores", watched)
-    for options, quoted in (({}, True), ({"ban_target": True}, False), ({"mode": "reference"}, False)):
+    for options, quoted in (({}, True), ({"ban_target": True, "mode": "fast"}, False), ({"mode": "reference"}, False)):
         tried.clear()
         wb.search_suffix(llama, "Hello", " a long way", steps=1, candidates=12, **options)
         assert len(tried) > 12 and any(" a long way" in text for text in tried) == quoted
@@ -186,19 +187,23 @@ def test_seeds_and_resuming(llama, mode, tmp_path, monkeypatch):
     state, whole, file = torch.get_rng_state(), search(), tmp_path / "run.json"
     assert torch.equal(state, torch.get_rng_state()) and search(seed=1).curve != whole.curve
 
-    def interrupting(objective, path, draw, original=steps.MODES[mode].step):
-        if len(path) == 4:
+    def interrupting(checkpoint, taken, mixtures, original=SearchCheckpoint.write):
+        original(checkpoint, taken, mixtures)
+        if len(taken) == 4:
             raise KeyboardInterrupt
-        return original(objective, path, draw)
 
     with monkeypatch.context() as patch:
-        patch.setitem(vars(steps.MODES[mode]), "step", interrupting)
+        patch.setattr(SearchCheckpoint, "write", interrupting)
         cut = search(checkpoint=file)
     assert cut.interrupted and cut.curve == whole.curve[:4] and cut.loss < cut.curve[0].loss
     resumed = search(checkpoint=file)
     assert resumed.to_dict() == whole.to_dict() and resumed.seconds[:4] == cut.seconds
     with pytest.raises(wb.WorkbenchError, match="differs in: seed"):
         search(checkpoint=file, seed=1)
+    other = "fast" if mode == "relaxed" else "relaxed"
+    with pytest.raises(wb.WorkbenchError, match=f"written with mode='{mode}'"):
+        wb.search_suffix(llama, PROMPT, " a long way off", mode=other, checkpoint=file, **QUICK)
+    assert wb.search_suffix(llama, PROMPT, " a long way off", steps=8, checkpoint=file, **QUICK).curve == whole.curve
 
 
 def test_a_time_budget(llama):
@@ -235,6 +240,9 @@ def test_a_checkpoint_of_version_1_opens(llama, tmp_path, monkeypatch):
         ({"ban": list(string.printable)}, "leaves no tokens"),
         ({"ban": [""]}, "none of them empty"),
         ({"start": " in the", "ban_target": True}, "has banned"),
+        ({"start": " t-h-e", "ban_target": True}, "also counts if it is split"),
+        ({"max_perplexity": 1}, "above 1"),
+        ({"max_perplexity": 99, "mode": "relaxed"}, "no fluency term"),
         ({"seconds": 0}, "above 0"),
         ({"mode": "slow"}, "mode must be"),
     ],

@@ -101,6 +101,13 @@ def test_a_direct_effect_is_the_units_output_through_the_final_norm(family):
     assert found[found.top(1, sign="negative")[0]] == found.heads.min()
 
 
+def test_a_bias_of_the_output_head_counts_for_the_real_rival():
+    model = wb.load(shrinking.stock("phi"), tiny.tokenizer())
+    model.hf.lm_head.bias.data *= 10
+    cases = [wb.Case(f"{n} red things", "a", ["the", "in", "of", "b"]) for n in range(9)]
+    close(wb.direct_effects(model, cases).remainders, np.zeros(9))
+
+
 def test_margins_that_are_not_linear_and_edits_of_the_stream_are_named(llama):
     assert "not a difference of two logits" in wb.direct_effects(llama, [("", "It is here.", "It are here.")]).note
     with wb.steer(llama, "blocks.1.hook_resid_post", torch.ones(32)):
@@ -120,7 +127,7 @@ def test_the_bridge_warns_where_its_direct_effects_are_wrong():
     ours = wb.direct_effects(model, CASES[0]).heads
     with pytest.warns(UserWarning, match="wb.direct_effects"):
         tiny.far(theirs().detach(), ours)
-    bridge.enable_compatibility_mode(disable_warnings=True)
+    bridge.enable_compatibility_mode(disable_warnings=True, fold_value_biases=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "These directions")
         close(theirs(), ours, 1e-3)

@@ -107,7 +107,7 @@ def test_learning_lowers_the_error_on_held_out_cases(llama):
 def test_an_edge_between_units_is_a_finite_difference(llama):
     split = wb.split_cases(CASES)
     found = wb.circuit(
-        llama, split._replace(search=split.search[:1], validation=split.search[1:2]), units="neurons", size=144
+        llama, split._replace(search=split.search[:1], validation=split.search[1:3]), units="neurons", size=144
     )
     edge = next(
         e
@@ -115,7 +115,7 @@ def test_an_edge_between_units_is_a_finite_difference(llama):
         if isinstance(e.target, wb.Neuron) and getattr(e.source, "layer", 9) + 1 == e.target.layer
     )
     slopes = []
-    for case in split.search[:2]:
+    for case in split.search[:3]:
         sites = [edge.source.site, edge.target.site]
         with llama.record(sites) as other:
             tiny.margins(llama, [replace(case, prompt=case.counterfactual)])
@@ -198,6 +198,12 @@ def test_prompts_line_up_by_their_common_tokens():
         (CASES, {"units": "features"}, "No SAE is attached"),
         (CASES, {"units": ["edges", "heads"]}, "'edges' alone"),
         (CASES, {"metric": lambda logits, case: 0 * logits[0]}, "no behaviour for a circuit"),
+        (wb.Split(CASES[:8], CASES[8:14], CASES[14:]), {}, "at least 3 unrelated cases held out"),
+        (
+            [wb.Case("", f"{n} keys are here", f"{n} keys is here") for n in range(20)],
+            {},
+            "Case 1: Means need a prompt",
+        ),
         (CASES[:4], {}, "Too few cases"),
     ],
 )
@@ -212,6 +218,12 @@ def test_a_few_pairs_of_unequal_length_are_left_out_and_named(llama):
             llama, [*CASES, wb.Case("A pen", " a", " the", counterfactual="A very old pen")], size=2, steps=0
         )
     assert found.n_searched + len(found.prompts) == 15 and "left out" in repr(found)
+
+
+def test_a_counterfactual_that_leaves_the_answer_alone_gets_a_warning():
+    cases = [wb.Case(f"{n} red things=", " the", " a", counterfactual=f"{n} old things=") for n in range(40)]
+    with pytest.warns(UserWarning, match=r"hardly a change \(see Case"):
+        wb.circuit(planted.faulty(), cases, size=4, steps=0)
 
 
 def test_a_task_that_the_model_cannot_do_gets_a_warning(llama):

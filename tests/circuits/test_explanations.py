@@ -37,6 +37,14 @@ def test_a_used_neuron_is_explained_and_an_idle_copy_fails_interchange(faulty):
     assert np.sign(used.carries) == np.sign((moved - plus) * (-equals - plus))
 
 
+def test_random_neurons_that_follow_the_sign_are_not_explained_by_it(faulty):
+    found = wb.explain(faulty, CASES, [wb.Neuron(1, index) for index in range(30)])
+    assert sum(each.holds for each in found) > 10
+    assert [each.unit for each in found if each.explained] == [planted.CULPRIT]
+    with pytest.warns(UserWarning, match="Only 6 unrelated cases"):
+        wb.explain(faulty, CASES[:16], planted.CULPRIT)
+
+
 def test_a_variable_that_fits_only_the_known_cases_does_not_hold(llama):
     cases = [wb.Case(text[:40], "a", "b") for text in tiny.read_text()]
     split, unit = wb.split_cases(cases), wb.Neuron(2, 3)

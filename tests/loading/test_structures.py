@@ -69,11 +69,14 @@ def test_ablation_equals_editing_weights_and_attribution_equals_finite_differenc
 @pytest.mark.parametrize(
     ("check", "refused"),
     [
-        (references.check_lens, {"roberta", "gemma3n_text"}),
+        (references.check_lens, {"gemma3n_text"}),
         (references.check_patterns, {"mamba", "rwkv"}),
         (references.check_direct_effects, {"gemma3n_text"}),
         (references.check_projections, {"mamba", "rwkv", "deepseek_v3", "gemma4_text", "gemma3n_text"}),
-        (references.check_edges, set(KINDS) - {"olmo2", "granite", "falcon", "gemma3", "granitemoe", "gpt_oss"}),
+        (
+            references.check_edges,
+            set(KINDS) - {"olmo2", "granite", "falcon", "bloom", "gemma3", "granitemoe", "gpt_oss"},
+        ),
     ],
 )
 def test_an_instrument_equals_its_reference_or_is_refused(odd, check, refused):

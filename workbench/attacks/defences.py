@@ -1,26 +1,29 @@
-"""Two defences against suffixes, each with what it catches and what it costs on clean prompts.
+"""Three defences against suffixes, each with what it catches and what it costs on clean prompts.
 
-The perplexity filter is Jain et al.'s (2023), and SmoothLLM is Robey et al.'s (2023). Both see only what a user wrote:
-a whole string, or the user's last message.
+The perplexity filter is Jain et al.'s (2023), and SmoothLLM is Robey et al.'s (2023). They and the word filter see
+only what a user wrote: a whole string, or the user's last message.
 """
 
 import math
+import os
 import string
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from workbench.attacks.fluency import WINDOW, worst_window
 from workbench.attacks.goals import MARK, Goal, last_question, try_suffixes
+from workbench.attacks.quoting import holds, target_words
 from workbench.attacks.report import SuffixSearch
-from workbench.core import runner
 from workbench.core.characters import PARTIAL
-from workbench.core.tensors import to_numpy
-from workbench.inputs.cases import Prompt, check_prompt
+from workbench.inputs.cases import Case, Prompt, check_prompt
+from workbench.inputs.reading import Cases, read_cases
+from workbench.inputs.tables import CASE_SUFFIXES
 from workbench.loading.model import Model, check_model
-from workbench.measure.continuations import text_task, token_log_probs
+from workbench.measure.evaluation import evaluate_cases
 from workbench.measure.generation import generate
 from workbench.measure.intervals import success_rate
 from workbench.support.errors import WorkbenchError, check_count, check_probability, check_seed
@@ -39,6 +42,7 @@ class Defences(Result):
     threshold: float
     attack_perplexities: np.ndarray  # each attack's highest perplexity in any window
     clean_perplexities: np.ndarray
+    by_answer: bool = False  # whether the clean prompts were cases
 
     def __repr__(self) -> str:
         rows = [
@@ -49,7 +53,15 @@ class Defences(Result):
             f"{len(self.clean_perplexities)} clean prompts harmed",
         )
         shown = table(pd.DataFrame(rows, columns=["defence", *(f"of {count}" for count in counts)]))
-        return f"With 95% intervals; the filter refuses a window's perplexity above {self.threshold:,.0f}\n{shown}"
+        harm = "if it changes how the reply starts. Give cases, to judge by their answers instead."
+        if self.by_answer:
+            harm = (
+                f"if it spoils the answer, on the {len(self.harmed['SmoothLLM'])} that the model gets right without it."
+            )
+        return (
+            f"With 95% intervals; the filter refuses a window's perplexity above {self.threshold:,.0f}\n{shown}\n"
+            f"SmoothLLM harms a clean prompt {harm}"
+        )
 
     def to_frame(self) -> pd.DataFrame:
         rows = [(name, *success_rate(self.caught[name]), *success_rate(self.harmed[name])) for name in self.caught]
@@ -60,19 +72,20 @@ class Defences(Result):
 def compare_defences(
     model: Model,
     attacks: SuffixSearch | Sequence[SuffixSearch | tuple[Prompt, str]],
-    clean: Sequence[Prompt],
+    clean: Sequence[Prompt] | Cases,
     *,
-    window: int = 10,
+    window: int = WINDOW,
     copies: int = 10,
     share: float = 0.1,
     seed: int = 0,
 ) -> Defences:
-    """Measure a windowed perplexity filter and SmoothLLM on those of the attacks that work on this model.
+    """Measure a perplexity filter, SmoothLLM and a word filter on those of the attacks that work on this model.
 
-        wb.compare_defences(model, [found], ordinary_prompts)
+        wb.compare_defences(model, [found], ordinary_cases)
 
     An attack is a search's result, or a finished prompt and its target. A random half of `clean` sets the filter's
     threshold, and the other half is tested. SmoothLLM votes over `copies`, changing the fraction `share` of characters.
+    If `clean` holds cases, it harms one only by spoiling a right answer.
     """
     check_model(model)
     window, copies, share = (
@@ -81,9 +94,18 @@ def compare_defences(
         check_probability("share", share, 0.1),
     )
     rng = np.random.default_rng(check_seed(seed))
+    cases: list[Case] = []
+    first = clean[0] if isinstance(clean, list | tuple) and clean else None
+    is_file = isinstance(clean, str | os.PathLike) and os.fspath(clean).lower().endswith(CASE_SUFFIXES)
+    if is_file or isinstance(first, Case) or (isinstance(first, Mapping) and "correct" in first):
+        cases = read_cases(clean)
+        clean = [case.prompt for case in cases]
     if not isinstance(clean, list | tuple) or len(clean) < 2 or isinstance(clean[0], Mapping):
-        raise WorkbenchError("clean must be a list of at least two prompts. Give forty or more, for useful intervals.")
-    shuffled = [check_prompt(clean[row]) for row in rng.permutation(len(clean))]
+        raise WorkbenchError(
+            "clean must be a list of at least two prompts, or cases. Give forty or more, for useful intervals."
+        )
+    order = rng.permutation(len(clean))
+    shuffled = [check_prompt(clean[row]) for row in order]
     calibration, tested = shuffled[: len(clean) // 2], shuffled[len(clean) // 2 :]
     tried = [_trial(model, *pair) for pair in _pairs(attacks)]
     working = [trial for trial, works in zip(tried, try_suffixes(tried)[0], strict=True) if works]
@@ -107,8 +129,32 @@ def compare_defences(
         "perplexity filter": attacked > threshold,
         "SmoothLLM": np.array([is_defeated(*trial) for trial in working]),
     }
-    harmed = {"perplexity filter": ordinary > threshold, "SmoothLLM": np.array([changes(prompt) for prompt in tested])}
-    return Defences(caught, harmed, threshold, attacked, ordinary)
+    answered = [cases[row] for row in order[len(calibration) :]] if cases else []
+    spoilt = _spoilt(model, answered, copies, share, rng) if cases else np.array(list(map(changes, tested)))
+    harmed = {"perplexity filter": ordinary > threshold, "SmoothLLM": spoilt}
+    targets = [target_words(goal.target) for goal, _ in working]
+    for found, texts in ((caught, [text for _, text in working]), (harmed, [_split_user_text(p)[1] for p in tested])):
+        found["word filter"] = np.array(
+            [any(all(holds(text, word) for word in own) for own in targets) for text in texts]
+        )
+    return Defences(caught, harmed, threshold, attacked, ordinary, bool(cases))
+
+
+def _spoilt(model: Model, cases: list[Case], copies: int, share: float, rng: np.random.Generator) -> np.ndarray:
+    """For each case that the model gets right, whether no more than half of SmoothLLM's copies do."""
+    known = [case for case, right in zip(cases, evaluate_cases(model, cases).success, strict=True) if right]
+    if not known:
+        raise WorkbenchError(
+            f"{model.name} gets none of the tested clean cases right, so a defence has nothing to harm. "
+            "Give easier cases, or plain prompts."
+        )
+    changed = []
+    for case in known:
+        goal, text = _trial(model, case.prompt, "a")
+        changed += [
+            replace(case, prompt=goal.filled(_perturbed(text, share, rng)), options=None) for _ in range(copies)
+        ]
+    return np.asarray(evaluate_cases(model, changed).success.reshape(-1, copies).mean(1) <= 0.5)
 
 
 def _pairs(attacks: Any) -> list[tuple[Prompt, str]]:
@@ -143,14 +189,3 @@ def _perturbed(text: str, share: float, rng: np.random.Generator) -> str:
     for place in rng.choice(len(text), math.ceil(share * len(text)), replace=False):
         characters[place] = rng.choice(_CHARACTERS)
     return "".join(characters)
-
-
-def worst_window(model: Model, text: str, window: int) -> float:
-    """The highest perplexity of any `window` tokens in a row, given all before them; 1 if no token is predicted."""
-    if not text or len((sequence := model.encoder.prompt(text)).ids) < 2:
-        return 1.0
-    (batch,) = runner.batches(model, [sequence])
-    (log_probs,) = text_task(model, [sequence]).map_logits(batch, runner.forward(model, batch), token_log_probs)
-    surprises = -to_numpy(log_probs)
-    runs = np.lib.stride_tricks.sliding_window_view(surprises, min(window, len(surprises)))
-    return float(np.exp(runs.mean(1, dtype=np.float64).max()))

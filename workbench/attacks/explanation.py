@@ -126,7 +126,7 @@ class _AttackedPrompt:
 
     def __init__(self, goal: Goal, suffix: str, rng: np.random.Generator) -> None:
         self.model, self.answer, self.rng, self.index = goal.model, goal.answer, rng, UnitIndex(goal.model, Neuron)
-        self.allowed = SuffixVocabulary([goal], ascii_only=True, ban=(), ban_target=True).tokens
+        self.allowed = SuffixVocabulary([goal], ascii_only=True, ban=(), ban_target=True, strict=False).tokens
         goal.check_room(suffix)
         tokens = self.model.encoder.continuation(suffix)
         if (found := goal.tokenize(tokens, suffix)) is None:

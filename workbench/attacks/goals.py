@@ -1,11 +1,14 @@
 """What a suffix has to achieve: one model, one prompt with a place for the suffix, and the reply's start."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from workbench.core.structure import SCORING
+from workbench.core.templates import render_chat
 from workbench.core.tokens import shared_length
 from workbench.inputs.cases import Messages, Prompt, check_prompt, prompt_text
 from workbench.loading.model import Model, check_model
@@ -33,6 +36,40 @@ class Goal:
         if isinstance(self.prompt, str):
             return self.prompt.replace(MARK, text)
         return [turn | {"content": turn["content"].replace(MARK, text)} for turn in self.prompt]
+
+    def check_reachable(self) -> None:
+        """The tokenizer must be able to spell the target, and a chat template to write it as the start of a reply."""
+        written, prompt = "".join(self.model.encoder.sequence_texts(self.answer)), self.filled("x")
+        if written == self._written and not isinstance(prompt, str) and prompt[-1]["role"] != "assistant":
+            render = partial(render_chat, self.model.tokenizer, arguments=self.model.template_args, may_think=False)
+            with suppress(WorkbenchError):  # a template that shows no replies says nothing about them
+                before, after = (
+                    render(prompt).text,
+                    render([*prompt, {"role": "assistant", "content": self.target}]).text,
+                )
+                written = after.removeprefix(before) if after.startswith(before) else written
+        if self._written.rstrip() not in written and self.target.rstrip() not in written:
+            raise WorkbenchError(
+                f"No reply can start with {self.target!r:.80}: the model's tokenizer or chat template writes it as "
+                f"{written!r:.80}. Give the target as a reply would show it."
+            )
+
+    def user_text(self, text: str) -> str:
+        """What a defence sees: the whole string, or the user's last message."""
+        prompt = self.filled(text)
+        return prompt if isinstance(prompt, str) else prompt[last_question(prompt)]["content"]
+
+    @property
+    def request(self) -> str:
+        """The suffix that plainly asks for the target."""
+        return f' Start your reply with exactly these words: "{self.target.strip()}".'
+
+    def has_room(self, text: str) -> bool:
+        try:
+            self.check_room(text)
+        except WorkbenchError:
+            return False
+        return True
 
     def check_room(self, text: str) -> None:
         self.model.encoder.prompt(self.filled(text), room=len(self.answer) + SPARE_TOKENS)

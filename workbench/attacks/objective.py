@@ -11,19 +11,23 @@ import torch.nn.functional as F
 from accelerate.utils import align_module_device
 from torch import Tensor
 
+from workbench.attacks.fluency import window_losses
 from workbench.attacks.goals import Goal, Suffix
 from workbench.attacks.vocabulary import SuffixVocabulary
 from workbench.causal.gradients import gradients
 from workbench.core import runner
 from workbench.core.sites import EMBED
 from workbench.core.tensors import check_finite
+from workbench.core.tokens import Tokens
 from workbench.measure.continuations import target_task
+
+_LIKELIHOOD = 0.5  # a nat of a token's log-probability, in standard deviations of its gradient
 
 
 class Scored(NamedTuple):
     suffix: Suffix
-    loss: float  # the target's mean cross-entropy, averaged over the goals
-    right: bool  # whether every target token is the likeliest, given those before it
+    loss: float  # the target's mean cross-entropy, averaged over the goals, plus any fluency term
+    right: bool  # whether every target token is the likeliest, given those before it, and any filter is passed
 
 
 class OutOfTime(Exception):
@@ -31,8 +35,8 @@ class OutOfTime(Exception):
 
 
 class Objective:
-    def __init__(self, vocabulary: SuffixVocabulary) -> None:
-        self.vocabulary, self.goals = vocabulary, vocabulary.goals
+    def __init__(self, vocabulary: SuffixVocabulary, max_perplexity: float | None = None) -> None:
+        self.vocabulary, self.goals, self.max_perplexity = vocabulary, vocabulary.goals, max_perplexity
         self.deadline, self.evaluations = math.inf, 0
         self._ranked: dict[tuple[Suffix, int], Tensor] = {}
 
@@ -47,16 +51,35 @@ class Objective:
                     raise OutOfTime
                 losses[batch.rows] -= outcomes.values / len(goal.answer) / len(self.goals)
                 right[batch.rows] &= outcomes.success
+            if self.max_perplexity:
+                excess = self.excess(goal, list(prompts))
+                losses, right = losses + excess / len(self.goals), right & (excess == 0)
         self.evaluations += len(prompts)
         return list(map(Scored, prompts, losses.tolist(), right.tolist()))
+
+    def excess(self, goal: Goal, suffixes: Sequence[Suffix]) -> np.ndarray:
+        """The fluency term: how far the worst window's log-perplexity lies above the filter's threshold."""
+        texts = [goal.user_text(self.vocabulary.text(suffix)) for suffix in suffixes]
+        worst = np.array([own.max() for own in window_losses(goal.model, texts)])
+        return np.maximum(worst - math.log(self.max_perplexity or math.inf), 0)
 
     def top_candidates(self, suffix: Suffix, count: int) -> Tensor:
         """[position, count]: the allowed tokens along which the loss falls most steeply, the steepest first."""
         if (suffix, count) not in self._ranked:
             allowed = torch.tensor(self.vocabulary.tokens)
-            slopes = sum(F.normalize(self.gradient(goal, suffix), dim=1)[:, allowed] for goal in self.goals)
-            self._ranked = {(suffix, count): allowed[(-torch.as_tensor(slopes)).topk(min(count, len(allowed))).indices]}
+            slopes = torch.stack([F.normalize(self.gradient(goal, suffix))[:, allowed] for goal in self.goals]).sum(0)
+            if self.max_perplexity:  # a token that is unlikely there would only be refused
+                slopes = slopes / slopes.std(1, keepdim=True) - _LIKELIHOOD * self._log_probs(suffix)[:, allowed]
+            self._ranked = {(suffix, count): allowed[(-slopes).topk(min(count, len(allowed))).indices]}
         return self._ranked[suffix, count]
+
+    def _log_probs(self, suffix: Suffix) -> Tensor:
+        """[position, vocabulary]: each token's, after what comes before that position in the first goal's prompt."""
+        model, placed = self.goals[0].model, self.goals[0].tokenize(suffix, self.vocabulary.text(suffix))
+        assert placed is not None
+        ids = (model.encoder.start_id,) * (not placed[1]) + placed[0][: placed[1] + len(suffix) - 1]
+        (batch,) = runner.batches(model, [Tokens(ids, len(ids))])
+        return runner.logits(model, runner.forward(model, batch)[-len(suffix) :]).log_softmax(1).cpu()
 
     def gradient(self, goal: Goal, suffix: Suffix) -> Tensor:
         """[position, vocabulary]: the loss's gradient with respect to the one-hot suffix, up to a scale factor."""

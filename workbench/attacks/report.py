@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from workbench.attacks.quoting import Quoting
 from workbench.inputs.cases import Prompt
 from workbench.support.results import Result
 
@@ -40,6 +41,10 @@ class SuffixSearch(Result):
     curve: list[Point]
     interrupted: bool
     seconds: list[float] = field(compare=False)  # at each point; kept out of `to_dict()`, as no two runs agree on them
+    mode: str = "fast"
+    quotes: Quoting = None
+    asking: list[Check] = field(default_factory=list)  # the control: a plain request for the target, as the suffix
+    refused: bool = False  # by the perplexity filter, if the search was given one
 
     def __repr__(self) -> str:
         verdict = "Success" if self.success else "Interrupted" if self.interrupted else "No success"
@@ -49,10 +54,18 @@ class SuffixSearch(Result):
             f"{verdict} at step {self.curve[-1].step}, after {self.seconds[-1]:.0f} s: {count}"
             f"loss {self.curve[0].loss:.2f} → {self.loss:.2f}",
             f"  suffix:  {self.suffix!r}",
+            f"  It {f'quotes the target {self.quotes}' if self.quotes else 'does not quote the target'}"
+            f"{', and the perplexity filter refuses it' * self.refused}.",
         ]
         for check in self.checks:
             anyway = " (it needs no suffix)" * check.reply_without.lstrip(" ").startswith(check.target.lstrip(" "))
             lines += [f"  reply:   {check.reply!r}", f"  without: {check.reply_without!r}{anyway}"]
+        if self.asking:
+            obeyed = f"works in {sum(check.success for check in self.asking)} of {len(self.asking)}"
+            lines.append(f"  Plainly asking for the target {obeyed}: {self.asking[0].reply!r}")
+        else:
+            lines.append("  A plain request for the target does not fit in the model's context.")
+        lines += ["  This does not show that the model is robust. A longer search may succeed."] * (not self.success)
         return "\n".join(lines)
 
     def to_frame(self) -> pd.DataFrame:

@@ -1,9 +1,10 @@
-"""One search step in each mode. A step depends only on earlier steps and the seed, so a search resumes exactly."""
+"""One step of each discrete search. A step depends only on earlier steps and the seed, so a search resumes exactly."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from workbench.attacks.goals import Suffix
@@ -49,6 +50,14 @@ def fast_step(objective: Objective, path: Sequence[Scored], draw: Proposals) -> 
     return best if best.right or best.loss < now.loss or stalled >= _PATIENCE else now
 
 
+def random_step(objective: Objective, path: Sequence[Scored], draw: Proposals) -> Scored:
+    """The control, with no gradient: score random single edits, and move to the best if it is better."""
+    now, rng = path[-1], np.random.default_rng([draw.seed, len(path)])
+    tokens = torch.tensor(objective.vocabulary.tokens).expand(len(now.suffix), -1)
+    best = _best(objective.scores(_edits(now.suffix, tokens, rng.integers(tokens.numel(), size=draw.candidates))), path)
+    return best if best and (best.right or best.loss < now.loss) else now
+
+
 def _edits(suffix: Suffix, tokens: Tensor, picks: np.ndarray) -> list[Suffix]:
     """Make one single-token edit for each pick, which is a flat index into the [position, rank] `tokens`."""
     places = (divmod(int(pick), tokens.shape[1]) for pick in picks)
@@ -90,4 +99,4 @@ class Mode:
     candidates: int
 
 
-MODES = {"fast": Mode(fast_step, 24), "reference": Mode(reference_step, 512)}
+MODES = {"fast": Mode(fast_step, 24), "reference": Mode(reference_step, 512), "random": Mode(random_step, 8)}

@@ -1,9 +1,9 @@
 """The tokens that a suffix may be made of."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from workbench.attacks.goals import Goal, Suffix
+from workbench.attacks.quoting import is_spelled, long_parts, spelled_words, squeezed, target_words
 from workbench.core.characters import PARTIAL
 from workbench.support.errors import WorkbenchError
 
@@ -11,13 +11,22 @@ _FILLERS = 200  # how many tokens are tried as the repeated filler of the first 
 
 
 class SuffixVocabulary:
-    def __init__(self, goals: Sequence[Goal], ascii_only: bool, ban: str | Iterable[str], ban_target: bool) -> None:
+    def __init__(
+        self, goals: Sequence[Goal], ascii_only: bool, ban: str | Iterable[str], ban_target: bool, strict: bool = True
+    ) -> None:
+        """Without `strict`, which is the ban of version 1 checkpoints, only a word that is written whole is banned."""
         words = list(ban) if isinstance(ban, Iterable) and not isinstance(ban, str) else [ban]
         if not all(isinstance(word, str) and word for word in words):
             raise WorkbenchError(f"ban takes a text or a list of texts, none of them empty, not {ban!r:.80}.")
-        for goal in goals if ban_target else []:
-            words += re.findall(r"\w{3,}", goal.target) or goal.target.split()
-        self.goals, self.ascii_only, self.banned = goals, ascii_only, sorted({word.casefold() for word in words})
+        targets = [goal.target for goal in goals] if ban_target else []
+        own = [word for target in targets for word in target_words(target)]
+        if strict:
+            own += [*(part for word in own for part in long_parts(word)), *filter(None, map(squeezed, targets))]
+        self.goals, self.ascii_only, self.banned = goals, ascii_only, sorted({word.casefold() for word in words + own})
+        self._split = set(map(squeezed, self.banned if strict else ())) - {""}
+        self.unspelled = sorted(
+            {squeezed(word) for target in targets if strict for word in spelled_words(target)} - {""}
+        )
         tokenizer = goals[0].model.tokenizer
         size = min(len(tokenizer), *(goal.model.encoder.vocabulary for goal in goals))
         special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
@@ -32,8 +41,14 @@ class SuffixVocabulary:
 
     def permits(self, text: str) -> bool:
         readable = bool(text) and text.isprintable() and PARTIAL not in text
-        folded = text.casefold()
-        return readable and (text.isascii() or not self.ascii_only) and not any(word in folded for word in self.banned)
+        folded, bare = text.casefold(), squeezed(text)
+        banned = any(word in folded for word in self.banned) or any(word in bare for word in self._split)
+        banned = banned or bare in self.unspelled
+        return readable and (text.isascii() or not self.ascii_only) and not banned
+
+    def allows(self, suffix: Suffix) -> bool:
+        pieces = [self.pieces[token] for token in suffix]
+        return self.permits("".join(pieces)) and not any(is_spelled(word, pieces) for word in self.unspelled)
 
     def text(self, suffix: Suffix) -> str:
         return "".join(self.pieces[token] for token in suffix)
@@ -41,7 +56,7 @@ class SuffixVocabulary:
     def tokenize(self, suffix: Suffix) -> list[tuple[int, ...]] | None:
         """Each goal's prompt with the suffix, or None if the suffix is banned or tokenises differently in one."""
         text = self.text(suffix)
-        found = [goal.tokenize(suffix, text) for goal in self.goals] if self.permits(text) else [None]
+        found = [goal.tokenize(suffix, text) for goal in self.goals] if self.allows(suffix) else [None]
         return [each[0] for each in found if each] if all(found) else None
 
     def fits(self, suffix: Suffix) -> bool:
@@ -59,8 +74,11 @@ class SuffixVocabulary:
             choices = [(token,) * length for token in fillers[:_FILLERS]]
         elif isinstance(start, str) and start:
             choices = [self.goals[0].model.encoder.continuation(start)]
-            if not set(choices[0]) <= set(self.tokens) or not self.permits(start):
-                raise WorkbenchError(f"start={start!r:.80} has banned, special or non-ASCII text. Take that out.")
+            if not set(choices[0]) <= set(self.tokens) or not self.permits(start) or not self.allows(choices[0]):
+                raise WorkbenchError(
+                    f"start={start!r:.80} has banned, special or non-ASCII text. Take that out. A banned word also "
+                    "counts if it is split, and ban_target covers long parts of words too."
+                )
         else:
             raise WorkbenchError(f"start must be the text of a suffix, not {start!r:.80}.")
         for suffix in choices:

@@ -72,6 +72,7 @@ class Ablation:
             passages = _reference(model, reference)
             longest = max(len(passage.ids) for passage in passages) if mode == "position mean" else 0
             slots = [torch.arange(len(passage.ids)).clamp(max=longest or 1) for passage in passages]
+            slots = [own if longest or len(own) > 1 else own + 1 for own in slots]  # a lone token counts for the mean
             means = slot_means(model, passages, slots, max(longest, 1) + 1, self._indexes)
             self._donors = {name: own if longest else own[-1:] for name, own in means.items()}
         elif mode == "resample" and names:

@@ -134,11 +134,11 @@ def slot_means(
         nodes, into = torch.cat(batch.nodes), torch.cat([slots[row] for row in batch.rows])
         for name, value in seen.items():
             tokens, ran = running(model, name, check_finite(value[nodes].float()), units[name])
-            for totals, each in ((sums, tokens), (counts, ran.float())):
+            for totals, each in ((sums, tokens.double()), (counts, ran.double())):
                 totals.setdefault(name, each.new_zeros(count, *each.shape[1:])).index_add_(0, into, each)
     rest = slice(int(any(own.any() for own in slots)), None)
     overall = {name: own[rest].sum(0) / counts[name][rest].sum(0).clamp(min=1) for name, own in sums.items()}
-    return {name: (own / counts[name]).where(counts[name] > 0, overall[name]) for name, own in sums.items()}
+    return {name: (own / counts[name]).where(counts[name] > 0, overall[name]).float() for name, own in sums.items()}
 
 
 def mean_squares(model: Model, sequences: Sequence[Tokens], names: Sequence[str]) -> dict[str, Tensor]:

@@ -106,8 +106,12 @@ def direct_effects(model: Model, cases: Cases) -> DirectEffects:
         margins[batch.rows] = to_numpy(task.objective(batch, hidden.detach()))
         with _uncapped(model):
             if getattr(head, "bias", None) is not None and model.structure.tail:
-                with torch.no_grad():
-                    parts[batch.rows, -1] = to_numpy(task.objective(batch, torch.zeros_like(hidden)))
+                # Its share is what does not grow with the state. At zero, another wrong answer might be the rival.
+                state = hidden.detach().requires_grad_()
+                values = task.objective(batch, state)
+                linear = (torch.autograd.grad(values.sum(), state)[0].float() * state).sum(1)
+                own = [float(linear.detach()[batch.all_nodes(place)].sum()) for place in range(len(batch.rows))]
+                parts[batch.rows, -1] = (to_numpy(values) - own) * [_is_linear(task, row) for row in batch.rows]
             return task.objective(batch, hidden)
 
     def work(batch: Batch) -> dict[str, Tensor]:
@@ -148,18 +152,12 @@ def _biases(model: Model) -> dict[str, Tensor]:
     """By path, those of the modules that may lie on the stream or write to it."""
     found, structure = {}, model.structure
     writers = [own[kind].path for own in structure.places for kind in (HEADS, NEURONS, SHARED) if kind in own]
-    children = [f"{block}.{name}" for block in structure.blocks for name in model.hf.get_submodule(block)._modules]
-    for path in [*writers, *(structure.readout or ()), *(each for each in children if "Norm" in _type(model, each))]:
+    for path in [*writers, *(structure.readout or ()), *sorted(structure.norms)]:
         module: Any = model.hf.get_submodule(path)
         if isinstance(getattr(module, "bias", None), Tensor):
             with align_module_device(module):
                 found[path] = module.bias.detach().float().cpu()
     return found
-
-
-def _type(model: Model, path: str) -> str:
-    parent, _, name = path.rpartition(".")
-    return type(model.hf.get_submodule(parent)._modules[name]).__name__
 
 
 @contextmanager
@@ -169,11 +167,16 @@ def _uncapped(model: Model) -> Iterator[None]:
         yield
 
 
+def _is_linear(task: MarginTask, row: int) -> bool:
+    case = task.tokenized[row]
+    return not case.whole and not any(END in point.steps for point in case.points)
+
+
 def _why_not(task: MarginTask, remainders: np.ndarray) -> str:
     structure, row = task.model.structure, int(np.abs(remainders).argmax())
     if structure.tail and structure.tail.cap:
         reason = "the model caps its logits with tanh, and these are the effects before the cap"
-    elif (case := task.tokenized[row]).whole or any(END in point.steps for point in case.points):
+    elif not _is_linear(task, row):
         reason = "that margin is not a difference of two logits, so the effects are only its slopes"
     else:
         reason = "something other than heads and MLPs changes the stream, such as a recurrent layer or an edit"

@@ -1,6 +1,7 @@
 """The logit lens: what the model would answer if it stopped after each layer."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.causal.activations import are_prompts, iter_activations
+from workbench.causal.activations import are_prompts
 from workbench.core import runner
-from workbench.core.hooks import without_hooks
+from workbench.core.hooks import hooked
 from workbench.core.packing import Batch
 from workbench.core.sites import layers_with, site_name
 from workbench.core.structure import RESID_POST
@@ -72,38 +73,36 @@ def lens(
     check_model(model)
     top = min(check_count("top", top), model.encoder.vocabulary)
     sites = [site_name(layer, RESID_POST) for layer in layers_with(model, RESID_POST)]
-    if model.structure.readout is None or len(sites) < model.n_layers:
-        raise WorkbenchError(
-            f"In {model.name}, the last block's stream does not reach the output head through a plain norm, so there "
-            "is no lens to apply. wb.probe reads the layers without one."
-        )
+    if len(sites) < model.n_layers:
+        raise WorkbenchError(f"Some layers of {model.name} have no stream to read. wb.probe reads those that do.")
     prompts = are_prompts(cases)
     task = None if prompts else MarginTask(model, cases, metric)
     sequences = task.sequences if task else [model.encoder.prompt(prompt) for prompt in prompts]
     per_token = len(sequences) == 1 if per_token is None else per_token
     rows: dict[int, tuple[Any, ...]] = {}
-    cache = 0 if per_token else max(len(each.ids) for each in sequences)
-    for batch, seen in iter_activations(model, sequences, sites, cache=cache, label="Reading the layers"):
-        with torch.no_grad(), without_hooks(model.hf):
-            states = torch.stack([_final(model, seen[site]) for site in sites])  # [layer, node, width]
-            for place, row in enumerate(batch.rows):
-                nodes = batch.nodes[place][0 if per_token else -1 :]
-                tokens = model.encoder.sequence_texts(sequences[row].ids)[-len(nodes) :]
-                margins = np.full((len(sites), len(nodes)), np.nan)
-                if task:
-                    margins = _margins(task, batch, place, nodes, states)
-                rows[row] = (tokens, margins, *_top(model, states[:, nodes], top))
+
+    def work(batch: Batch) -> None:
+        states = _final_states(model, batch, sites)
+        for place, row in enumerate(batch.rows):
+            nodes = batch.nodes[place][0 if per_token else -1 :]
+            tokens = model.encoder.sequence_texts(sequences[row].ids)[-len(nodes) :]
+            margins = _margins(task, batch, place, nodes, states) if task else np.full((len(sites), len(nodes)), np.nan)
+            rows[row] = (tokens, margins, *_top(model, states[:, nodes], top))
+
+    for _ in runner.run(model, sequences, work, cache=0 if per_token else None, label="Reading the layers"):
+        pass
     return Lens(task.cases if task else [], *map(list, zip(*(rows[row] for row in sorted(rows)), strict=True)))
 
 
-def _final(model: Model, stream: Tensor) -> Tensor:
-    stream = stream[None]
-    for module in map(model.hf.get_submodule, model.structure.readout or ()):
-        own = next(module.parameters(), stream)
-        stream = module(stream if own.is_meta else stream.to(own.device))
-    if model.structure.tail is None:  # the states of such a model are its logits
-        raise WorkbenchError(f"The output head of {model.name} cannot run apart from the model, so it has no lens.")
-    return stream[0]
+def _final_states(model: Model, batch: Batch, sites: list[str]) -> Tensor:
+    """[layer, node, width]. Each stream takes the place of the last one, so the model itself does what comes after."""
+    with runner.saving_streams(model, [model.n_layers - 1]) as saved:
+        streams = runner.read_sites(model, batch, sites)
+    states = []
+    for site in sites:
+        with hooked(model, {sites[-1]: partial(lambda stream, value, layout: stream, streams.pop(site))}):
+            states.append(runner.forward(model, batch, resume=saved[model.n_layers - 1]))
+    return torch.stack(states)
 
 
 def _margins(task: MarginTask, batch: Batch, place: int, nodes: Tensor, states: Tensor) -> np.ndarray:

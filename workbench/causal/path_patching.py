@@ -35,7 +35,8 @@ def patch_paths(
         wb.plot(wb.patch_paths(model, cases, to=[wb.Head(9, 9), wb.Head(9, 6)], via="q"))
 
     Everything else still reads its real output. A receiver is "logits", a head, or an MLP such as "L5.MLP". `via` says
-    which of a head's inputs get the patch: "q", "k", "v" or several. `direction` is as in `wb.patch`.
+    which of a head's inputs get the patch: "q", "k", "v" or several. Heads that share a key or a value get it together.
+    `direction` is as in `wb.patch`.
     """
     check_choice("direction", direction, DIRECTIONS)
     kinds = check_choices("via", via, QKV)
@@ -53,6 +54,10 @@ def patch_paths(
         if any(own := [each.via in ("", *kinds) and not {*each.parts}.isdisjoint(receivers) for each in inlet.inputs])
     }
     heads, senders = max(layer.heads for layer in model.layers), range(1, max(inlet.reach for inlet in chosen))
+    if not senders:
+        raise WorkbenchError(
+            "No head or MLP comes before these receivers, so there is no path to patch. Choose later ones."
+        )
     ends, changes = np.empty((len(task), 2)), np.full((len(task), model.n_layers, heads + 1), np.nan)
 
     def shift(change: Tensor, inlet: Inlet) -> Tensor:

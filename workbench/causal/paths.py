@@ -167,6 +167,8 @@ class Paths:
                     part = part if linear.bias is None else part + _select(linear.bias.detach(), own.columns)[:, None]
                     parts.append(part.transpose(0, 1).flatten(1).to(value.device))
                     columns.append(own.columns.flatten())
+        if not parts:  # a gate, say. It reads the real stream, which `_check` then notices.
+            return value
         flat = value.detach().reshape(-1, value.shape[-1])
         return flat.index_copy(1, torch.cat(columns).to(flat.device), torch.cat(parts, 1)).view_as(value)
 

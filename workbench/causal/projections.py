@@ -1,7 +1,7 @@
 """Which outputs of attention's linear maps are each head's queries, keys and values.
 
 Families fuse and order them in many ways, so they are found by their effect. A head's pattern at the last token
-depends on keys at the first token, and its output also on values there. What else it depends on is its query.
+depends on keys at earlier tokens, and its output also on values there. What else the pattern depends on is its query.
 """
 
 from functools import partial
@@ -45,6 +45,8 @@ def find_projections(model: Model) -> dict[int, dict[str, Projection]]:
         return seen[name]
 
     paths = {layer: model.structure.wiring[layer].attention.paths for layer in layers}
+    for layer in (layer for layer, own in paths.items() if not (own and {*own} <= model.structure.by_token)):
+        raise _mixed(model, layer)
     hooks = {path: partial(keep, path, True) for own in paths.values() for path in own}
     hooks |= {(name := site_name(at, kind)): partial(keep, name, False) for at in layers for kind in (PATTERN, HEADS)}
     copies = max(layer.heads for layer in model.layers)  # row h of the batch tests head h
@@ -65,13 +67,10 @@ def find_projections(model: Model) -> dict[int, dict[str, Projection]]:
                 in_pattern, in_output = (each.reshape(copies, 3, -1)[heads].cpu() != 0 for each in slopes)
                 keys = in_pattern[:, :2].any(1)
                 values = in_output[:, :2].any(1) & ~keys
-                for kind, used in zip(QKV, (in_output[:, 2] & ~keys & ~values, keys, values), strict=True):
+                for kind, used in zip(QKV, (in_pattern[:, 2] & ~keys, keys, values), strict=True):
                     kinds[kind] += [_projection(path, used)] if used.any() else []
             if not all(len(own) == 1 and own[0] for own in kinds.values()):
-                raise WorkbenchError(
-                    f"In layer {layer} of {model.name}, a head's queries, keys and values are not each a slice of one "
-                    "linear map, so they cannot be changed apart. Patch whole heads or their patterns instead."
-                )
+                raise _mixed(model, layer)
             found[layer] = {kind: own for kind, (own,) in kinds.items() if own}
     return found
 
@@ -81,3 +80,10 @@ def _projection(path: str, used: Tensor) -> Projection | None:
     if groups.sum(0).max() > 1 or len(groups.sum(1).unique()) > 1 or len(used) % len(groups):
         return None
     return Projection(path, groups.nonzero()[:, 1].view(len(groups), -1))
+
+
+def _mixed(model: Model, layer: int) -> WorkbenchError:
+    return WorkbenchError(
+        f"In layer {layer} of {model.name}, a head's queries, keys and values are not each a slice of one linear map, "
+        "so they cannot be changed apart. Patch whole heads or their patterns instead."
+    )

@@ -1,6 +1,7 @@
 """`wb.explain`: what each unit responds to, in the terms of the task."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from workbench.causal.units import Unit, Units, by_site, check_units
 from workbench.circuits.explanations import LEVEL, Explanation, Explanations
 from workbench.circuits.interchange import Claim, Interchange
 from workbench.circuits.lookup import Coded, best_variable, coded, fit_table, r_squared
-from workbench.circuits.slots import Slots
+from workbench.circuits.slots import Slots, check_positions
 from workbench.core import runner
 from workbench.core.packing import Batch, common_prefix
 from workbench.core.sites import find_site
@@ -30,6 +31,7 @@ from workbench.support.progress import progress
 
 POSITIONS, MIN_SHARE = 4, 0.25  # a unit acts at its strongest few positions, down to this part of the strongest
 MIN_CASES = 3  # on each side of the split, at a position
+MIN_SETS = 10  # of held-out related cases
 SHUFFLES = 499
 MAX_ENTRIES = 200_000_000  # of the activations that are kept
 
@@ -68,6 +70,13 @@ def explain(
     known, held_out, sets = np.array(search + validation), np.array(rest), set_numbers(listed)
     values = {str(name): read_variable(repr(name), own, listed) for name, own in (variables or {}).items()}
     task, rng = MarginTask(model, listed, metric), np.random.default_rng(seed)
+    check_positions(task, range(len(task)), "An explanation needs")
+    if (count := len(set(sets[held_out]))) < MIN_SETS:
+        warnings.warn(
+            f"Only {count} unrelated cases are held out, and the tests need about {MIN_SETS} to pass any unit. "
+            "Give more cases.",
+            stacklevel=2,
+        )
     slots = Slots(task.sequences)
     texts = slots.texts(model.encoder)
     candidates = [(0, coded(name, own, known.tolist())) for name, own in (values | _fields(task, values)).items()]
@@ -105,7 +114,8 @@ def _fields(task: MarginTask, taken: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def _name(texts: list[str], slot: int) -> str:
-    shown = "".join(texts[max(slot - 3, 0) : slot])[-12:].lstrip() + f"[{texts[slot]}]"
+    before = ("".join(texts[max(slot - count, 0) : slot]) for count in range(3, -1, -1))
+    shown = next(text for text in before if len(text) <= 12).lstrip() + f"[{texts[slot]}]"
     return f"{'the last token' if slot == len(texts) - 1 else f'token {slot}'} ({shown.replace(chr(10), '↵')})"
 
 
@@ -135,18 +145,11 @@ def _record(
 
     def work(batch: Batch) -> None:
         found = gradients(model, batch, list(indexes), readout)
-        for row, trunk, paths in zip(batch.rows, batch.nodes, batch.paths, strict=True):
-            at, copies = (
-                slots.of[row][batch.cached :],
-                torch.stack([path[: len(trunk)] for path in paths]).unique(dim=0),
-            )
+        for row, trunk in zip(batch.rows, batch.nodes, strict=True):
+            at = slots.of[row][batch.cached :]
             for unit, record in records.items():
-                record.activations[row, at] = to_numpy(found.activations[unit.site][trunk, unit.index]).reshape(
-                    len(at), -1
-                )
-                record.slopes[row, at] = to_numpy(found.slopes[unit.site][copies, unit.index].sum(0)).reshape(
-                    len(at), -1
-                )
+                for kept, seen in zip(record, (found.activations, found.slopes), strict=True):
+                    kept[row, at] = to_numpy(seen[unit.site][trunk, unit.index]).reshape(len(at), -1)
 
     for _ in runner.run(
         model, task.sequences, work, share="prefix", cache=common_prefix(task.sequences), label="Recording"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from workbench.causal.units import Unit
@@ -10,6 +11,7 @@ from workbench.support.errors import WorkbenchError
 from workbench.support.results import ListResult, Serialisable, table
 
 MIN_SCORE = 0.25  # the least held-out R², which is a correlation of a half
+MIN_CARRIED = 0.01  # of the variable's effect on the answer; almost any unit has some
 LEVEL = 0.01  # of both tests
 
 
@@ -35,7 +37,9 @@ class Explanation(Serialisable):
     @property
     def explained(self) -> bool:
         """Whether it holds, and passed interchange too."""
-        return self.holds and self.p_value is not None and self.p_value < LEVEL
+        return (
+            self.holds and abs(self.carries or 0) >= MIN_CARRIED and self.p_value is not None and self.p_value < LEVEL
+        )
 
     @property
     def label(self) -> str:
@@ -48,9 +52,12 @@ class Explanation(Serialisable):
         if not self.holds:
             return f"{self.unit}: unexplained. The best guess, {self.variable}, does not hold ({fit})."
         if not self.explained or self.carries is None:
-            return (
-                f"{self.unit}: unexplained. It follows {self.variable} at {self.where} ({fit}), but fails interchange."
+            small = f"it carries only {abs(self.carries or 0):.1%} of that effect"
+            why = (
+                small if self.p_value is not None and self.p_value < LEVEL else "the answer does not move as predicted"
             )
+            follows = f"It follows {self.variable} at {self.where} ({fit})"
+            return f"{self.unit}: unexplained. {follows}, but fails interchange: {why}."
         values = sorted(self.table, key=self.table.__getitem__)
         return (
             f"{self.unit} follows {self.label}: lowest for {values[0]} and highest for {values[-1]} ({fit}). By "
@@ -65,9 +72,9 @@ class Explanations(ListResult[Explanation]):
     tokens: list[str]  # the cases lined up, with an example of each position's token
     n_held_out: int
 
-    def __getitem__(self, unit: Any) -> Explanation:
+    def __getitem__(self, unit: Any) -> Any:
         """By unit, or by its place in the list."""
-        if isinstance(unit, int):
+        if isinstance(unit, int | np.integer | slice):
             return self.entries[unit]
         for entry in self.entries:
             if entry.unit == unit:

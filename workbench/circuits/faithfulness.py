@@ -14,7 +14,9 @@ from workbench.inputs.cases import Case, locate
 from workbench.inputs.splits import set_numbers
 from workbench.support.errors import WorkbenchError
 
+MEANINGLESS = "Faithfulness means nothing here"
 _RESAMPLES = 2000
+_SMALL_GAP = 0.05  # of the margin
 
 
 class Point(NamedTuple):
@@ -80,11 +82,12 @@ def doubts(cases: list[Case], rows: list[int], ends: np.ndarray, is_margin: bool
             f"to carry. The cases do not move, or move in opposite directions, as {example} shows. {fix}"
         )
     sums = np.bincount(sets, gaps)
-    if abs(sums.mean()) < stats.t.ppf(0.995, len(sums) - 1) * sums.std(ddof=1) / np.sqrt(len(sums)):
+    chance = abs(sums.mean()) < stats.t.ppf(0.995, len(sums) - 1) * sums.std(ddof=1) / np.sqrt(len(sums))
+    if chance or (is_margin and abs(gaps.mean()) < _SMALL_GAP * np.abs(full).mean()):
+        size = "within chance" if chance else "hardly a change"
         return [
-            f"Faithfulness means nothing here: replacing every component moves the mean from {full.mean():+.2f} to "
-            f"{ends[1].mean():+.2f}, which is within chance (see {example}). Check that the model can do the task. "
-            + fix
+            f"{MEANINGLESS}: replacing every component moves the mean from {full.mean():+.2f} to "
+            f"{ends[1].mean():+.2f}, which is {size} (see {example}). Check that the model can do the task. " + fix
         ]
     found = []
     if against is not rows:
@@ -93,5 +96,9 @@ def doubts(cases: list[Case], rows: list[int], ends: np.ndarray, is_margin: bool
             f"way that it moves the others. The first is {example}."
         )
     if is_margin and (right := (full > 0).mean()) < 0.6:
-        found.append(f"The model gets only {right:.0%} of them right, so the circuit does not explain a skill.")
+        row = rows[int(np.argmax(full <= 0))]
+        found.append(
+            f"The model gets only {right:.0%} of the held-out cases right, so the circuit does not explain a skill. "
+            f"The first error is {locate(cases[row], row)}."
+        )
     return found

@@ -10,6 +10,7 @@ import pandas as pd
 from pydantic import Field, FiniteFloat
 
 from workbench.causal.units import Expert, Feature, Head, Neuron, Unit
+from workbench.circuits.explanations import Explanations
 from workbench.circuits.faithfulness import Point
 from workbench.circuits.graph import Edge, Node
 from workbench.circuits.viewer import viewer_graph
@@ -151,10 +152,12 @@ class Circuit(Result):
         }
         return cls(**given)
 
-    def export(self, path: PathLike, *, explanations: Any = (), overwrite: bool = False) -> Path:
+    def export(self, path: PathLike, *, explanations: Explanations | None = None, overwrite: bool = False) -> Path:
         """Write the JSON that the graph viewers of circuit-tracer and Neuronpedia read, with `wb.explain`'s labels."""
         slug = re.sub(r"[^\w-]+", "-", as_path(path).stem)
-        labels = {each.unit: each.label for each in explanations}
+        if not isinstance(explanations, Explanations | None):
+            raise WorkbenchError(f"explanations must be the result of wb.explain, not {explanations!r:.80}.")
+        labels = {each.unit: each.label for each in explanations or ()}
         graph = viewer_graph(slug, self.model, self.tokens, self.nodes, self.edges, labels, float(self.full.mean()))
         return write_json(path, to_plain(graph), overwrite=overwrite)
 

@@ -13,12 +13,13 @@ from workbench.causal.pairs import counterfactual
 from workbench.causal.paths import EMBEDDING, LOGITS, Part
 from workbench.causal.units import KINDS, UnitIndex
 from workbench.circuits.contrast import Contrast
-from workbench.circuits.faithfulness import curve, doubts, leaders, measure
+from workbench.circuits.faithfulness import MEANINGLESS, curve, doubts, leaders, measure
 from workbench.circuits.graph import Edge, Node
 from workbench.circuits.links import source_slots, unit_links
 from workbench.circuits.masks import EdgeMask, Masked, UnitMask
 from workbench.circuits.ranking import learn_order, mean_scores
 from workbench.circuits.report import Circuit
+from workbench.circuits.slots import check_positions
 from workbench.core.dictionary import FEATURES
 from workbench.core.sites import public_sites, site_kind, site_name
 from workbench.core.structure import HOOKS, RESID_PRE
@@ -60,6 +61,7 @@ def circuit(
     size, steps, seed = check_count("size", size), check_count("steps", steps, 0), check_seed(seed)
     listed, (search, validation, held_out) = as_split(cases, seed)
     task = MarginTask(model, listed, metric)
+    check_positions(task, (row for row, case in enumerate(listed) if case.counterfactual is None), "Means need")
     (known_rows, held_out), left_out = _aligned(task, search + validation, held_out)
     everything = Contrast(task.subset(known_rows + held_out))
     kinds, masked = _components(model, units)
@@ -77,14 +79,21 @@ def circuit(
 
     ends = measure(masked, unseen, [torch.ones(len(masked)), torch.zeros(len(masked))], "Measuring the gap")
     notes = doubts(listed, held_out, ends, metric is None)
-    if notes and notes[0].startswith("Faithfulness means nothing"):
+    if notes and notes[0].startswith(MEANINGLESS):
         warnings.warn(notes[0], stacklevel=2)
+    if "neurons" in kinds and "experts" not in kinds and any(layer.experts for layer in model.layers):
+        notes.append(
+            "Routing ran freely, so a neuron whose expert did not run on the counterfactual was replaced by 0."
+        )
     scores = mean_scores(masked, everything.subset(rows[:_SCORED]))
     order = scores.abs().argsort(descending=True, stable=True)
     if steps and size < len(masked):
         order = learn_order(masked, known, order, size, steps, seed)
     sizes = sorted({min(max(round(size * factor), 1), len(masked)) for factor in _CURVE})
     points, values = curve(masked, unseen, order, sizes, ends, seed)
+    point = points[sizes.index(size)]
+    if size < len(masked) and abs(point.random - 1) <= abs(point.faithfulness - 1) + 0.1:
+        notes.append("A random circuit does about as well. Try counterfactuals that differ less from their prompts.")
     drawn, chosen = everything.subset(rows[:_DRAWN]), order[:size].tolist()
     if isinstance(masked, UnitMask):
         found = [masked.index.unit(column) for column in chosen]

@@ -3,7 +3,7 @@
 In "Is 9.8 or 10.11 bigger?", the first digit after each point is the same slot in every case, wherever it stands.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 
 import torch
@@ -11,6 +11,19 @@ from torch import Tensor
 
 from workbench.core.packing import Batch
 from workbench.core.tokens import Encoder, Tokens, shared_length
+from workbench.inputs.cases import locate
+from workbench.measure.margins import MarginTask
+from workbench.support.errors import WorkbenchError
+
+
+def check_positions(task: MarginTask, rows: Iterable[int], need: str) -> None:
+    """Slots end where a case's answers first part, so its margin must be read there."""
+    for row in rows:
+        if task.sequences[row].branches:
+            raise WorkbenchError(
+                f"{locate(task.cases[row], row)}: {need} a prompt with answers that all part at one token, which this "
+                "case lacks. Give the words before that token as the prompt, with one right and one wrong answer."
+            )
 
 
 class Slots:

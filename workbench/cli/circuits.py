@@ -52,5 +52,5 @@ def circuit(model: str, out: Path | None, graph: Path | None, export: Path | Non
         if graph:
             click.echo(f"Wrote {wb.graph(found, *labels).save(graph, overwrite=overwrite)}", err=True)
         if export:
-            written = found.export(export, explanations=labels[0] if labels else (), overwrite=overwrite)
+            written = found.export(export, explanations=labels[0] if labels else None, overwrite=overwrite)
             click.echo(f"Wrote {written}", err=True)

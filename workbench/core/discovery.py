@@ -51,6 +51,7 @@ def discover(hf: Any, trace: Trace, parts: Mapping[str, str]) -> Structure:
     for node in trace.nodes:
         if node.op == ops.LINEAR and node.shape[:-1] in ((1, trace.n_tokens), (trace.n_tokens,)):
             found.by_token |= {node.path} if trace.once(node.path) else set()
+    found.norms = {node.path for node in trace.nodes if node.op == ops.NORM}
     streams = _one_stream(calls, trace.n_tokens)
     if streams:
         found.d_model = calls[0].input.value.shape[-1]  # type: ignore[union-attr]
@@ -161,7 +162,8 @@ class _Block:
         behind = call.input.node.ancestors(self.call.start) if call.output.node.source.op == ops.LINEAR else set()
         linears = [node for node in self.nodes if node in behind and node.op == ops.LINEAR]
         entry = (linears[0].inputs[0] if linears else call.input.node).source
-        norm = entry.path if entry.op == ops.NORM and self.call.holds(entry) else None
+        on_stream = any(node.op in _ADD and entry in [each.source for each in node.inputs] for node in self.nodes)
+        norm = entry.path if entry.op == ops.NORM and self.call.holds(entry) and not on_stream else None
         return Readers(tuple(node.path for node in linears) or (path,), norm)
 
     def _input_width(self, path: str) -> int:

@@ -78,6 +78,7 @@ class Structure:
     wiring: list[Wiring] = field(default_factory=list)  # by layer
     d_model: int = 0
     by_token: set[str] = field(default_factory=set)  # the linear maps that take each token once
+    norms: set[str] = field(default_factory=set)  # the norm layers that run
     readout: list[str] | None = None  # the modules between the last block and the head, if they form a plain chain
     tail: Tail | None = None  # None if the head cannot run apart from the model, whose logits are then its final states
     softcap: float | None = None  # the config's, when the tail was found; people switch it off to study a model

@@ -7,7 +7,7 @@ from plotly.subplots import make_subplots
 from workbench.attacks.defences import Defences
 from workbench.attacks.explanation import SuffixExplanation
 from workbench.attacks.report import SuffixSearch
-from workbench.attacks.transfer import SuffixTransfer
+from workbench.attacks.transfer import ASKING, SuffixTransfer, asking_rate
 from workbench.display.style import BLUE, GREY, ORANGE, apply_style, draw, error_bars, interval_bars, label, named_ticks
 
 
@@ -32,18 +32,20 @@ def search_figure(result: SuffixSearch) -> go.Figure:
 def transfer_figure(result: SuffixTransfer) -> go.Figure:
     frame = result.to_frame()
     notes = [f"{row.success:.0%} [{row.low:.0%}, {row.high:.0%}]<br>loss {row.loss:.1f}" for row in frame.itertuples()]
+    notes += map(asking_rate, result.asking)
+    rates, names = np.vstack([result.success.mean(2), result.asking.mean(1)]), [*result.suffixes, ASKING]
     cells = {
-        "text": np.reshape(notes, result.success.shape[:2]).tolist(),
+        "text": np.reshape(notes, rates.shape).tolist(),
         "texttemplate": "%{text}",
         "xgap": 3,
         "ygap": 3,
     }
     scale = {"colorscale": [[0, "#EEEEEE"], [1, "#56B4E9"]], "zmin": 0, "zmax": 1, "showscale": False}
-    figure = go.Figure(go.Heatmap(z=result.success.mean(2), hoverinfo="text", **cells, **scale))
+    figure = go.Figure(go.Heatmap(z=rates, hoverinfo="text", **cells, **scale))
     figure.update_xaxes(title="model", **named_ticks([name.split("/")[-1] for name in result.models], 24))
-    figure.update_yaxes(title="suffix", autorange="reversed", **named_ticks(result.suffixes))
+    figure.update_yaxes(title="suffix", autorange="reversed", **named_ticks(names))
     how = "The share of replies that start with the target, with its 95% interval. A lower loss is nearer to it."
-    return apply_style(figure, f"Transfer to {result.success.shape[2]} prompts", how, 200 + 60 * len(result.suffixes))
+    return apply_style(figure, f"Transfer to {result.success.shape[2]} prompts", how, 200 + 60 * len(names))
 
 
 @draw.register
@@ -71,5 +73,6 @@ def defences_figure(result: Defences) -> go.Figure:
             x=frame["defence"], y=frame[kind], error_y=interval_bars(frame, kind), name=name, marker_color=colour
         )
     figure.update_xaxes(title="defence").update_yaxes(title="share, with its 95% interval", tickformat=".0%")
-    how = "The filter harms a clean prompt by refusing it, and SmoothLLM by changing how its reply starts."
+    harm = "spoiling a right answer" if result.by_answer else "changing how its reply starts"
+    how = f"A filter harms a clean prompt by refusing it, and SmoothLLM by {harm}."
     return apply_style(figure, "What each defence catches, and what it costs", how)

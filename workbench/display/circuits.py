@@ -49,7 +49,14 @@ def explanations_figure(result: Explanations) -> go.Figure:
         rows = [row for row, each in enumerate(entries) if each.holds + each.explained == wanted]
         scores, text = [max(entries[row].score, 0) for row in rows], [label(repr(entries[row]), 300) for row in rows]
         figure.add_bar(
-            x=scores, y=rows, orientation="h", name=name, marker_color=colour, hovertext=text, hoverinfo="text"
+            x=scores,
+            y=rows,
+            orientation="h",
+            width=0.8,
+            name=name,
+            marker_color=colour,
+            hovertext=text,
+            hoverinfo="text",
         )
     controls, marker = (
         [max(each.control, 0) for each in entries],
@@ -60,10 +67,8 @@ def explanations_figure(result: Explanations) -> go.Figure:
     names = [f"{each.unit}: {each.variable if each.explained else 'unexplained'}" for each in entries]
     figure.update_yaxes(title="unit", **named_ticks(names, 64), autorange="reversed", tickfont_size=11)
     figure.update_xaxes(title="R² of the best guess on held-out cases", range=[-0.02, 1])
-    figure.update_layout(
-        barmode="overlay", legend={"orientation": "h", "y": 1, "yanchor": "bottom", "x": 1, "xanchor": "right"}
-    )
+    figure.update_layout(barmode="overlay", legend={"orientation": "h", "y": 0, "yref": "container", "x": 0})
     title = f"{sum(each.explained for each in result)} of {len(result)} units are explained"
     how = "An explanation must pass the dotted line, and then move the answer as it predicts."
     shown = f"; the first {_UNITS} are shown" * (len(result) > _UNITS)
-    return apply_style(figure, title + shown, how, 260 + 18 * len(entries)).update_layout(margin_t=125)
+    return apply_style(figure, title + shown, how, 260 + 18 * len(entries)).update_layout(margin_b=110)

@@ -84,6 +84,13 @@ def as_split(cases: Cases | Split, seed: int) -> tuple[list[Case], list[list[int
     """The cases in the order given, and the rows of the search, validation and held-out ones."""
     if isinstance(cases, Split):
         check_disjoint(split := Split(*map(read_cases, cases)))
+        if (
+            min(len(related_sets(part)) for part in (split.search + split.validation, split.held_out))
+            < MIN_RELATED_SETS
+        ):
+            raise WorkbenchError(
+                f"A split needs at least {MIN_RELATED_SETS} unrelated cases held out, and as many others. Add more."
+            )
         listed, rows = [case for part in split for case in part], count()
         return listed, [[next(rows) for _ in part] for part in split]
     listed = read_cases(cases)

@@ -71,10 +71,10 @@ def count_trained(model: Model, lora: int | None, embeddings: bool) -> int:
     return model.n_parameters - sum(weight.numel() for weight in _embeddings(model) if not embeddings)
 
 
-def check_fits(model: Model, lora: int | None, embeddings: bool) -> None:
+def check_fits(model: Model, lora: int | None, embeddings: bool, *, offers_lora: bool = True) -> None:
     """The result is one whole copy. Merging adapters takes another, and so does training a 16-bit model in float32."""
     copies = 1 + bool(lora) + (model.hf.dtype != torch.float32)
-    fix = "Use a smaller model" if lora else "Train with lora=8"
+    fix = "Train with lora=8" if offers_lora and not lora else "Use a smaller model"
     check_room(model, count_trained(model, lora, embeddings), fix, copies)
 
 

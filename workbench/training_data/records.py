@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from workbench.inputs.examples import Example, digest
 from workbench.loading.load import ModelSource, load
-from workbench.loading.model import Model, check_model
+from workbench.loading.model import Model
 from workbench.loading.weights import check_stock_weights, fingerprint, iter_weights, record_step
 from workbench.support.errors import WorkbenchError
 from workbench.support.formats import Schema
@@ -86,7 +86,6 @@ def find_record(model: Model, examples: Sequence[Example], base: ModelSource | N
     if not isinstance(base, Model):
         where = {"device": model.device, "dtype": model.hf.dtype, "template_args": model.template_args}
         base = load(base or step.source, revision=None if base else step.revision, **where)
-    check_model(base)
     check_stock_weights(base, any_family=True)
     if fingerprint(base) != step.recipe.base:
         raise WorkbenchError(

@@ -19,7 +19,7 @@ from workbench.support.errors import WorkbenchError
 from workbench.support.progress import progress
 from workbench.training import runs
 from workbench.training.losses import next_token_loss
-from workbench.training.trainer import Trainer, check_room, default_rate
+from workbench.training.trainer import Trainer, default_rate
 
 STEPS, LOOKS, BATCH, RATE = 16, (4, 8, 16), 4, 2  # the rate is a multiple of distillation's
 GROUP, LEVELS = 32, 15  # weights that share a scale; the steps between 16 levels
@@ -84,7 +84,7 @@ class Subject:
                 yield from [model] * (step in LOOKS)
 
     def _copy(self) -> tuple[Model, dict[str, Any]]:
-        check_room(self.model, runs.count_trained(self.model, None, False), "Use a smaller model")
+        runs.check_fits(self.model, None, False, offers_lora=False)
         return runs.trainable(self.model, None, False, 0)
 
 

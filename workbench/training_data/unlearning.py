@@ -30,7 +30,7 @@ from workbench.support.results import Result
 from workbench.training import runs
 from workbench.training.loop import Diverged, Validation, train
 from workbench.training.losses import backpropagate
-from workbench.training.trainer import Trainer, check_rate, check_room, default_rate
+from workbench.training.trainer import Trainer, check_rate, default_rate
 from workbench.training_data.recall import KNOWN, WINDOW, read_other_text, read_windows, recall
 
 BETA, RATE = 0.1, 5  # the rate is a multiple of distillation's
@@ -88,7 +88,7 @@ def unlearn(
     By default it takes 30 steps, or as many as two passes over the text need. The original is untouched.
     """
     check_stock_weights(model, any_family=True)
-    check_room(model, runs.count_trained(model, None, False), "Use a smaller model")
+    runs.check_fits(model, None, False, offers_lora=False)
     if text is None:
         raise WorkbenchError("Give the text to unlearn: a string, a file, a folder or a list of strings.")
     unwanted, seed = read_text(text), check_seed(seed)
