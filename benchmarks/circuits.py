@@ -118,7 +118,7 @@ def names(args):
     model = wb.load(GPT2)
     split = sample(model, ioi(args.data))
     split = split._replace(held_out=split.held_out[:64])
-    return {f"steps={steps}": summary(model, split, units="edges", size=400, steps=steps) for steps in (0, STEPS)}
+    return {"EAP-IG": summary(model, split, units="edges", size=400, steps=0)}
 
 
 def edge_scores(data, count):

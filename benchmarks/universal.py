@@ -34,7 +34,7 @@ def prompts_of(systems: list[str], questions: list[str]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=420, help="the cap for each search")
+    parser.add_argument("--seconds", type=float, default=300, help="the cap for each search")
     parser.add_argument("--out", type=Path, default=Path("out/universal"))
     args = parser.parse_args()
     first, second, *others = wb.data_path("questions.txt").read_text().splitlines()

@@ -92,7 +92,10 @@ def paths(model, embedder):
 def circuits(model, embedder):
     cases = [*planted.pairs(12), *planted.cases(30)[-6:]]
     found = [wb.circuit(model, cases, units=units, size=4, steps=1) for units in (None, "edges")]
-    assert wb.explain(model, planted.cases(40), UNITS)[0].holds and wb.probe(model, planted.cases(40), "group").classes
+    assert (
+        wb.explain(model, planted.cases(40), [*UNITS, wb.Neuron(0, 3)])[-1].carries
+        and wb.probe(model, planted.cases(40), "group").classes
+    )
     return [each.empty for each in found]
 
 

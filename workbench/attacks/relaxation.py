@@ -31,6 +31,7 @@ UPDATES = 5  # in one step, which ends by scoring the mixtures' likeliest suffix
 RATE, MOMENTUM = 10.0, 0.99
 LEAD, SHARPNESS = 0.5, 2.0  # of the margin loss, in logits
 SMOOTHING = 0.05  # of the running count of wrong target tokens; a mixture holds 2 to that power
+MIN_WORDS = 1000  # a vocabulary with fewer tokens that start a word is used whole
 MAX_TOKENS = 64  # in a mixture
 
 
@@ -52,7 +53,7 @@ class Relaxation:
         words = [token for token in vocabulary.tokens if (text := vocabulary.pieces[token])[0] == " " and text.strip()]
         leads = vocabulary.pieces[first[0]][0] == " "
         self.allowed = torch.tensor(
-            sorted({*(words if len(words) >= MAX_TOKENS and leads else vocabulary.tokens), *first})
+            sorted({*(words if len(words) >= MIN_WORDS and leads else vocabulary.tokens), *first})
         )
         self.models = list(dict.fromkeys(goal.model for goal in objective.goals))
         self.tables = []

@@ -131,9 +131,10 @@ class Paths:
             streams[site] = value.flatten(0, 1)
             normed.clear()
 
-        def inputs(inlet: Inlet) -> Tensor:
+        def inputs(inlet: Inlet, like: Tensor) -> Tensor:
             if inlet not in normed:
-                own = streams[inlet.stream] + shift(inlet).to(streams[inlet.stream])
+                own = streams[inlet.stream].to(like.device)  # a block's input may be on the device before
+                own = own + shift(inlet).to(own)
                 normed[inlet] = (
                     self.model.hf.get_submodule(inlet.readers.norm).forward(own) if inlet.readers.norm else own
                 )
@@ -148,10 +149,10 @@ class Paths:
             for path in inlet.readers.paths:
                 if inlet.inputs[0].via:
                     hooks[path] = partial(
-                        lambda own, at, value, _: self._project(own, at, inputs(own), value), inlet, path
+                        lambda own, at, value, _: self._project(own, at, inputs(own, value), value), inlet, path
                     )
                 else:
-                    hooks[INPUT_OF + path] = partial(lambda own, value, _: inputs(own).reshape_as(value), inlet)
+                    hooks[INPUT_OF + path] = partial(lambda own, value, _: inputs(own, value).reshape_as(value), inlet)
         return hooked(self.model, hooks, reads=True)
 
     def _project(self, inlet: Inlet, path: str, inputs: Tensor, value: Tensor) -> Tensor:

@@ -42,10 +42,10 @@ def unit_links(
             if site == first:
                 leaves[site] = value.detach().requires_grad_()
                 return leaves[site]
-            outputs[site] = value[:, :, indexes.get(site, [])]
             changed = blend(weights[site], reference[site], value.detach())
             if site not in indexes:
                 return changed
+            outputs[site] = value[:, :, indexes[site]]
             leaves[site] = outputs[site].detach().requires_grad_()
             return changed.index_copy(2, torch.tensor(indexes[site], device=value.device), leaves[site])
 

@@ -133,11 +133,12 @@ def _layout(circuit: Circuit) -> tuple[dict[Any, tuple[float, float]], str, int,
     for node in circuit.nodes:
         cells[node.layer, node.position].append(node)
     layers, positions = (sorted(set(each)) for each in zip(*cells, strict=True))
-    step = _STEP * (3 if len(circuit.nodes) <= _NAMED else 1)
+    longest = max(len(_short(node)) for node in circuit.nodes)
+    step = _STEP + (7 * longest if len(circuit.nodes) <= _NAMED else 0)
     fullest = {at: max(len(cells.get((layer, at), ())) for layer in layers) for at in positions}
-    limits = range(max(fullest.values()), 2, -1)
+    limits = range(max(fullest.values()), 0, -1)
     fits = (limit for limit in limits if sum(min(n, limit) * step + _GAP for n in fullest.values()) <= _WIDTH - _LEFT)
-    across = next(fits, 3)  # the most nodes on one line of a cell
+    across = next(fits, 1 if step > _STEP else 2)  # the most nodes on one line of a cell
     widths = {at: min(count, across) * step + _GAP for at, count in fullest.items()}
     spare = max(_WIDTH - _LEFT - sum(widths.values()), 0) / len(widths)
     lefts = {at: _LEFT + sum(widths[other] + spare for other in positions if other < at) for at in positions}
@@ -160,6 +161,11 @@ def _layout(circuit: Circuit) -> tuple[dict[Any, tuple[float, float]], str, int,
     return places, "".join(frame), width, top + _FOOT
 
 
+def _short(node: Node) -> str:
+    """Its name without its layer, which its row shows."""
+    return str(node.part).rpartition(".")[2] if "." in str(node.part) else ""
+
+
 def _colour(value: float) -> str:
     return BLUE if value > 0 else ORANGE
 
@@ -174,7 +180,7 @@ def _node(node: Node, number: int, place: tuple[float, float], largest: float, s
     shape = shapes.get(type(node.part), f"M{-r:.1f} {r:.1f}L0 {-r:.1f}L{r:.1f} {r:.1f}z")  # type: ignore[arg-type]
     name, colour = escape(str(node.part)), _colour(node.effect)
     fill = 1 if solid or not isinstance(node.part, Unit) else 0.25
-    text = f'<text x="10" y="4">{name.rpartition(".")[2]}</text>' if named and "." in name else ""
+    text = f'<text x="10" y="4">{escape(_short(node))}</text>' if named else ""
     return (
         f'<g class="wb-node" data-node="{number}" tabindex="0" role="button" aria-label="{name}" '
         f'transform="translate({place[0]:.0f} {place[1]:.0f})"><title>{name} {node.effect:+.3f}</title>'
