@@ -51,7 +51,8 @@ def discover(hf: Any, trace: Trace, parts: Mapping[str, str]) -> Structure:
     for node in trace.nodes:
         if node.op == ops.LINEAR and node.shape[:-1] in ((1, trace.n_tokens), (trace.n_tokens,)):
             found.by_token |= {node.path} if trace.once(node.path) else set()
-    found.norms = {node.path for node in trace.nodes if node.op == ops.NORM}
+    norms = {node.path for node in trace.nodes if node.op == ops.NORM}
+    found.norms = {path for path in norms if not list(hf.get_submodule(path).children())}  # not only named like one
     streams = _one_stream(calls, trace.n_tokens)
     if streams:
         found.d_model = calls[0].input.value.shape[-1]  # type: ignore[union-attr]

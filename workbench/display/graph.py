@@ -45,9 +45,10 @@ _CLICK = """const id = event.target.closest('[data-node]')?.dataset.node;
 if (!id && !event.target.closest('svg')) return;
 this.classList.toggle('wb-picked', !!id);
 const near = new Set([id]);
+let room = 24;  /* the strongest edges come first */
 for (const edge of this.querySelectorAll('.wb-edge')) {
   const ends = edge.dataset.ends.split(' ');
-  if (edge.classList.toggle('wb-on', ends.includes(id))) ends.forEach(end => near.add(end));
+  if (edge.classList.toggle('wb-on', ends.includes(id) && room-- > 0)) ends.forEach(end => near.add(end));
 }
 for (const node of this.querySelectorAll('.wb-node')) {
   node.classList.toggle('wb-on', near.has(node.dataset.node));
