@@ -75,8 +75,10 @@ SCORED = st.builds(Scored, st.lists(st.integers(0)).map(tuple), NUMBERS, st.bool
 @given(RECORDS, st.lists(st.builds(Step, SCORED, st.integers(0), NUMBERS)))
 def test_a_suffix_checkpoint(run, steps):
     with tempfile.TemporaryDirectory() as folder:
-        SearchCheckpoint(Path(folder, "run.json"), run).write(steps)
-        assert SearchCheckpoint(Path(folder, "run.json"), run).read() == steps
+        new = SearchCheckpoint(Path(folder, "run.json"))
+        assert new.read(run) == []
+        new.write(steps, None)
+        assert SearchCheckpoint(Path(folder, "run.json")).read(run) == steps
 
 
 @given(RECORDS, RECORDS)
