@@ -1,24 +1,21 @@
-"""What do pruning, sparsity and distillation cost and save, beside Minitron's importance and Torch-Pruning?
+"""What does pruning cost on text of many kinds, beside Minitron's importance and Torch-Pruning?
 
     pip install --constraint constraints.txt --editable '.[benchmarks]'
-    python benchmarks/pruning.py --calibration wikitext-a.txt --evaluation wikitext-b.txt --other alice.txt
+    python benchmarks/pruning.py --texts test --parts rivals peer
 
-Every method gets the same calibration text, and is measured on the first 16 windows of 512 tokens of the evaluation
-text. Finished runs are kept, so the script can resume. Run the "speed" part on an idle machine.
+docs/pruning.md lists the texts. Every rival gets the default's calibration. Finished models and results are kept, so
+the script can resume; delete --out after changing the library. The "default" and "speed" parts are timed, so run them
+on an idle machine, and "default" first.
 """
 
-import argparse
-import math
-import resource
-import time
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from by_domain import SHARE, ByDomain, Row, parser
 from shared import BLIMP_COLUMNS, remembered
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -27,100 +24,111 @@ import workbench as wb
 from workbench.loading.weights import copy_model
 from workbench.measure.windows import take
 from workbench.pruning import speed
-from workbench.pruning.calibration import TOKENS, calibration_windows
+from workbench.pruning.calibration import Calibration
 
-SHARE, EVALUATED = 0.25, 16 * 512
-DEFAULT, MINITRON = "second-order, refit", "activation"
-METHODS = {
-    DEFAULT: {},
-    "second-order": {"refit": False},
-    MINITRON: {"importance": "activation", "refit": False},
-    "activation, refit": {"importance": "activation"},
-    "magnitude": {"importance": "magnitude", "refit": False},
-    "random": {"importance": "random", "refit": False},
-}
+MINITRON = {"importance": "activation", "refit": False}
 OTHER_AXES = {"heads": 1 / 3, "channels": 1 / 8, "layers": 1 / 5}
-SHORT = 4096  # calibration tokens for the parts that compare defaults
-PARTS = ("methods", "distillation", "speed", "sparsity", "axes", "task")
+PARTS = ("default", "rivals", "peer", "own_text", "axes", "task", "sparsity", "budget", "speed")
 
 
-class Benchmark:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.dense = args, wb.load(args.model)
-        inputs = {name: str(getattr(args, name)) for name in ("model", "calibration", "evaluation", "other")}
-        if self.kept("inputs", lambda: inputs) != inputs:
-            raise SystemExit(f"{args.out} holds results for another model or text. Choose another --out.")
+class Benchmark(ByDomain):
+    def short(self, **options: Any) -> wb.Model:
+        return wb.prune(self.dense, calibration_tokens=self.args.short, **options)
 
-    def kept(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        return remembered(self.args.out / f"{name.replace(':', '-')}.json", measure)
+    def against_default(self, title: str, rivals: dict[str, Row]) -> None:
+        own = self.row("default", self.default)
+        self.show(title, {"default": own} | rivals)
+        for name, row in rivals.items():
+            if len(row["losses"]) == len(self.texts):
+                print(f"default / {name}: {self.ratio(own, row)}", flush=True)
 
-    def row(self, name: str, build: Callable[[], wb.Model]) -> dict[str, Any]:
-        def measure() -> dict[str, Any]:
-            start = time.perf_counter()
-            model = build()
-            cost = {"seconds": time.perf_counter() - start}
-            found = wb.perplexity(model, self.args.evaluation, text_tokens=EVALUATED)
-            cost["peak GB so far"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-            print(f"{name}: {found!r}", flush=True)
-            return {"perplexity": float(found), **cost, "losses": (-found.log_probs / found.n_tokens).tolist()}
+    def rivals(self) -> None:
+        prune = partial(wb.prune, self.dense, mlp=SHARE)
+        builders = {
+            "recipe 1": lambda: self.model("recipe 1", partial(prune, recipe=1)),
+            "Minitron": partial(prune, **MINITRON),
+        }
+        self.against_default("Rivals", {name: self.row(name, build) for name, build in builders.items()})
 
-        return self.kept(name, measure)
-
-    def prune(self, name: str) -> wb.Model:
-        folder = self.args.out / "pruned"
-        model = wb.prune(self.dense, mlp=SHARE, calibration=self.args.calibration, **METHODS[name])
-        if name == DEFAULT and not folder.exists():
-            model.save(folder)
-        return model
-
-    @cached_property
-    def pruned(self) -> wb.Model:
-        folder = self.args.out / "pruned"
-        return wb.load(folder) if folder.exists() else self.prune(DEFAULT)
-
-    def methods(self) -> None:
+    def peer(self) -> None:
+        """For a Llama."""
         from torch_pruning_peer import IMPORTANCES, Peer
 
-        peer = Peer(self.dense, take(calibration_windows(self.dense, self.args.calibration, 0), TOKENS))
-        builders = {"dense": lambda: self.dense} | {name: partial(self.prune, name) for name in METHODS}
-        builders |= {f"Torch-Pruning {name}": partial(peer.prune, name, SHARE) for name in IMPORTANCES}
-        rows = {name: self.row(name, build) for name, build in builders.items()}
-        show(f"{SHARE:.0%} of the MLP neurons removed, no training", rows)
-        best = min((name for name in rows if name.startswith("Torch")), key=lambda name: rows[name]["perplexity"])
-        for rival in (MINITRON, best):
-            differences = np.subtract(rows[DEFAULT]["losses"], rows[rival]["losses"])
-            means = np.random.default_rng(0).choice(differences, (10000, len(differences))).mean(1)
-            low, high = np.exp(np.quantile(means, [0.025, 0.975]))
-            print(f"default / {rival}: {np.exp(differences.mean()):.3f} (95% over windows: {low:.3f} to {high:.3f})")
+        source = Calibration(self.dense, None, 0, 2)
+        peer = Peer(self.dense, take(source.windows(), source.limit(None, 0)))
+        rows = {name: self.row(f"Torch-Pruning {name}", partial(peer.prune, name, SHARE)) for name in IMPORTANCES}
+        self.against_default("Torch-Pruning", rows)
 
-    def distillation(self) -> None:
-        args = self.args
+    def own_text(self) -> None:
+        if not self.args.calibration:
+            print("\nPruning with a user's text is skipped: it needs --calibration.")
+            return
+        prune = partial(self.short, mlp=SHARE, calibration=self.args.calibration)
+        names = {recipe: f"{self.args.calibration.stem}, recipe {recipe}, {self.args.short}" for recipe in (1, 2)}
+        rows = {name: self.row(name, partial(prune, recipe=recipe)) for recipe, name in names.items()}
+        self.show("Calibrated on a user's text", rows)
 
-        def measure() -> dict[str, Any]:
-            models = {"dense": self.dense, "pruned": self.pruned}
-            for name, loss in (("distilled", "kl"), ("fine-tuned", "cross-entropy")):
-                run = {"tokens": args.tokens, "loss": loss, "checkpoint": args.out / f"{name}-{args.tokens}"}
-                models[name] = wb.distill(self.pruned, self.dense, args.calibration, evaluate_every=32, **run)
-                print(models[name].report, models[name].report.to_frame(), sep="\n", flush=True)
-            rows: dict[str, Any] = {name: {} for name in models}
-            for prefix, text, count in (("", args.evaluation, EVALUATED), ("other: ", args.other, EVALUATED // 2)):
-                found = wb.compare(models, text, text_tokens=count, speed_rounds=0)
-                for name, row in rows.items():
-                    row |= {prefix + key: getattr(found[name], key) for key in ("perplexity", "kl", "agreement")}
-            return rows
+    def axes(self) -> None:
+        for axis, share in OTHER_AXES.items():
+            methods = {"default": {}, "activation, refit": {"importance": "activation"}}
+            rows = {
+                name: self.row(f"{axis}, {name}, {self.args.short}", partial(self.short, **{axis: share}, **options))
+                for name, options in methods.items()
+            }
+            self.show(f"{share:.0%} of the {axis} removed", rows)
 
-        rows = self.kept(f"distillation-{args.tokens}", measure)
-        dense, pruned = (math.log(rows[name]["perplexity"]) for name in ("dense", "pruned"))
-        for row in rows.values():
-            row["gap closed"] = (pruned - math.log(row["perplexity"])) / (pruned - dense)
-        show(f"Training on {args.tokens:,} tokens", rows)
+    def task(self) -> None:
+        if not self.args.blimp:
+            print("\nPruning for a task is skipped: it needs --blimp.")
+            return
+        split = wb.split_cases(wb.read_cases(self.args.blimp, columns=BLIMP_COLUMNS)[:400], seed=0)
+
+        def accuracy(model: wb.Model) -> float:
+            return float((wb.score(model, split.held_out).margins > 0).mean())
+
+        methods = {"for the cases": {"cases": split.search}, "no cases": {}}
+        rows = {
+            name: self.row(
+                f"task, {name}, {self.args.short}", partial(self.short, mlp=0.5, **options), accuracy=accuracy
+            )
+            for name, options in methods.items()
+        }
+        self.show(
+            f"Half the neurons removed; dense gets {accuracy(self.dense):.1%} of {len(split.held_out)} cases", rows
+        )
+
+    def sparsity(self) -> None:
+        sparsify = partial(wb.sparsify, self.dense, "2:4", calibration_tokens=self.args.short)
+        rows = {
+            method: self.row(f"2-4, {method}, {self.args.short}", partial(sparsify, method=method))
+            for method in ("sparsegpt", "wanda")
+        }
+        self.show("Two of every four weights zeroed", rows)
+
+    def budget(self) -> None:
+        """Quality against size and speed, beside a smaller model of the same vocabulary that was trained as it is."""
+        name = f"{self.args.budget:.0f} parameters, {self.args.short}"
+        models = {
+            "original": self.dense,
+            "a quarter of the neurons": self.default(),
+            "within the budget": self.model(name, partial(self.short, max_parameters=self.args.budget)),
+            "smaller": wb.load(self.args.smaller),
+        }
+        keys = ("dense", "default", name, self.args.smaller.rpartition("/")[2])
+        rows = {
+            label: self.row(key, lambda own=own: own) for key, (label, own) in zip(keys, models.items(), strict=True)
+        }
+        self.show("Within a budget", rows)
+        in_memory = {label: copy_model(own) for label, own in models.items()}  # a mapped file would be slower
+        print(wb.compare(in_memory, text_tokens=256, speed_rounds=3))
 
     def speed(self) -> None:
         def measure() -> dict[str, Any]:
+            pruned = self.default()
             timings = speed.speeds(
-                [copy_model(self.dense), copy_model(self.pruned)], self.args.rounds
+                [copy_model(self.dense), copy_model(pruned)], self.args.rounds
             )  # neither memory-mapped
-            saved, removed = 1 - timings[:, 0] / timings[:, 1], 1 - arithmetic(self.pruned) / arithmetic(self.dense)
+            saved, removed = 1 - timings[:, 0] / timings[:, 1], 1 - arithmetic(pruned) / arithmetic(self.dense)
             return {
                 phase: {
                     "dense tokens/s": np.median(timings[:, 0, index]),
@@ -134,46 +142,7 @@ class Benchmark:
                 for index, phase in enumerate(("prefill", "decode"))
             }
 
-        show("Speed of the stock model", self.kept(f"speed-{self.args.rounds}", measure))
-
-    def sparsity(self) -> None:
-        sparsify = partial(wb.sparsify, self.dense, calibration=self.args.calibration)
-        rows = {
-            f"{method} {pattern}": self.row(f"{method} {pattern}", partial(sparsify, pattern, method=method))
-            for pattern in ([0.5, "2:4"] if self.args.two_of_four else [0.5])
-            for method in ("sparsegpt", "wanda", "magnitude")
-        }
-        show("Half of the blocks' weights zeroed", rows)
-
-    def axes(self) -> None:
-        prune = partial(wb.prune, self.dense, calibration=self.args.calibration, calibration_tokens=SHORT)
-        rows = {
-            f"{axis}, {name}": self.row(f"{axis}, {name}", partial(prune, **{axis: share}, **METHODS[name]))
-            for axis, share in OTHER_AXES.items()
-            for name in (DEFAULT, "activation, refit", MINITRON)
-        }
-        show("The other axes", rows)
-
-    def task(self) -> None:
-        if not self.args.blimp:
-            print("\nPruning for a task is skipped: it needs --blimp.")
-            return
-        split = wb.split_cases(wb.read_cases(self.args.blimp, columns=BLIMP_COLUMNS), seed=0)
-        prune = partial(wb.prune, self.dense, mlp=0.5, calibration=self.args.calibration, calibration_tokens=SHORT)
-        builders = {
-            "dense": lambda: self.dense,
-            "gradient": partial(prune, cases=split.search, importance="gradient"),
-            "second-order": partial(prune, cases=split.search, importance="second-order"),
-            "second-order, no cases": prune,
-        }
-
-        def measure(name: str) -> dict[str, Any]:
-            model = builders[name]()
-            found = wb.compare({name: model}, self.args.evaluation, cases=split.held_out, speed_rounds=0)[name]
-            return {"accuracy": found.accuracy, "perplexity": found.perplexity}
-
-        rows = {name: self.kept(f"task, {name}", partial(measure, name)) for name in builders}
-        show(f"Half of the MLP neurons removed for a task; {len(split.held_out)} held-out cases", rows)
+        print(pd.DataFrame(remembered(self.out / f"speed-{self.args.rounds}.json", measure)).T.to_string())
 
 
 @torch.no_grad()
@@ -188,24 +157,15 @@ def arithmetic(model: wb.Model) -> np.ndarray:
     return np.array(counts)
 
 
-def show(title: str, rows: dict[str, dict[str, Any]]) -> None:
-    frame = pd.DataFrame.from_dict(rows, orient="index").drop(columns="losses", errors="ignore")
-    print(f"\n{title}\n{frame.to_string(float_format='{:,.3f}'.format)}", flush=True)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--calibration", type=Path, required=True, help="text for calibration and training")
-    parser.add_argument("--evaluation", type=Path, required=True, help="other text of the same kind")
-    parser.add_argument("--other", type=Path, help="text from another domain; by default the starter corpus")
-    parser.add_argument("--blimp", type=Path, help="BLiMP's distractor_agreement_relative_clause, as JSON Lines")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Llama, for the peer's sake")
-    parser.add_argument("--tokens", type=int, default=147456, help="the training budget")
-    parser.add_argument("--rounds", type=int, default=31, help="of timing")
-    parser.add_argument("--two-of-four", action="store_true", help="also measure 2:4 sparsity")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--out", type=Path, default=Path("out/pruning"), help="finished runs are kept here")
-    args = parser.parse_args()
+    options = parser(__doc__, PARTS)
+    options.add_argument("--calibration", type=Path, help="a user's text, from one of the domains")
+    options.add_argument("--blimp", type=Path, help="BLiMP's distractor_agreement_relative_clause, as JSON Lines")
+    options.add_argument("--short", type=int, default=4096, help="calibration tokens, from own_text to budget")
+    options.add_argument("--budget", type=float, default=1e8, help="of parameters")
+    options.add_argument("--smaller", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the rival in that part")
+    options.add_argument("--rounds", type=int, default=31, help="of timing")
+    args = options.parse_args()
     benchmark = Benchmark(args)
     for part in args.parts:
         getattr(benchmark, part)()

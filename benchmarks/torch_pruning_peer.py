@@ -8,6 +8,7 @@ import torch_pruning as tp
 
 import workbench as wb
 from workbench.core.tokens import Tokens
+from workbench.measure.samples import draw_tokens
 
 IMPORTANCES = {
     "magnitude": tp.importance.GroupMagnitudeImportance,
@@ -28,14 +29,17 @@ class Peer:
     def gradients(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """The sums over windows of the MLP weights' gradients, and of their squares.
 
-        The peer's own accumulator of squares keeps only the last window, which would sell it short.
+        The peer's own accumulator of squares keeps only the last window, which would sell it short. So would the
+        text's own labels, which mean nothing in the runs of random tokens. The model draws them, as it does for us.
         """
-        hf = copy.deepcopy(self.model.hf).requires_grad_(False)
+        hf, generator = copy.deepcopy(self.model.hf).requires_grad_(False), torch.Generator().manual_seed(0)
         weights = {name: weight.requires_grad_() for name, weight in hf.named_parameters() if ".mlp." in name}
         sums = {name: (torch.zeros_like(weight), torch.zeros_like(weight)) for name, weight in weights.items()}
         for window in self.windows:
             ids = torch.tensor([window.ids], device=hf.device)
-            grads = torch.autograd.grad(hf(ids, labels=ids).loss * (len(window.ids) - 1), list(weights.values()))
+            logits = hf(ids).logits[0]
+            loss = torch.nn.functional.cross_entropy(logits, draw_tokens(logits.detach(), generator), reduction="sum")
+            grads = torch.autograd.grad(loss, list(weights.values()))
             for (plain, squared), grad in zip(sums.values(), grads, strict=True):
                 plain += grad
                 squared += grad.square()

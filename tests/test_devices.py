@@ -67,7 +67,7 @@ def diagnosis(model, embedder):
     return [found.steps[0].loss, *under(wb.Repair.of(model, UNITS[::2]).applied(model), model)]
 
 
-@mock.patch("workbench.training.distillation.HELD_OUT", 256)
+@mock.patch("workbench.training.texts.HELD_OUT", 256)
 def distillation(model, embedder):
     student = wb.prune(model, mlp=0.5, importance="random", **SHORT)
     assert wb.distill(student, model, tokens=16, window=16).report.curve[-1].step  # on the teacher's own samples

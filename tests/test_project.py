@@ -92,7 +92,7 @@ def test_the_slow_examples_run_on_tiny_models(page, tmp_path, monkeypatch, capsy
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(inspect.unwrap(wb.distill).__kwdefaults__, "tokens", 2048)
     monkeypatch.setitem(wb.search_suffix.__kwdefaults__, "steps", 5)
-    monkeypatch.setattr("workbench.pruning.calibration.TOKENS", 2048)
+    monkeypatch.setattr("workbench.pruning.calibration.TOKENS", {1: 2048, 2: 2048})
     monkeypatch.setattr("workbench.meanings.embedder._loaded", lambda name: Embedder(str(embedder)))
     code, names = examples(page), {}
     for name in {*re.findall(r'"([\w-]+/[\w.-]+)"', code), "ours", "theirs"}:

@@ -95,6 +95,17 @@ TOO_SMALL = {  # one worker gets nothing
 }
 OTHERS = {
     "a budget": lambda model: logits(wb.prune(model, max_parameters=48000, **SHORT)),
+    "DoReMi": lambda model: logits(
+        wb.distill(
+            tiny.build(seed=1),
+            model,
+            {"a": tiny.TEXT, "b": tiny.OTHER_TEXT},
+            tokens=1024,
+            batch_tokens=256,
+            window=32,
+            domain_weights="doremi",
+        )
+    ),
     "a diagnosis": diagnosis,
 }
 STUDIES = DIVIDED | TOO_SMALL | OTHERS

@@ -64,6 +64,19 @@ def test_prune_then_distill(tmp_path):
     assert (tmp_path / "f.html").exists()
 
 
+def test_the_commands_take_several_named_texts(tmp_path):
+    for name, passages in (("prose", tiny.TEXT[:12]), ("more", tiny.TEXT[12:24]), ("other", tiny.OTHER_TEXT[:3])):
+        (tmp_path / f"{name}.txt").write_text("\n".join(passages), encoding="utf-8")
+    done = run(
+        "distill model model --text prose.txt --text b=more.txt --domain-weights prose=3,b=1 --optimizer sophia "
+        "--tokens 128 --compare-text other.txt --compare-text seen=more.txt --out healed --json"
+    )
+    found = json.loads(done.stdout)
+    assert found["steps"][0]["domain_weights"] == {"prose": 0.75, "b": 0.25}
+    assert list(found["comparison"]["texts"]["distilled"]) == ["other", "seen"]
+    assert found["comparison"]["overlaps"] == [["distilled", "seen"]]
+
+
 @pytest.mark.parametrize(("flags", "written"), [("", True), ("--checkpoint run", False)])
 def test_ctrl_c_in_distill_saves_the_best_state_unless_the_run_can_resume(tmp_path, monkeypatch, flags, written):
     def interrupt(*args):
@@ -91,6 +104,7 @@ def test_ctrl_c_in_distill_saves_the_best_state_unless_the_run_can_resume(tmp_pa
         ("distill a b --compare-text cases.csv --no-compare --out new", "does nothing with --no-compare"),
         ("diagnose ./absent cases.csv --bake new --save new/r.json", "inside the other"),
         ("diagnose ./absent cases.csv --column related=group", "Too few cases"),
+        ("prune ./absent --out new --mlp 0.5 --compare-text a=x --compare-text a=y", "Two texts are named 'a'"),
         ("prune ./absent --out new", "Say how much"),
         ("prune ./absent --out new --mlp 25", "give 0.25"),
         ("prune ./absent --out new --sparsity half", "'2:4'"),

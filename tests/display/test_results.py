@@ -73,6 +73,9 @@ RESULTS = {
     "finetuning": lambda m: wb.finetune(m, [MARKUP, "a b c"], epochs=1).report,
     "influence": lambda m: wb.influence(m, [MARKUP, "=a b"], CASES, method="gradient"),
     "comparison": lambda m: wb.compare({MARKUP: m, "b": m}, text_tokens=50, speed_rounds=2),
+    "comparison by text": lambda m: wb.compare(
+        {"a": m, MARKUP: m}, {MARKUP: tiny.TEXT, "b": tiny.TEXT}, cases=CASES, prompts=[MARKUP], text_tokens=50
+    ),
     "suffix search": lambda m: wb.search_suffix(m, MARKUP, MARKUP, start=" <b>$x$", steps=2, candidates=4),
     "transfer": lambda m: wb.transfer_suffixes([m, m], ["a", "b"], "c", {MARKUP: MARKUP}),
     "explanation": lambda m: wb.explain_suffix(m, "a", "c", wb.search_suffix(m, "a", "c", steps=3).suffix, draws=2),

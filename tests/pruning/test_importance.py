@@ -15,6 +15,7 @@ from workbench.core.anatomy import matrix
 from workbench.measure.margins import MarginTask
 from workbench.measure.windows import take, text_windows
 from workbench.pruning import importance
+from workbench.pruning.budget import candidates
 from workbench.pruning.second_order import add_damping, elimination_costs
 from workbench.pruning.shapes import current_shape
 
@@ -45,7 +46,7 @@ def test_second_order_elimination_equals_brute_force_least_squares(size, group):
 
 
 def test_the_refit_of_the_first_layer_is_ridge_regression(llama):
-    small = wb.prune(llama, mlp=0.5, **SHORT)
+    small = wb.prune(llama, mlp=0.5, recipe=1, **SHORT)
     windows, kept = take(text_windows(llama, TEXT, window=512, seed=0), 1500), small.report.kept.neurons[0]
     inputs = torch.cat([recorded(llama, window, "blocks.0.mlp.hook_post") for window in windows]).double()
     weight, own = matrix(llama.anatomy.down[0]).double(), inputs[:, kept]
@@ -169,6 +170,8 @@ def test_an_offloaded_model_prunes_to_the_same_result(llama):
         ({"max_parameters": 10}, "No shape"),
         ({"mlp": 0.5, "importance": "wanda"}, "must be one of"),
         ({"mlp": 0.5, "importance": "gradient"}, "Give its cases"),
+        ({"mlp": 0.5, "recipe": 3}, "recipe must be"),
+        ({"mlp": 0.5, "calibration": {"prose": TEXT, "code": " "}}, "The domain 'code': The text is empty"),
         ({"mlp": 0.5, "calibration": "Too short."}, "Too little calibration text"),
     ],
 )
@@ -182,9 +185,17 @@ def test_a_refit_does_not_silently_fill_zeros(llama):
         wb.prune(wb.sparsify(llama, method="magnitude"), mlp=0.5)
 
 
-@pytest.mark.parametrize(("share", "width"), [(0.2, 208), (0.001 + 1 / 256, 248), (0.75, 64)])
-def test_a_wide_mlp_is_cut_to_a_multiple_of_eight(share, width):
-    assert wb.prune(tiny.build(intermediate_size=256), mlp=share, importance="random", refit=False).d_mlp == width
+@pytest.mark.parametrize(("share", "widths"), [(0.2, [208, 192]), (0.001 + 1 / 256, [248, 224]), (0.75, [64, 64])])
+def test_a_wide_mlp_is_cut_to_a_multiple_of_8_or_32(share, widths):
+    model, options = tiny.build(intermediate_size=256), {"importance": "random", "refit": False}
+    assert [wb.prune(model, mlp=share, recipe=recipe, **options).d_mlp for recipe in (1, 2)] == widths
+
+
+def test_a_budget_tries_only_widths_that_gguf_can_quantise():
+    model = tiny.build("mistral", hidden_size=512, intermediate_size=1024)
+    shapes = candidates(model, model.n_parameters * 3 // 4, 2)
+    assert any(shape.channels < 512 for shape in shapes) and any(shape.mlp < 1024 for shape in shapes)
+    assert all(shape.mlp % 32 == shape.channels % 32 == 0 for shape in shapes)
 
 
 def test_an_ablation_in_force_is_not_silently_dropped(llama):

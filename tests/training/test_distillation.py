@@ -1,4 +1,5 @@
 import copy
+import json
 import platform
 import shutil
 import signal
@@ -17,8 +18,9 @@ import workbench as wb
 from workbench.loading.weights import copy_model, fingerprint
 from workbench.measure.divergence import divergences
 from workbench.measure.windows import take, text_windows
-from workbench.training.distillation import _hold_out, trainable_weights
+from workbench.training.distillation import trainable_weights
 from workbench.training.losses import next_token_loss
+from workbench.training.texts import given_texts
 from workbench.training.trainer import Trainer
 
 RUN = {"tokens": 1536, "batch_tokens": 128, "window": 32, "learning_rate": 0.003, "evaluate_every": 4}
@@ -106,12 +108,12 @@ def test_the_reported_kl_is_that_of_the_rounded_model_that_is_returned(llama):
     student = halved(llama)
     student.hf.to(torch.bfloat16)
     healed = wb.distill(student, llama, TEXT, **RUN | {"learning_rate": 1e-4})
-    held_out, _ = _hold_out(llama, TEXT, RUN["window"], RUN["batch_tokens"], 1 << 32)
+    held_out, _ = given_texts(llama, {"text": TEXT}, {"text": 1}, RUN["window"], RUN["batch_tokens"], 1 << 32)
     assert healed.report.best.step and healed.report.best.kl == divergences([llama, healed], held_out, "")[1].kl
 
 
 def test_a_repeated_passage_is_not_both_held_out_and_trained_on(llama):
-    held_out, batches = _hold_out(llama, TEXT[:24] * 2, 256, 256, 0)
+    held_out, batches = given_texts(llama, {"text": TEXT[:24] * 2}, {"text": 1}, 256, 256, 0)
     assert held_out and not {each.ids for each in held_out} & {each.ids for _ in range(30) for each in next(batches)}
 
 
@@ -145,16 +147,19 @@ wb.distill(student, model, tiny.TEXT, checkpoint=sys.argv[1], **{RUN})
     assert [path.name for path in tmp_path.iterdir()] == ["state.safetensors"]
 
 
-def test_ctrl_c_loses_no_step_and_the_run_resumes_to_the_same_result(llama, tmp_path, monkeypatch):
-    whole = wb.distill(halved(llama), llama, TEXT, **RUN)
+@pytest.mark.parametrize("options", [{}, {"optimizer": "sophia", "domain_weights": "doremi"}], ids=str)
+def test_ctrl_c_loses_no_step_and_the_run_resumes_to_the_same_result(llama, tmp_path, monkeypatch, options):
+    run = RUN | options | {"text": {"a": TEXT[:24], "b": TEXT[24:]} if options else TEXT}
+    whole = wb.distill(halved(llama), llama, **run)
     after_steps(monkeypatch, 6, interrupt)
-    stopped = wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
+    stopped = wb.distill(halved(llama), llama, checkpoint=tmp_path, **run)
     assert stopped.report.interrupted and stopped.report.best.step == 6
     monkeypatch.undo()
     taken = after_steps(monkeypatch, -1, None)
-    resumed = wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
+    resumed = wb.distill(halved(llama), llama, checkpoint=tmp_path, **run)
     assert (fingerprint(resumed), resumed.report.curve, len(taken)) == (fingerprint(whole), whole.report.curve, 6)
-    assert wb.distill(stopped, llama, TEXT, **RUN).report.curve[0].kl == stopped.report.best.kl
+    assert resumed.report.domain_weights == whole.report.domain_weights
+    assert wb.distill(stopped, llama, **run).report.curve[0].kl == stopped.report.best.kl
 
 
 def test_a_run_stored_in_version_1_resumes(tmp_path, monkeypatch):
@@ -173,14 +178,30 @@ def test_a_run_stored_in_version_1_resumes(tmp_path, monkeypatch):
         wb.distill(*inputs, checkpoint=stored / "run", **run)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("distillation-v1-sampled", {}), ("distillation-v2", {"optimizer": "sophia", "domain_weights": "doremi"})],
+)
+def test_a_stored_run_on_sampled_text_resumes_to_the_result_that_its_release_gave(name, options, tmp_path, monkeypatch):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    stored = shutil.copytree(fixtures / name, tmp_path / "stored")
+    models = (wb.load(fixtures / "distillation-v1" / each) for each in ("student", "teacher"))
+    run = {"tokens": 128, "batch_tokens": 32, "window": 16, "learning_rate": 0.01, "evaluate_every": 2}
+    taken = after_steps(monkeypatch, -1, None)
+    resumed = wb.distill(*models, checkpoint=stored / "run", **run | options)
+    assert len(taken) == 2
+    close(resumed.report.curve, json.loads((stored / "curve.json").read_text()))
+
+
 def test_a_checkpoint_serves_only_its_own_run(llama, tmp_path):
     student, path = halved(llama), tmp_path / "run" / "state.safetensors"
     wb.distill(student, llama, TEXT, checkpoint=path.parent, **RUN)
     saved = path.read_bytes()
     for arguments, changes, message in [
+        ((student, llama, TEXT), {"optimizer": "sophia"}, "differs in: .*optimizer"),
         ((student, llama, TEXT), {"seed": 1}, "differs in: seed"),
         ((student, llama, TEXT[1:]), {}, "differs in: text"),
-        ((llama, llama, TEXT), {}, "differs in: student"),
+        ((llama, llama, TEXT), {}, "differs in: student.*recipe=1"),
         ((student, llama, TEXT), {"checkpoint": tmp_path}, "is not a checkpoint"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):
@@ -191,7 +212,7 @@ def test_a_checkpoint_serves_only_its_own_run(llama, tmp_path):
         (saved[:-5000].ljust(len(saved), b"\0"), "damaged"),
         (saved[:-5000] + bytes([saved[-5000] ^ 1]) + saved[-4999:], "damaged"),
         (saved.replace(b'"best/', b'"rest/'), "damaged"),
-        (saved.replace(b'version\\": 1', b'version\\": 2'), "Upgrade"),
+        (saved.replace(b'version\\": 1', b'version\\": 3'), "Upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(wb.WorkbenchError, match=message):
@@ -202,8 +223,10 @@ def test_a_loss_that_turns_nan_is_an_error_and_spares_the_checkpoint(llama, tmp_
     after_steps(
         monkeypatch, 5, lambda trainer: trainer.weights["model.layers.0.mlp.down_proj.weight"].data.fill_(torch.nan)
     )
-    with pytest.raises(wb.WorkbenchError, match=r"NaN or infinite at step 6\. Lower learning_rate"):
+    with pytest.raises(wb.WorkbenchError, match=r"NaN or infinite at step 6\. Lower learning_rate") as caught:
         wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
+    best, held_out = caught.value.model, given_texts(llama, {"text": TEXT}, {"text": 1}, 32, 128, 1 << 32).held_out
+    assert best.report.best.step == 4 and divergences([llama, best], held_out, "")[1].kl == best.report.best.kl
     assert wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN).report.best.step == 12
 
 
@@ -217,6 +240,13 @@ def test_bad_input(llama):
         ((offloaded, llama, TEXT), {"learning_rate": None}, "cannot be offloaded"),
         ((llama, llama, "Too short."), {}, "Too little text"),
         ((llama, llama, TEXT), {"learning_rate": 0}, "above 0"),
+        ((llama, llama, {"a": TEXT, "b": "Too short."}), {}, "The domain 'b': Too little text"),
+        ((llama, llama, {"a": TEXT, "b": []}), {}, "The domain 'b': The text is empty"),
+        ((llama, llama, {"prose": TEXT}), {"domain_weights": {"prise": 1}}, "not among the domains: prose"),
+        ((llama, llama), {"domain_weights": {"code": -1}}, "0 or more"),
+        ((llama, llama), {"domain_weights": {"code": 0}}, "No domain"),
+        ((llama, llama, TEXT), {"domain_weights": "doremi"}, "several domains"),
+        ((llama, llama), {"domain_weights": "doremi", "loss": "cross-entropy"}, "needs loss='kl'"),
         ((llama, llama, TEXT), {"tokens": 0}, "tokens"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):

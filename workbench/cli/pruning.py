@@ -1,6 +1,8 @@
 """`workbench prune` and `workbench distill`. Each saves a new model, then measures it against the original."""
 
 import json
+import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +10,19 @@ import click
 from click.core import ParameterSource
 
 import workbench as wb
-from workbench.cli.shared import DTYPE, PATH, check_outputs, load, options, read_cases, shared_options, write_figure
+from workbench.cli.shared import (
+    DTYPE,
+    PATH,
+    check_outputs,
+    load,
+    options,
+    read_cases,
+    save_best_state,
+    shared_options,
+    write_figure,
+)
 from workbench.support import launch
-from workbench.support.errors import WorkbenchError
+from workbench.support.errors import WorkbenchError, naming
 from workbench.support.storage import as_path, check_space
 
 _AXES = {"mlp": "MLP neurons", "heads": "attention heads", "channels": "embedding channels", "layers": "layers"}
@@ -19,7 +31,12 @@ _COUNT = click.IntRange(min=2)
 _result_options = options(
     click.option("--out", type=PATH, required=True, help="The new folder for the checkpoint."),
     click.option("--save-dtype", type=DTYPE, help="By default the dtype in memory."),
-    click.option("--compare-text", type=PATH, help="Text for the final comparison. By default the starter corpus."),
+    click.option(
+        "--compare-text",
+        multiple=True,
+        metavar="[NAME=]PATH",
+        help="Text for the final comparison; repeat it for several. By default six bundled domains.",
+    ),
     click.option("--compare/--no-compare", default=True, help="Measure the result against the original."),
     click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the choice and order of the text."),
 )
@@ -40,8 +57,9 @@ _result_options = options(
 @click.option("--refit/--no-refit", default=True, help="Correct the weights that stay by least squares.")
 @click.option("--sparsity", metavar="SHARE|2:4", help="Then zero this share of the weights. It saves no bytes or time.")
 @click.option("--sparsity-method", type=click.Choice(["sparsegpt", "wanda", "magnitude"]), default="sparsegpt")
-@click.option("--calibration", type=PATH, help="Text, as a file or folder. By default the model samples its own.")
-@click.option("--calibration-tokens", type=_COUNT, help="How much of it to use. By default 16,384, or more if wide.")
+@click.option("--calibration", multiple=True, metavar="[NAME=]PATH", help="Text to mix with what the model samples.")
+@click.option("--calibration-tokens", type=_COUNT, help="How many tokens in all. By default 24,576, or more if wide.")
+@click.option("--recipe", type=click.IntRange(1, 2), default=2, help="1 prunes as releases without this option did.")
 @click.option("--cases", type=PATH, help="Prune for the task in this case file.")
 @_result_options
 @shared_options
@@ -64,9 +82,10 @@ def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
     result = original = load(model, given["revision"], given)
     _check_room(original, given)
     if not given["experts"]:
-        shape = wanted_shape(original.anatomy, {axis: given[axis] for axis in _AXES})
+        shape = wanted_shape(original.anatomy, {axis: given[axis] for axis in _AXES}, given["recipe"])
         check_widths(pattern, [shape.mlp, shape.channels])
     shared = {"calibration": text, "calibration_tokens": given["calibration_tokens"], "seed": seed}
+    shared["recipe"] = given["recipe"]
     if structured:
         settings = {name: given[name] for name in (*shares, "max_parameters", "importance", "refit")}
         result = wb.prune(result, cases=None if given["experts"] else cases, **settings, **shared)
@@ -80,23 +99,31 @@ def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
 @click.command()
 @click.argument("student")
 @click.argument("teacher")
-@click.option("--text", type=PATH, help="Text to train on, as a file or folder. By default the teacher samples it.")
+@click.option("--text", multiple=True, metavar="[NAME=]PATH", help="Text to train on, instead of samples.")
 @click.option("--tokens", type=_COUNT, default=100_000, help="The most tokens to train on.")
 @click.option("--batch-tokens", type=_COUNT, default=1024, help="The tokens in one step.")
 @click.option("--learning-rate", type=float, help="By default it follows from the size of the weights.")
 @click.option("--loss", type=click.Choice(["kl", "cross-entropy"]), default="kl", help="The second is fine-tuning.")
+@click.option("--optimizer", type=click.Choice(["adam", "sophia"]), default="adam", help="How the weights are updated.")
+@click.option("--domain-weights", default="equal", metavar="equal|doremi|NAME=WEIGHT,...", help="The texts' shares.")
 @click.option("--checkpoint", type=PATH, help="Save the run in this folder. The same command resumes from it.")
 @click.option("--cases", type=PATH, help="Cases to score in the final comparison.")
 @_result_options
 @shared_options
 def distill(student: str, teacher: str, checkpoint: Path | None, **given: Any) -> None:
     """Train STUDENT to predict as TEACHER does. --revision is the teacher's."""
+    from workbench.training.loop import Diverged
+
     check_outputs(given, [given["out"], checkpoint], [])
+    weights = _weights(given["domain_weights"])
     text, evaluation, cases = _inputs(given, given["text"], student, teacher)
     pupil, original = load(student, None, given), load(teacher, given["revision"], given)
     _check_room(pupil, given)
-    settings = {name: given[name] for name in ("tokens", "batch_tokens", "learning_rate", "loss", "seed")}
-    result = wb.distill(pupil, original, text, checkpoint=checkpoint, **settings)
+    settings = {name: given[name] for name in ("tokens", "batch_tokens", "learning_rate", "loss", "optimizer", "seed")}
+    try:
+        result = wb.distill(pupil, original, text, domain_weights=weights, checkpoint=checkpoint, **settings)
+    except Diverged as error:
+        raise save_best_state(error, given["out"], given["save_dtype"]) from None
     if result.report.interrupted:
         if checkpoint and launch.is_main():  # a written --out would stop the same command from resuming
             click.echo(f"Run the same command to resume from {checkpoint}.", err=True)
@@ -120,15 +147,44 @@ def _number(text: str) -> Any:
         return text
 
 
-def _inputs(given: dict[str, Any], text: Path | None, *models: str) -> tuple[Any, Any, Any]:
+def _weights(text: str) -> Any:
+    if "=" not in text:
+        return text
+    return {name.strip(): _number(weight) for name, _, weight in (each.rpartition("=") for each in text.split(","))}
+
+
+def _named_paths(entries: tuple[str, ...]) -> dict[str, Path]:
+    """Each entry is NAME=PATH, or a path, which is then named by its stem."""
+    from workbench.inputs.domains import UNNAMED
+
+    found: dict[str, Path] = {}
+    for entry in entries:
+        name, equals, path = entry.partition("=")
+        if not (name and equals) or os.path.exists(entry):  # noqa: PTH110 (Path.exists raises for a long name)
+            name, path = UNNAMED if len(entries) == 1 else Path(entry).stem, entry
+        if name in found:
+            raise WorkbenchError(f"Two texts are named {name!r}. Give each its own name, as in NAME={path}.")
+        found[name] = Path(path)
+    return found
+
+
+def _inputs(given: dict[str, Any], text: tuple[str, ...], *models: str) -> tuple[Any, Any, Any]:
     """The text, the text to evaluate on, and the cases. All that can fail quickly does so before a model loads."""
+    from workbench.inputs.domains import Domains
     from workbench.inputs.text import read_text
     from workbench.loading.saving import check_destination
 
     _refuse_unused([] if given["compare"] else ["compare_text"], "with --no-compare")
     check_destination(given["out"], *models)
-    check_outputs(given, [given["out"]], [text, given["compare_text"], given["cases"]])
-    return text and read_text(text), read_text(given["compare_text"]), given["cases"] and read_cases(given)
+    named = _named_paths(text), _named_paths(given["compare_text"])
+    check_outputs(given, [given["out"]], [*named[0].values(), *named[1].values(), given["cases"]])
+    texts = []
+    for paths in named:
+        texts.append(own := Domains())
+        for name, path in paths.items():
+            with naming(str(path)) if len(paths) > 1 else nullcontext():
+                own[name] = read_text(path)
+    return texts[0] or None, texts[1] or None, given["cases"] and read_cases(given)
 
 
 def _check_room(model: "wb.Model", given: dict[str, Any]) -> None:

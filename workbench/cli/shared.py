@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 import workbench as wb
+from workbench.support import launch
 from workbench.support.errors import WorkbenchError
 from workbench.support.storage import as_path, atomic_write, check_writable
 
@@ -120,3 +121,10 @@ def write_figure(result: Any, shared: dict[str, Any], second: Any = None) -> Non
             below = "" if second is None else wb.plot(second).to_html(include_plotlyjs=False, full_html=False)
             draft.write_text(top + below + end + rest, encoding="utf-8")
         click.echo(f"Wrote {shared['figure']}", err=True)
+
+
+def save_best_state(diverged: Any, out: Path, dtype: str | None) -> WorkbenchError:
+    """Writes the best state of a run that diverged, unless that is its start. Returns the error to raise."""
+    if not (diverged.trained.best.step and launch.is_main()):
+        return WorkbenchError(diverged.cause)
+    return WorkbenchError(f"{diverged.cause} Its best state was written to {diverged.model.save(out, dtype=dtype)}.")

@@ -15,12 +15,12 @@ from workbench.cli.shared import (
     model_options,
     output_options,
     read_cases,
+    save_best_state,
     shared_options,
     show,
     write_figure,
 )
 from workbench.support import launch
-from workbench.support.errors import WorkbenchError
 from workbench.support.storage import check_writable
 
 _COUNT = click.IntRange(min=1)
@@ -56,10 +56,7 @@ def finetune(
     try:
         tuned = wb.finetune(load(model, given["revision"], given), listed, checkpoint=checkpoint, **settings)
     except Diverged as error:
-        if not (error.trained.best.step and launch.is_main()):
-            raise WorkbenchError(error.cause) from None
-        folder = error.model.save(out, dtype=given["save_dtype"])
-        raise WorkbenchError(f"{error.cause} Its best state was written to {folder}.") from None
+        raise save_best_state(error, out, given["save_dtype"]) from None
     if launch.is_main():
         if tuned.report.interrupted and checkpoint:  # a written --out would stop the same command from resuming
             click.echo(f"Run the same command to resume from {checkpoint}.", err=True)

@@ -1,5 +1,7 @@
 """The figures of pruning, sparsity, distillation and their comparison."""
 
+from typing import Any
+
 import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -25,7 +27,11 @@ def comparison_figure(result: Comparison) -> go.Figure:
     }
     across = [column for column in titles if column in frame]
     down = [column for column in ("perplexity", "accuracy") if column in frame]
-    figure = make_subplots(len(down), len(across), shared_yaxes=True, shared_xaxes=True, horizontal_spacing=0.04)
+    rises = result.by_text().dropna(subset="rise")
+    by_text = rises["text"].nunique() > 1 and rises["model"].nunique() > 1
+    specs: list[list[Any]] = [[{}] * len(across)] * len(down)
+    specs += [[{"colspan": len(across)}] + [None] * (len(across) - 1)] * by_text
+    figure = make_subplots(len(specs), len(across), specs=specs, shared_yaxes=True, horizontal_spacing=0.04)
     for index, model in frame.iterrows():
         marker = {"color": _COLOURS[index % len(_COLOURS)], "symbol": _SYMBOLS[index % len(_SYMBOLS)], "size": 12}
         for row, quality in enumerate(down, 1):
@@ -41,16 +47,29 @@ def comparison_figure(result: Comparison) -> go.Figure:
                     row=row,
                     col=col,
                 )
+        if by_text:
+            own = rises[rises["model"] == model["model"]]
+            line = {"color": marker["color"], "width": 1, "dash": "dot"}
+            marks = {"mode": "lines+markers", "marker": marker, "line": line, "legendgroup": str(index)}
+            figure.add_scatter(
+                y=own["rise"], name=label(model["model"]), showlegend=False, row=len(specs), col=1, **marks
+            )
     for col, cost in enumerate(across, 1):
         figure.update_xaxes(title=titles[cost], row=len(down), col=col)
     wide = frame["perplexity"].max() > 5 * frame["perplexity"].min()
     figure.update_yaxes(type="log" if wide else "linear", row=1)
     figure.update_yaxes(title="perplexity", row=1, col=1)
-    figure.update_yaxes(title="accuracy", tickformat=".0%", row=2, col=1)
+    if "accuracy" in down:
+        figure.update_yaxes(title="accuracy", tickformat=".0%", row=2, col=1)
+    if by_text:
+        figure.update_xaxes(title="text", row=len(specs), **named_ticks(list(rises["text"].unique())))
+        figure.update_yaxes(
+            title="rise in perplexity", ticksuffix="×", type="log" if wide else "linear", row=len(specs)
+        )
     figure.update_layout(legend={"tracegroupgap": 0})
     timed = len(across) > 1
     how = "Each mark is a model. Low perplexity is better" + (", and so is high speed." if timed else ".")
-    return apply_style(figure, "Quality against size" + " and speed" * timed, how, 200 + 240 * len(down))
+    return apply_style(figure, "Quality against size" + " and speed" * timed, how, 200 + 240 * len(specs))
 
 
 @draw.register

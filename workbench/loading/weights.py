@@ -111,9 +111,10 @@ def copy_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     return build_model(model, copy.deepcopy(model.hf.config), iter_state(model), dtype or model.hf.dtype)
 
 
-def attach_report(new: Model, source: Model, verb: str, report: Any) -> Model:
+def attach_report(new: Model, source: Model, verb: str, report: Any, sketch: list[int] | None = None) -> Model:
+    """`sketch` is that of the user's text that the new model was fitted to, by which `wb.compare` recognises it."""
     new.report = report
-    return record_step(new, source, verb, repr(report), report.to_dict())
+    return record_step(new, source, verb, repr(report), report.to_dict() | ({"sketch": sketch} if sketch else {}))
 
 
 def record_step(new: Model, source: Model, verb: str, summary: str, details: dict[str, Any]) -> Model:

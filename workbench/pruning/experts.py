@@ -22,12 +22,11 @@ from workbench.core.structure import EXPERTS, NEURONS, ROUTER
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.core.workers import Partition, broadcast, check_same_inputs
-from workbench.inputs.text import Text
 from workbench.loading.hub import model_class
 from workbench.loading.model import Model
 from workbench.loading.weights import attach_report, build_model, check_stock_weights, iter_state
 from workbench.measure.windows import count_tokens, take
-from workbench.pruning.calibration import calibration_windows, describe_calibration, token_limit
+from workbench.pruning.calibration import Calibration, describe_calibration
 from workbench.support.errors import WorkbenchError, check_choice
 from workbench.support.results import Result
 
@@ -62,13 +61,11 @@ class ExpertPruning(Result):
         return (
             f"Pruned from {self.parameters_before:,} to {self.parameters_after:,} parameters ({fewer:.1%} fewer), "
             f"by {self.importance} importance, seed {self.seed}. Each layer of experts keeps {len(self.kept[0])} of "
-            f"{self.scores.shape[1]}.\n{describe_calibration(self.calibration_tokens, self.own_text)}"
+            f"{self.scores.shape[1]}.\n{describe_calibration(self.calibration_tokens, self.own_text, 1)}"
         )
 
 
-def prune_experts(
-    model: Model, share: float, importance: str, calibration: Text | None, tokens: int | None, seed: int
-) -> Model:
+def prune_experts(model: Model, share: float, importance: str, origin: Calibration, tokens: int | None) -> Model:
     check_stock_weights(model, any_family=True)
     check_choice("With experts, importance", importance, ("activation", "random"))
     layers = layers_with(model, EXPERTS)
@@ -78,8 +75,8 @@ def prune_experts(
     axes = _expert_axes(model, config, layers, count, stay)
     windows: list[Tokens] = []
     if importance == "random":
-        scores = torch.rand(len(layers), count, generator=torch.Generator().manual_seed(seed))
-    elif windows := take(calibration_windows(model, calibration, seed), token_limit(tokens, 0)):
+        scores = torch.rand(len(layers), count, generator=torch.Generator().manual_seed(origin.seed))
+    elif windows := take(origin.windows(), origin.limit(tokens, 0)):
         check_same_inputs(model, windows, share)
         scores = broadcast(_saliency(model, layers, windows))
     else:
@@ -101,10 +98,10 @@ def prune_experts(
         parameters_after=pruned.n_parameters,
         importance=importance,
         calibration_tokens=count_tokens(windows),
-        own_text=calibration is None,
-        seed=seed,
+        own_text=not origin.domains,
+        seed=origin.seed,
     )
-    return attach_report(pruned, model, "pruned", report)
+    return attach_report(pruned, model, "pruned", report, origin.sketch() if windows else None)
 
 
 def _groups(model: Model) -> int:

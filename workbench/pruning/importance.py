@@ -22,7 +22,8 @@ from workbench.measure.divergence import KL_ROWS, kl
 from workbench.measure.tasks import Task
 from workbench.measure.windows import count_tokens, take
 from workbench.pruning.layerwise import ResidualStreams, disk_store
-from workbench.pruning.second_order import add_damping, elimination_costs, inverse
+from workbench.pruning.second_order import PRIOR, RANKING_PRIOR, add_damping, elimination_costs, inverse
+from workbench.pruning.sensitivity import Sensitivity
 from workbench.pruning.shapes import AXES, Shape, current_shape
 from workbench.pruning.surgery import Kept
 from workbench.support.progress import progress
@@ -133,8 +134,13 @@ def by_gradient(whole: Task) -> Ranking:
     return {axis: partition.all_reduce(values) for axis, values in scores.items()}
 
 
-def by_second_order(model: Model, windows: list[Tokens], smallest: Shape) -> Ranking:
-    """Score units by the error left after removal and a refit, on the axes that shrink; layers by KL when skipped."""
+def by_second_order(
+    model: Model, windows: list[Tokens], smallest: Shape, sensitivity: Sensitivity | None = None
+) -> Ranking:
+    """Score units by the error left after removal and a refit, on the axes that shrink; layers by KL when skipped.
+
+    With a `sensitivity`, the error is weighted by how much it matters to the model's predictions.
+    """
     full, scores, tokens = current_shape(model.anatomy), _zeros(model), count_tokens(windows)
     removed = {axis: getattr(full, axis) - getattr(smallest, axis) for axis in AXES}
     if removed["layers"]:
@@ -147,9 +153,9 @@ def by_second_order(model: Model, windows: list[Tokens], smallest: Shape) -> Ran
             axes = ("channels", "heads", "channels", "mlp")  # the axis that each group of linear maps reads
             maps = zip(axes, LINEAR_INPUTS, model.anatomy.linears(layer), strict=True)
             groups = [(axis, kind, group) for axis, kind, group in maps if removed[axis]]
-            grams = streams.grams([kind for _, kind, _ in groups], advance=True)
-            for (axis, _, group), sums in zip(groups, grams, strict=True):
-                gram = add_damping(sums, tokens)
+            grams = streams.grams([kind for _, kind, _ in groups], advance=True, scaled=bool(sensitivity))
+            for (axis, kind, group), sums in zip(groups, grams, strict=True):
+                gram = add_damping(sums, tokens, RANKING_PRIOR if sensitivity else PRIOR)
                 weight = torch.cat([_weight(linear) for linear in group]).to(gram)
                 if axis == "channels":  # all layers lose the same channels, so add up their relative errors
                     energy = ((weight @ gram) * weight).sum().clamp(min=1e-30)
@@ -158,7 +164,11 @@ def by_second_order(model: Model, windows: list[Tokens], smallest: Shape) -> Ran
                     size = model.anatomy.d_head if axis == "heads" else 1
                     even = axis == "heads" and smallest.kv_heads == full.kv_heads  # all groups stay, and shrink alike
                     each = full.heads // full.kv_heads if even else 1
-                    scores[axis][layer] = elimination_costs(weight, gram, size, removed[axis], each).cpu()
+                    factors = None
+                    if sensitivity:
+                        weight = sensitivity.in_metric(site_name(layer, kind), weight)
+                        factors = sensitivity.factors(site_name(layer, kind), weight, sums.to(gram))
+                    scores[axis][layer] = elimination_costs(weight, gram, size, removed[axis], each, factors).cpu()
             bar.update()
     return scores
 

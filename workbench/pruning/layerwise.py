@@ -14,7 +14,7 @@ from workbench.core import runner
 from workbench.core.onednn import cross_products
 from workbench.core.packing import Batch
 from workbench.core.sites import site_name
-from workbench.core.structure import RESID_POST
+from workbench.core.structure import HEADS, NEURONS, RESID_POST
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.core.workers import Partition
@@ -22,10 +22,21 @@ from workbench.loading.model import Model
 from workbench.support.errors import WorkbenchError
 from workbench.support.storage import is_disk_error
 
+WRITERS = (NEURONS, HEADS)  # their maps write to the stream. The others read a norm's output, which needs no scaling.
+
 
 def unpadded(batch: Batch, value: Tensor) -> Tensor:
     """[token, width] in float32, without the padding."""
     return value[(batch.layout.positions >= 0).to(value.device)].flatten(1).float()
+
+
+def relative(batch: Batch, values: Tensor, stream: Tensor) -> Tensor:
+    """[token, width] values, each divided by the length of the residual stream at its token.
+
+    Later layers read the stream through a norm, so that is the size at which they meet an error. Otherwise the few
+    tokens with a huge stream, such as a window's first, would decide a fit.
+    """
+    return values / unpadded(batch, stream).norm(dim=1, keepdim=True).clamp(min=1e-12).to(values)
 
 
 class DiskStore:
@@ -83,17 +94,25 @@ class ResidualStreams:
         """The name of the site of this kind in the current layer."""
         return site_name(self.layer, kind)
 
+    def set_aside(self, batch: Batch) -> Tensor:
+        """[token]: whether its window is one of the quarter that a fit is checked on."""
+        rows = [self.partition.rows[row] for row in batch.rows]
+        return torch.cat([torch.full((len(self.windows[row].ids),), row % 4 == 1) for row in rows])
+
     def step(self) -> None:
         """Move on to the next layer, if there is one."""
         if self.layer + 1 < self.model.n_layers:
             for _ in self.read([], advance=self.layer + 1):
                 pass
 
-    def grams(self, kinds: Sequence[str], *, advance: bool = False) -> list[Tensor]:
-        """For each of this layer's sites, XᵀX over its activations X, [token, width]."""
-        sums: dict[str, Any] = dict.fromkeys(map(self.site, kinds), 0)
-        for batch, found in self.read(sums, advance=self.layer + 1 if advance else None):
-            for name in sums:
-                inputs = unpadded(batch, found[name])
-                sums[name] += cross_products(inputs, inputs)
+    def grams(self, kinds: Sequence[str], *, advance: bool = False, scaled: bool = False) -> list[Tensor]:
+        """For each of this layer's sites, XᵀX over its [token, width] activations X, made `relative` if `scaled`."""
+        sums: dict[str, Any] = dict.fromkeys(kinds, 0)
+        sites = map(self.site, [*kinds, *[RESID_POST] * scaled])
+        for batch, found in self.read(sites, advance=self.layer + 1 if advance else None):
+            for kind in sums:
+                inputs = unpadded(batch, found[self.site(kind)])
+                if scaled and kind in WRITERS:
+                    inputs = relative(batch, inputs, found[self.site(RESID_POST)])
+                sums[kind] += cross_products(inputs, inputs)
         return [check_finite(self.partition.all_reduce(gram)) for gram in sums.values()]

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from workbench.core.anatomy import matrix
 from workbench.core.onednn import cross_products
@@ -28,10 +28,11 @@ from workbench.core.sites import (
 from workbench.core.structure import HEADS, NEURONS, RESID_MID, RESID_POST
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
+from workbench.core.workers import broadcast
 from workbench.loading.model import Model
 from workbench.measure.windows import count_tokens
-from workbench.pruning.layerwise import ResidualStreams, disk_store, unpadded
-from workbench.pruning.second_order import add_damping, correction
+from workbench.pruning.layerwise import WRITERS, ResidualStreams, disk_store, relative, unpadded
+from workbench.pruning.second_order import PRIOR, add_damping, best_prior, correction
 from workbench.pruning.shapes import Shape
 from workbench.pruning.surgery import Kept, head_growth, kept_outputs, scale_norm
 from workbench.support.errors import WorkbenchError
@@ -58,7 +59,8 @@ def check_enough(windows: list[Tokens], needed: int, otherwise: str = "pass refi
         )
 
 
-def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens]) -> None:
+def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens], careful: bool) -> None:
+    """If `careful`, errors count relative to the stream, and each ridge is chosen on text that was set aside."""
     with disk_store() as store, progress("Refitting", pruned.n_layers, "layer") as bar:
         dense = ResidualStreams(model, windows, store, "dense")
         streams = ResidualStreams(pruned, windows, store, "pruned")
@@ -76,7 +78,10 @@ def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens
                         goal *= model.anatomy.query_scale(layer) / pruned.anatomy.query_scale(place)
                     store.put(f"{kind}-{number}", goal)
             for stage in stages:
-                (_fit_linears if stage.source else _fit_norm)(streams, stage)
+                if stage.source:
+                    _fit_linears(streams, stage, careful)
+                else:
+                    _fit_norm(streams, stage)
             streams.step()
             bar.update()
 
@@ -100,14 +105,15 @@ def _stages(model: Model, streams: ResidualStreams) -> list[Stage]:
 
 
 @torch.no_grad()
-def _fit_linears(streams: ResidualStreams, stage: Stage) -> None:
+def _fit_linears(streams: ResidualStreams, stage: Stage, careful: bool) -> None:
     assert stage.source is not None
     outputs = [find_site(streams.model, streams.site(kind)) for kind in stage.goals]
     linears: list[Any] = [site.module for site in outputs]
     source, goals = streams.site(stage.source), {kind: streams.site(kind) for kind in stage.goals.values()}
-    gram: Any = 0
-    cross: Any = 0
-    for number, (batch, found) in enumerate(streams.read([source, *goals.values()])):
+    stream = [streams.site(RESID_POST)] if careful and stage.source in WRITERS else []
+    grams: list[Any] = [0] * (1 + careful)
+    crosses: list[Any] = [0] * (1 + careful)
+    for number, (batch, found) in enumerate(streams.read([source, *goals.values(), *stream])):
         inputs = unpadded(batch, found[source])
         if linears[0].bias is not None:
             inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
@@ -115,15 +121,30 @@ def _fit_linears(streams: ResidualStreams, stage: Stage) -> None:
             streams.store.get(f"{kind}-{number}", inputs.device) - unpadded(batch, found[site])
             for kind, site in goals.items()
         ]
-        gram += cross_products(inputs, inputs)
-        cross += cross_products(inputs, torch.cat(errors, dim=1))
-    gram, cross = streams.partition.all_reduce(gram), streams.partition.all_reduce(cross)
-    change = correction(add_damping(check_finite(gram), count_tokens(streams.windows)), check_finite(cross))
+        wanted, aside = torch.cat(errors, dim=1), streams.set_aside(batch).to(inputs.device)
+        if stream:
+            inputs, wanted = (relative(batch, each, found[stream[0]]) for each in (inputs, wanted))
+        for index, chosen in enumerate((~aside, aside) if careful else (slice(None),)):
+            if len(own := inputs[chosen]):
+                grams[index] += cross_products(own, own)
+                crosses[index] += cross_products(own, wanted[chosen])
+    gram, cross = (_by_part(streams, sums) for sums in (grams, crosses))
+    tokens = count_tokens(streams.windows)
+    prior = PRIOR
+    if careful:
+        prior = float(broadcast(torch.tensor([best_prior(gram, cross, tokens * 3 // 4)])))
+    change = correction(add_damping(gram.sum(0), tokens, prior), cross.sum(0))
     for site, linear, part in zip(outputs, linears, change.split([error.shape[1] for error in errors]), strict=True):
         weight, rows = matrix(linear), site.columns
         weight[rows] = (in_float64(weight[rows]) + part[:, : weight.shape[1]]).to(weight)
         if linear.bias is not None:
             linear.bias[rows] = (in_float64(linear.bias[rows]) + part[:, -1]).to(weight)
+
+
+def _by_part(streams: ResidualStreams, sums: list[Any]) -> Tensor:
+    """The sums over all workers, for each part of the text. A worker may have met none of a part."""
+    zeros = torch.zeros_like(next(each for each in sums if isinstance(each, Tensor)))
+    return check_finite(streams.partition.all_reduce(torch.stack([zeros + each for each in sums])))
 
 
 def _fit_norm(streams: ResidualStreams, stage: Stage) -> None:

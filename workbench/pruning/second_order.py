@@ -10,15 +10,16 @@ from torch import Tensor
 from workbench.core.precision import in_float64
 
 # The prior on the original weights counts as this many tokens for each input. It keeps a short text from overfitting.
-PRIOR = 0.5
+PRIOR = 0.5  # in recipe 1
+RANKING_PRIOR, REFIT_PRIORS = 3, (0.5, 2, 8, 32)
 
 
-def add_damping(gram: Tensor, tokens: int) -> Tensor:
+def add_damping(gram: Tensor, tokens: int, prior: float = PRIOR) -> Tensor:
     """Add a ridge, in float64. It scales with the median input, as a few inputs are thousands of times larger."""
     gram = in_float64(gram)
     energy = gram.diagonal()
     typical = energy[energy > 0].median() if energy.any() else 1.0
-    ridge = PRIOR * len(gram) / tokens * typical + 1e-5 * energy  # the second term covers float32 rounding in the sums
+    ridge = prior * len(gram) / tokens * typical + 1e-5 * energy  # the second term covers float32 rounding in the sums
     return gram + torch.diag(ridge)
 
 
@@ -31,12 +32,24 @@ def correction(gram: Tensor, cross: Tensor) -> Tensor:
     return torch.cholesky_solve(in_float64(cross), torch.linalg.cholesky(gram)).T
 
 
-def elimination_costs(weight: Tensor, gram: Tensor, size: int, count: int, group: int = 1) -> Tensor:
+def best_prior(grams: Tensor, crosses: Tensor, tokens: int) -> float:
+    """The prior with which a fit to one part of the text, of about `tokens` tokens, does best on the other part."""
+    gram, cross, changes = in_float64(grams[1]), in_float64(crosses[1]), {}
+    for prior in REFIT_PRIORS:
+        change = correction(add_damping(grams[0], tokens, prior), crosses[0])
+        changes[prior] = float(((change @ gram - 2 * cross.T) * change).sum())
+    return min(changes, key=changes.__getitem__)
+
+
+def elimination_costs(
+    weight: Tensor, gram: Tensor, size: int, count: int, group: int = 1, factors: Tensor | None = None
+) -> Tensor:
     """Score units of `size` adjacent inputs: remove the cheapest unit, refit, and repeat `count` times.
 
     A unit's score is the total error once it is removed; a survivor is scored as if it went next. So the k lowest
     scores are the greedy choice for any k up to `count`. Two copies of one input each look free, but only one goes.
     Units come in groups of `group`, and no group loses another unit until all the others have lost as many.
+    Each unit's cost is multiplied by its entry in `factors`.
     """
     full = inverse(gram)
     runs = len(full) // size
@@ -52,6 +65,7 @@ def elimination_costs(weight: Tensor, gram: Tensor, size: int, count: int, group
             costs = torch.linalg.vector_norm(weight, dim=1).square() / blocks.flatten()
         else:
             costs = (rows * torch.linalg.solve(blocks, rows)).sum((1, 2))
+        costs = costs if factors is None else costs * factors
         scores = torch.where(gone, scores, spent + costs)
         if step == count:
             break

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from workbench.core.structure import HEADS, NEURONS
 from workbench.core.tokens import Tokens
 from workbench.core.workers import broadcast, check_same_inputs
 from workbench.inputs.reading import Cases
@@ -19,9 +20,10 @@ from workbench.measure.margins import MarginTask, logistic_loss
 from workbench.measure.windows import count_tokens, take
 from workbench.pruning import importance as ranking
 from workbench.pruning.budget import candidates
-from workbench.pruning.calibration import calibration_windows, describe_calibration, token_limit
+from workbench.pruning.calibration import Calibration, Recipe, describe_calibration
 from workbench.pruning.experts import prune_experts
 from workbench.pruning.refit import check_enough, refit_in_place, tokens_needed
+from workbench.pruning.sensitivity import measure_sensitivity
 from workbench.pruning.shapes import AXES, Shape, check_shares, current_shape, wanted_shape
 from workbench.pruning.surgery import Kept, cut_out, parameters
 from workbench.support.errors import WorkbenchError, check_choice, check_count, check_seed
@@ -53,6 +55,7 @@ class Pruning(Result):
     seed: int
     kept: Kept
     trials: list[Trial]  # the shapes tried for a budget, best first
+    recipe: int
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(
@@ -70,7 +73,7 @@ class Pruning(Result):
             f"by {self.importance} importance, {'with a' if self.refit else 'with no'} refit, seed {self.seed}.",
             f"  before: {self.before}",
             f"  after:  {self.after}",
-            describe_calibration(self.calibration_tokens, self.own_text)
+            describe_calibration(self.calibration_tokens, self.own_text, self.recipe)
             + (f" {self.cases} cases led it." if self.cases else ""),
         ]
         if self.trials:
@@ -94,23 +97,27 @@ def prune(
     calibration_tokens: int | None = None,
     cases: Cases | None = None,
     seed: int = 0,
+    recipe: Recipe = 2,
 ) -> Model:
     """A new, smaller model. The original is untouched.
 
-        wb.prune(model, mlp=0.25, calibration="articles.txt").save("small")
+        wb.prune(model, mlp=0.25).save("small")
 
     `mlp`, `heads`, `channels` and `layers` are the fractions to remove. Give `max_parameters` instead, and some mixes
     of them are measured. `importance` is "second-order" by default, or "gradient" with `cases`, which prunes for that
-    task. `refit` corrects the weights that stay by least squares. With no `calibration`, the model samples its own.
+    task. `refit` corrects the weights that stay by least squares. The model samples varied text to calibrate on, and
+    any `calibration` text is mixed with that. `recipe=1` prunes as the releases without this argument did.
 
     In a mixture of experts, `experts` is the fraction of whole experts to remove, by "activation" importance (REAP).
     """
     check_shares({"experts": experts})
+    seed = check_seed(seed)
     if experts:
         if any((mlp, heads, channels, layers)) or max_parameters is not None or cases is not None:
             raise WorkbenchError("Experts are pruned on their own. Leave out other shares, max_parameters and cases.")
         how = "activation" if importance is None else importance
-        return prune_experts(model, experts, how, calibration, calibration_tokens, check_seed(seed))
+        return prune_experts(model, experts, how, Calibration(model, calibration, seed, 1), calibration_tokens)
+    origin = Calibration(model, calibration, seed, recipe)
     check_stock_weights(model)
     method = ("second-order" if cases is None else "gradient") if importance is None else importance
     check_choice("importance", method, ranking.METHODS)
@@ -120,12 +127,16 @@ def prune(
         raise WorkbenchError(
             "A refit would fill this model's zeros. Prune first and sparsify last, or pass refit=False."
         )
-    shapes = _shapes(model, dict(zip(AXES, (mlp, heads, channels, layers), strict=True)), max_parameters)
+    shapes = _shapes(model, dict(zip(AXES, (mlp, heads, channels, layers), strict=True)), max_parameters, recipe)
     check_room("The new model", max(parameters(model, shape) for shape in shapes), model.device, model.hf.dtype)
     needed = max(tokens_needed(shape, model.anatomy.d_head) for shape in shapes)
-    limit, seed = token_limit(calibration_tokens, needed), check_seed(seed)
+    limit = origin.limit(calibration_tokens, needed)
     task = None if cases is None else MarginTask(model, cases)
-    source = calibration_windows(model, calibration, seed)
+    source = origin.windows()
+    if refit and origin.domains:  # before anything is sampled
+        check_enough(
+            (take(task.sequences, limit) if task else []) + take(origin.given(), min(limit, needed + 1)), needed
+        )
 
     judging = take(source, min(_JUDGING_TOKENS, max(limit // 4, 2))) if len(shapes) > 1 and not task else []
     needs_text = refit or method in ("second-order", "activation")
@@ -136,14 +147,21 @@ def prune(
     if refit:
         check_enough(prompts + text, needed)
     check_same_inputs(model, shapes, method, refit, text, task and task.tokenized, seed)
-    scores = _ranking(model, method, prompts + text, task, Shape(*map(min, zip(*shapes, strict=True))), seed)
+    # Rare events decide a unit's sensitivity, so that takes all the text. Least squares gains little from the rest.
+    fitted = prompts + (text if recipe == 1 else take(text, max(limit // 2, 8 * needed)))
+    smallest = Shape(*map(min, zip(*shapes, strict=True)))
+    if method == "second-order" and recipe == 2:
+        kinds = [NEURONS] * (smallest.mlp < model.d_mlp) + [HEADS] * (smallest.heads < model.n_heads)
+        scores = ranking.by_second_order(model, fitted, smallest, measure_sensitivity(model, prompts + text, kinds))
+    else:
+        scores = _ranking(model, method, prompts + text, task, smallest, seed)
     scores = {axis: broadcast(values) for axis, values in scores.items()}
 
     def build(shape: Shape, windows: list[Tokens]) -> tuple[Model, Kept]:
         kept = ranking.choose(model, scores, shape)
         pruned = cut_out(model, kept)
         if refit:
-            refit_in_place(model, kept, pruned, windows)
+            refit_in_place(model, kept, pruned, windows, careful=recipe == 2)
         return pruned, kept
 
     trials = []
@@ -157,7 +175,7 @@ def prune(
                 bar.update()
         trials.sort(key=lambda trial: trial.loss)
     shape = trials[0].shape if trials else shapes[0]
-    pruned, kept = build(shape, prompts + text)
+    pruned, kept = build(shape, fitted)
     report = Pruning(
         before=current_shape(model.anatomy),
         after=shape,
@@ -171,11 +189,12 @@ def prune(
         seed=seed,
         kept=kept,
         trials=trials,
+        recipe=recipe,
     )
-    return attach_report(pruned, model, "pruned", report)
+    return attach_report(pruned, model, "pruned", report, origin.sketch() if text else None)
 
 
-def _shapes(model: Model, shares: dict[str, float], budget: float | None) -> list[Shape]:
+def _shapes(model: Model, shares: dict[str, float], budget: float | None, recipe: Recipe) -> list[Shape]:
     check_shares(shares)
     if any(shares.values()) == (budget is not None):
         raise WorkbenchError(
@@ -183,9 +202,9 @@ def _shapes(model: Model, shares: dict[str, float], budget: float | None) -> lis
             "or max_parameters."
         )
     if budget is None:
-        return [wanted_shape(model.anatomy, shares)]
+        return [wanted_shape(model.anatomy, shares, recipe)]
     whole = int(budget) if isinstance(budget, float) and budget.is_integer() else budget  # 1e8 is a float
-    return candidates(model, check_count("max_parameters", whole))
+    return candidates(model, check_count("max_parameters", whole), recipe)
 
 
 def _ranking(

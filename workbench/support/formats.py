@@ -1,6 +1,7 @@
 """The one reader of the files that workbench stores. Each format has a name, a version and a pydantic schema."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -45,8 +46,9 @@ class Format(Generic[S]):
         if not isinstance(stored, dict) or stored.get("format") != self.name:
             raise WorkbenchError(f"{path} is not {self.what}, or is damaged. {self.fix}")
         if (version := stored.get("version")) not in (self.version, *self.older):
+            newest = max((self.version, *self.older))
             raise WorkbenchError(
-                f"{path} has format version {version!r}, and this release reads {self.version}. Upgrade workbench."
+                f"{path} has format version {version!r}, and this release reads {newest}. Upgrade workbench."
             )
         try:
             return self.schema.model_validate(stored)
@@ -61,10 +63,11 @@ class Format(Generic[S]):
         return WorkbenchError(f"{path} is damaged ({str(problem).rstrip('.')}). {self.fix}")
 
 
-def check_same_run(path: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
-    """A checkpoint resumes only under the settings that wrote it."""
+def check_same_run(path: Path, saved: dict[str, Any], wanted: dict[str, Any], hints: Mapping[str, str] = {}) -> None:
+    """A checkpoint resumes only under the settings that wrote it. `hints` has more advice for some that may differ."""
     if changed := [name for name, value in wanted.items() if name not in saved or saved[name] != value]:
         raise WorkbenchError(
             f"{path} holds a run that differs in: {', '.join(changed)}. "
             "Repeat that run's arguments to resume it, or choose another checkpoint."
+            + "".join(f" {hint}" for name, hint in hints.items() if name in changed)
         )

@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -26,11 +28,23 @@ class Header(Schema):
     sha256: str | None = None  # of the curve and the tensors; older checkpoints have none
 
 
+def stored_version(format: Format[Header], folder: PathLike) -> object:
+    """None if there is no checkpoint that can be read. `Checkpoint.read` then says what is wrong."""
+    with (
+        suppress(SafetensorError, OSError, ValueError, KeyError, TypeError),
+        safe_open(as_path(folder) / FILE, "pt") as file,
+    ):
+        return json.loads((file.metadata() or {})[format.name])["version"]
+    return None
+
+
 class Checkpoint:
     """A folder that belongs to one run. `run` holds everything that decides that run's result."""
 
-    def __init__(self, format: Format[Header], folder: PathLike, run: dict[str, Any], size: int) -> None:
-        self.format, self.folder, self.run = format, as_path(folder), run
+    def __init__(
+        self, format: Format[Header], folder: PathLike, run: dict[str, Any], size: int, hints: Mapping[str, str] = {}
+    ) -> None:
+        self.format, self.folder, self.run, self.hints = format, as_path(folder), run, hints
         self.path = self.folder / FILE
         others = [p for p in self.folder.glob("*") if not p.name.startswith(SCRATCH)]
         if self.folder.is_file() or (others and not self.path.is_file()):
@@ -47,7 +61,8 @@ class Checkpoint:
             with safe_open(self.path, "pt") as file:
                 stored = json.loads((file.metadata() or {})[self.format.name])  # the key names the format
                 header = self.format.validate({"format": self.format.name} | stored, self.path)
-                check_same_run(self.folder, header.run, self.run)
+                wanted = self.run | {name: None for name in header.run if name not in self.run}
+                check_same_run(self.folder, header.run, wanted, self.hints)
                 state: State = defaultdict(dict)
                 for key in file.keys():  # noqa: SIM118 (the file is not iterable)
                     part, name = key.split("/", 1)

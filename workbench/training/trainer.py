@@ -26,8 +26,9 @@ class Trainer:
 
     def __init__(self, weights: dict[str, Any], loss: Loss, epsilon: float = 1e-8) -> None:
         self.weights, self.loss = weights, loss
+        self.extra: dict[str, Tensor] = {}  # what the loss keeps from step to step, which a checkpoint must hold too
         fused = all(weight.device.type in ("cpu", "cuda") for weight in weights.values())
-        self.optimizer = torch.optim.Adam(weights.values(), betas=BETAS, eps=epsilon, fused=fused)
+        self.optimizer: Any = torch.optim.Adam(weights.values(), betas=BETAS, eps=epsilon, fused=fused)
 
     @property
     def steps(self) -> int:
@@ -60,13 +61,15 @@ class Trainer:
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """The weights, and each part of Adam's state, by the weights' names."""
-        found = {"weights": {name: weight.detach() for name, weight in self.weights.items()}}
+        found = {"weights": {name: weight.detach() for name, weight in self.weights.items()}, "extra": self.extra}
         for part in _MOMENTS:
             found[part] = {name: self.optimizer.state[weight][part] for name, weight in self.weights.items()}
         return found
 
     def resume(self, state: dict[str, dict[str, Tensor]]) -> None:
         self.restore(state["weights"])
+        for name, value in self.extra.items():
+            value.copy_(state["extra"][name])
         for name, weight in self.weights.items():
             self.optimizer.state[weight] = {part: state[part][name].to(weight.device) for part in _MOMENTS}
 

@@ -1,0 +1,106 @@
+"""What pruning is calibrated on, how it weighs errors, and that recipe 1 still gives the released result."""
+
+import json
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from tiny import TEXT, close
+
+import workbench as wb
+from workbench.core.anatomy import matrix
+from workbench.core.structure import HEADS, NEURONS
+from workbench.measure.mixing import interleave
+from workbench.measure.samples import continued_windows, draw_tokens, openings
+from workbench.measure.windows import count_tokens, take, text_windows
+from workbench.pruning.calibration import Calibration
+from workbench.pruning.second_order import REFIT_PRIORS, add_damping, best_prior
+from workbench.pruning.sensitivity import measure_sensitivity
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def test_sources_get_their_shares_of_the_size_until_one_runs_out():
+    sources = {"a": ["x" * 7] * 999, "b": ["y" * 2] * 999, "short": ["z"] * 3, "unused": ["w"]}
+    drawn = Counter("".join(item for _, item in islice(interleave(sources, len, {"a": 1, "b": 3, "short": 9}), 500)))
+    assert drawn["y"] / drawn["x"] == pytest.approx(3, rel=0.03) and (drawn["z"], drawn["w"]) == (3, 0)
+
+
+def test_a_users_text_is_a_third_of_the_calibration(llama):
+    source = Calibration(llama, TEXT, 0, 2)
+    own, windows = {window.ids for window in source.given()}, take(source.windows(), 6000)
+    assert count_tokens(window for window in windows if window.ids in own) == pytest.approx(2000, abs=150)
+
+
+def test_samples_continue_each_domains_openings_and_a_chat_models_template(llama):
+    starts = openings(llama, 256)
+    drawn = list(islice(continued_windows(llama, starts, 256, 0), 14))
+    assert Counter(name for name, _ in drawn) == dict.fromkeys(starts, 2)
+    for name, window in drawn:
+        assert any(window.ids[: len(ids)] == ids and len(window.ids) > len(ids) for ids in starts[name])
+    question = llama.encoder.prompt(wb.chat("Who was Ibn Battuta?")).ids
+    llama.tokenizer.chat_template = None
+    assert question in starts["chat"] and "chat" not in openings(llama, 256)
+
+
+def test_sensitivity_is_that_of_autograd_on_stock_transformers(model):
+    windows = take(text_windows(model, TEXT, 40, seed=0), 150)
+    found, (_, (out,), _, (down,)) = measure_sensitivity(model, windows, [NEURONS, HEADS]), model.anatomy.linears(1)
+    for kind, linear, count in ((NEURONS, down, model.d_mlp), (HEADS, out, model.n_heads)):
+        units, directions, seen = 0, 0, []
+        with linear.register_forward_hook(lambda _, args, output, seen=seen: seen.append((args[0], output))):
+            for window in windows:
+                logits = model.hf(torch.tensor([window.ids])).logits[0]
+                labels = draw_tokens(logits.detach(), torch.Generator().manual_seed(sum(window.ids)))
+                into, after = torch.autograd.grad(F.cross_entropy(logits, labels, reduction="sum"), seen[-1])
+                units += (seen[-1][0] * into).reshape(len(labels), count, -1).sum(2).square().sum(0)
+                unit = F.normalize(after.reshape(len(labels), -1), dim=1)
+                directions += unit.T @ unit
+        close(found.units[f"blocks.1.{kind}"], units, 1e-3)
+        close(found.directions[f"blocks.1.{kind}"], directions, 1e-3)
+
+
+def test_large_neurons_that_no_prediction_depends_on_tend_to_go_first():
+    """They write to channels that the output head ignores. Plain squared error would keep them."""
+    model = tiny.build(num_hidden_layers=1, tie_word_embeddings=False)
+    down = matrix(model.anatomy.down[0])
+    model.anatomy.head.weight.data[:, :8] = 0
+    down[:, :12], down[:8, 12:] = 0, 0
+    down[:8, :12] = 0.45 * torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
+    options = {"mlp": 0.25, "calibration": TEXT, "calibration_tokens": 3000, "refit": False}
+    kept = [sum(n < 12 for n in wb.prune(model, recipe=recipe, **options).report.kept.neurons[0]) for recipe in (1, 2)]
+    assert kept[1] <= 3 and kept[0] >= 9  # of 12; a part of the metric still counts every direction
+
+
+@pytest.mark.parametrize(("noise", "expected"), [(0.0, min), (30.0, max)])
+def test_the_ridge_is_the_one_that_does_best_on_the_text_set_aside(noise, expected):
+    rng = np.random.default_rng(0)
+    x = torch.tensor(rng.normal(size=(2, 300, 20)))
+    y = x @ torch.tensor(rng.normal(size=(20, 5))) + noise * torch.tensor(rng.normal(size=(2, 300, 5)))
+
+    def error(prior):
+        return (x[1] @ torch.linalg.solve(add_damping(x[0].T @ x[0], 300, prior), x[0].T @ y[0]) - y[1]).norm()
+
+    assert best_prior(x.mT @ x, x.mT @ y, 300) == min(REFIT_PRIORS, key=error) == expected(REFIT_PRIORS)
+
+
+def test_inference_mode_changes_nothing(llama):
+    outside = wb.prune(llama, mlp=0.5, calibration_tokens=600)
+    with torch.inference_mode():
+        for model in (llama, tiny.build()):
+            assert wb.prune(model, mlp=0.5, calibration_tokens=600).report.kept == outside.report.kept
+
+
+@pytest.mark.parametrize(
+    "case", json.loads((FIXTURES / "recipe-1.json").read_text()), ids=lambda case: case["function"]
+)
+def test_recipe_1_gives_the_weights_that_the_release_gave(case):
+    found = getattr(wb, case["function"])(
+        wb.load(FIXTURES / "distillation-v1" / "teacher"), recipe=1, **case["options"]
+    )
+    close(found.anatomy.down[-1].weight, case["weight"])

@@ -1,0 +1,102 @@
+"""Sophia, DoReMi and the scaling fit, each against its formula."""
+
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from tiny import TEXT, close
+
+import workbench as wb
+from workbench.core.tokens import Tokens
+from workbench.loading.weights import copy_model
+from workbench.measure.samples import openings
+from workbench.training import doremi, sophia, texts
+from workbench.training.losses import sampled_label_loss
+from workbench.training.scaling import forecast
+
+
+def test_sophia_steps_by_the_published_rule():
+    weight, slope, sampled = (
+        torch.zeros(3, requires_grad=True),
+        torch.tensor([0.1, -0.2, 0.3]),
+        torch.tensor([0.0, 1, 2]),
+    )
+    trainer = sophia.Sophia({"w": weight}, *(lambda *_, g=g: weight.backward(g) or 0.0 for g in (slope, sampled)))
+    expected, momentum = torch.zeros(3), 0
+    for _ in range(12):
+        trainer.step([Tokens((0,) * 51, 51)], 0.5)
+        momentum = 0.9 * momentum + 0.1 * slope
+        expected -= 0.5 * momentum.sign() * (momentum.abs() / (sophia.RHO * 50 * sampled**2)).clamp(max=1)
+    close(weight, expected)
+    assert trainer.steps == 12 and expected[0] == -6 and abs(expected[2]) < 1  # one is clipped, and one is not
+
+
+def test_labels_are_drawn_from_the_model_and_not_from_the_text(llama):
+    """Then their expected loss is the entropy, and their expected gradient is 0."""
+    windows = [Tokens((1, 40 + row % 2, 7), 3) for row in range(4000)]
+    log_p = torch.cat([tiny.logits(llama, torch.tensor([each.ids]))[0, :2] for each in windows[:2]]).log_softmax(1)
+    entropy = float(-(log_p.exp() * log_p).sum(1).mean())
+    assert sampled_label_loss(llama)(windows, windows) == pytest.approx(entropy, abs=0.05)
+    assert abs(float(-log_p[[0, 1, 2, 3], [40, 7, 41, 7]].mean()) - entropy) > 0.2
+
+
+def test_doremi_weighs_each_domain_and_moves_toward_the_one_that_lags(llama):
+    student, table = tiny.build(seed=1), doremi.start(1, 2)
+    table[0, 0] = weights = torch.tensor([0.8, 0.2])
+    batch = next(
+        texts.given_texts(llama, {"a": TEXT[:9], "b": ["1 2 3 4 5 " * 9, *TEXT[9:12]]}, {"a": 1, "b": 1}, 32, 200, 0)[1]
+    )
+    trained = copy_model(student)
+    trained.hf.requires_grad_(True)
+    doremi.doremi_loss(trained, llama, table, lambda: 0)(batch, batch)
+    sums, counts = torch.zeros(2), torch.zeros(2)
+    for each in batch:
+        ids = torch.tensor([each.ids])
+        own, theirs = student.hf(ids).logits[0, :-1].log_softmax(1), tiny.logits(llama, ids)[0, :-1].softmax(1)
+        sums[each.domain] += F.kl_div(own, theirs, reduction="sum")
+        counts[each.domain] += len(own)
+    (2 * weights @ sums / counts.sum()).backward()
+    close(trained.anatomy.down[0].weight.grad, student.anatomy.down[0].weight.grad)
+    moved = weights * (doremi.STEP * sums / counts).exp()
+    close(table[1, 0], (1 - doremi.UNIFORM) * moved / moved.sum() + doremi.UNIFORM / 2)
+
+
+def test_fixed_weights_are_the_shares_of_the_tokens(llama):
+    shares = texts.check_weights({"a": 3, "c": 1}, ["a", "b", "c"])
+    _, batches = texts.given_texts(llama, {"a": TEXT[:9], "b": TEXT[9:18], "c": TEXT[18:]}, shares, 32, 256, 0)
+    drawn = Counter(each.domain for batch in islice(batches, 20) for each in batch for _ in each.ids)
+    assert drawn[0] / drawn[2] == pytest.approx(3, rel=0.1) and not drawn[1]
+
+
+def test_no_opening_of_the_held_out_samples_is_trained_on(llama):
+    starts = openings(llama, 128)
+    held_out, batches = texts.sampled_texts(llama, dict.fromkeys(starts, 1), 128, 4096, 0)
+
+    def used(windows):
+        return {ids for own in starts.values() for ids in own if any(each.ids[: len(ids)] == ids for each in windows)}
+
+    trained = used([each for batch in islice(batches, 6) for each in batch])
+    assert len(used(held_out)) == len(held_out) and len(trained) > 100 and not used(held_out) & trained
+
+
+def test_the_scaling_fit_recovers_a_law_despite_an_outlier():
+    seen = np.arange(1, 13) * 1000
+    losses = (0.3 + 4 / seen**0.4) * np.exp(np.random.default_rng(0).normal(0, 0.001, 12))
+    losses[5] *= 1.1
+    found, truth = forecast(seen, losses, 120_000), 0.3 + 4 / 120_000**0.4
+    assert found.low < truth < found.high and found.kl == pytest.approx(truth, rel=0.03)
+
+
+def test_a_run_forecasts_from_its_curve_if_that_has_enough_points_and_falls(llama):
+    student = wb.prune(llama, mlp=0.5, importance="magnitude", refit=False)
+    run = {"tokens": 1536, "batch_tokens": 128, "window": 32, "learning_rate": 0.003}
+    report = wb.distill(student, llama, TEXT, **run).report
+    assert report.forecast(15360).kl < report.best.kl
+    with pytest.raises(wb.WorkbenchError, match=r"at least 5 evaluations .* has 3\. .* lower evaluate_every"):
+        wb.distill(student, llama, TEXT, evaluate_every=4, **run).report.forecast(15360)
+    with pytest.raises(wb.WorkbenchError, match="did not fall"):
+        forecast([1, 2, 3, 4, 5], [1, 1, 1, 1, 2], 50)
