@@ -28,7 +28,7 @@ from workbench.pruning.calibration import Calibration
 
 MINITRON = {"importance": "activation", "refit": False}
 OTHER_AXES = {"heads": 1 / 3, "channels": 1 / 8, "layers": 1 / 5}
-PARTS = ("default", "rivals", "peer", "own_text", "axes", "task", "sparsity", "budget", "speed")
+PARTS = ("default", "rivals", "peer", "own_text", "axes", "task", "sparsity", "budget", "smaller", "speed")
 
 
 class Benchmark(ByDomain):
@@ -70,7 +70,9 @@ class Benchmark(ByDomain):
 
     def axes(self) -> None:
         for axis, share in OTHER_AXES.items():
-            methods = {"default": {}, "activation, refit": {"importance": "activation"}}
+            methods = {"default": {}, "activation, refit": {"importance": "activation"}, "recipe 1": {"recipe": 1}}
+            if axis == "channels":  # the default ranks them by activation
+                del methods["default"]
             rows = {
                 name: self.row(f"{axis}, {name}, {self.args.short}", partial(self.short, **{axis: share}, **options))
                 for name, options in methods.items()
@@ -106,21 +108,17 @@ class Benchmark(ByDomain):
         self.show("Two of every four weights zeroed", rows)
 
     def budget(self) -> None:
-        """Quality against size and speed, beside a smaller model of the same vocabulary that was trained as it is."""
         name = f"{self.args.budget:.0f} parameters, {self.args.short}"
-        models = {
-            "original": self.dense,
-            "a quarter of the neurons": self.default(),
-            "within the budget": self.model(name, partial(self.short, max_parameters=self.args.budget)),
-            "smaller": wb.load(self.args.smaller),
-        }
-        keys = ("dense", "default", name, self.args.smaller.rpartition("/")[2])
-        rows = {
-            label: self.row(key, lambda own=own: own) for key, (label, own) in zip(keys, models.items(), strict=True)
-        }
-        self.show("Within a budget", rows)
-        in_memory = {label: copy_model(own) for label, own in models.items()}  # a mapped file would be slower
-        print(wb.compare(in_memory, text_tokens=256, speed_rounds=3))
+        pruned = self.model(name, partial(self.short, max_parameters=self.args.budget))
+        self.show("Within a budget", {name: self.row(name, lambda: pruned)})
+
+    def smaller(self) -> None:
+        """Quality against size and speed, beside a model of the same vocabulary that was small from the start."""
+        name = self.args.smaller.rpartition("/")[2]
+        models = {"dense": self.dense, "default": self.default(), name: wb.load(self.args.smaller)}
+        self.show("Pruned, or small", {name: self.row(name, lambda own=own: own) for name, own in models.items()})
+        in_memory = {name: copy_model(own) for name, own in models.items()}  # a mapped file would be slower
+        print(wb.compare(in_memory, text_tokens=700, speed_rounds=3))
 
     def speed(self) -> None:
         def measure() -> dict[str, Any]:
@@ -163,7 +161,7 @@ def main() -> None:
     options.add_argument("--blimp", type=Path, help="BLiMP's distractor_agreement_relative_clause, as JSON Lines")
     options.add_argument("--short", type=int, default=4096, help="calibration tokens, from own_text to budget")
     options.add_argument("--budget", type=float, default=1e8, help="of parameters")
-    options.add_argument("--smaller", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the rival in that part")
+    options.add_argument("--smaller", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that was small")
     options.add_argument("--rounds", type=int, default=31, help="of timing")
     args = options.parse_args()
     benchmark = Benchmark(args)

@@ -93,13 +93,14 @@ def test_every_importance_finds_dead_neurons_heads_and_layers(method):
     assert all(heads[0] in (2, 3) for heads in kept.heads)
 
 
-def test_of_two_copies_of_a_neuron_only_one_goes_and_nothing_is_lost(llama):
+@pytest.mark.parametrize("options", [SHORT | {"recipe": 1}, {"calibration_tokens": 16000}], ids=["recipe 1", "default"])
+def test_of_two_copies_of_a_neuron_only_one_goes_and_nothing_is_lost(llama, options):
     for layer in range(3):
         for linear in llama.anatomy.linears(layer)[2]:
             matrix(linear)[24:] = matrix(linear)[:24]
-    small = wb.prune(llama, mlp=0.5, **SHORT)
+    small = wb.prune(llama, mlp=0.5, **options)
     assert all(sorted(neuron % 24 for neuron in kept) == list(range(24)) for kept in small.report.kept.neurons)
-    assert divergence(llama, small) < 0.01 * divergence(llama, wb.prune(llama, mlp=0.5, refit=False, **SHORT))
+    assert divergence(llama, small) < 0.01 * divergence(llama, wb.prune(llama, mlp=0.5, refit=False, **options))
 
 
 @pytest.mark.parametrize("shares", [{"mlp": 0.5}, {"layers": 0.34}, {"heads": 0.5, "channels": 0.25}], ids=str)

@@ -51,7 +51,7 @@ def test_wanda_drops_the_least_weight_times_input_in_each_row(llama):
         for window in take(text_windows(llama, TEXT, window=512, seed=0), 1000):
             llama.hf(torch.tensor([window.ids]))
     scores = matrix(llama.anatomy.down[0]).abs() * torch.cat(seen).norm(dim=0)
-    zeros = matrix(wb.sparsify(llama, method="wanda", **SHORT).anatomy.down[0]) == 0
+    zeros = matrix(wb.sparsify(llama, method="wanda", recipe=1, **SHORT).anatomy.down[0]) == 0
     assert torch.equal(zeros, scores <= scores.median(1, keepdim=True).values)
 
 

@@ -1,5 +1,6 @@
 """The figures of pruning, sparsity, distillation and their comparison."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -54,8 +55,8 @@ def comparison_figure(result: Comparison) -> go.Figure:
             figure.add_scatter(
                 y=own["rise"], name=label(model["model"]), showlegend=False, row=len(specs), col=1, **marks
             )
-    for col, cost in enumerate(across, 1):
-        figure.update_xaxes(title=titles[cost], row=len(down), col=col)
+    for row, (col, cost) in product(range(1, len(down) + 1), enumerate(across, 1)):
+        figure.update_xaxes(title=titles[cost], row=row, col=col)
     wide = frame["perplexity"].max() > 5 * frame["perplexity"].min()
     figure.update_yaxes(type="log" if wide else "linear", row=1)
     figure.update_yaxes(title="perplexity", row=1, col=1)

@@ -35,7 +35,7 @@ class Passages(list[str]):
     """Text that has been read. Reading it again changes nothing, even if a passage looks like a file's name."""
 
 
-def read_text(source: Text | None = None) -> list[str]:
+def read_text(source: Text | None = None) -> Passages:
     """Passages from a string, a file, a folder, a list of strings or of files, or a data set with a "text" column.
 
     With no source, the starter corpus. A string that looks like a path is read from there, and {"text": string} says

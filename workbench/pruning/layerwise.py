@@ -14,15 +14,13 @@ from workbench.core import runner
 from workbench.core.onednn import cross_products
 from workbench.core.packing import Batch
 from workbench.core.sites import site_name
-from workbench.core.structure import HEADS, NEURONS, RESID_POST
+from workbench.core.structure import RESID_POST
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.core.workers import Partition
 from workbench.loading.model import Model
 from workbench.support.errors import WorkbenchError
 from workbench.support.storage import is_disk_error
-
-WRITERS = (NEURONS, HEADS)  # their maps write to the stream. The others read a norm's output, which needs no scaling.
 
 
 def unpadded(batch: Batch, value: Tensor) -> Tensor:
@@ -112,7 +110,7 @@ class ResidualStreams:
         for batch, found in self.read(sites, advance=self.layer + 1 if advance else None):
             for kind in sums:
                 inputs = unpadded(batch, found[self.site(kind)])
-                if scaled and kind in WRITERS:
+                if scaled:
                     inputs = relative(batch, inputs, found[self.site(RESID_POST)])
                 sums[kind] += cross_products(inputs, inputs)
         return [check_finite(self.partition.all_reduce(gram)) for gram in sums.values()]

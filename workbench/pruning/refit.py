@@ -31,7 +31,7 @@ from workbench.core.tokens import Tokens
 from workbench.core.workers import broadcast
 from workbench.loading.model import Model
 from workbench.measure.windows import count_tokens
-from workbench.pruning.layerwise import WRITERS, ResidualStreams, disk_store, relative, unpadded
+from workbench.pruning.layerwise import ResidualStreams, disk_store, relative, unpadded
 from workbench.pruning.second_order import PRIOR, add_damping, best_prior, correction
 from workbench.pruning.shapes import Shape
 from workbench.pruning.surgery import Kept, head_growth, kept_outputs, scale_norm
@@ -110,7 +110,8 @@ def _fit_linears(streams: ResidualStreams, stage: Stage, careful: bool) -> None:
     outputs = [find_site(streams.model, streams.site(kind)) for kind in stage.goals]
     linears: list[Any] = [site.module for site in outputs]
     source, goals = streams.site(stage.source), {kind: streams.site(kind) for kind in stage.goals.values()}
-    stream = [streams.site(RESID_POST)] if careful and stage.source in WRITERS else []
+    # The maps that read a norm's output are at the right scale already.
+    stream = [streams.site(RESID_POST)] if careful and stage.source in (NEURONS, HEADS) else []
     grams: list[Any] = [0] * (1 + careful)
     crosses: list[Any] = [0] * (1 + careful)
     for number, (batch, found) in enumerate(streams.read([source, *goals.values(), *stream])):
@@ -124,7 +125,8 @@ def _fit_linears(streams: ResidualStreams, stage: Stage, careful: bool) -> None:
         wanted, aside = torch.cat(errors, dim=1), streams.set_aside(batch).to(inputs.device)
         if stream:
             inputs, wanted = (relative(batch, each, found[stream[0]]) for each in (inputs, wanted))
-        for index, chosen in enumerate((~aside, aside) if careful else (slice(None),)):
+        parts: list[Any] = [~aside, aside] if careful else [slice(None)]
+        for index, chosen in enumerate(parts):
             if len(own := inputs[chosen]):
                 grams[index] += cross_products(own, own)
                 crosses[index] += cross_products(own, wanted[chosen])

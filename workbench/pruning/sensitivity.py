@@ -92,4 +92,5 @@ def _sampled_loss(model: Model, windows: Sequence[Tokens], batch: Batch, hidden:
             logits = runner.logits(model, states[part])
             slopes = cross_entropy_slopes(check_finite(logits), draw_tokens(logits.detach(), generator))[1]
             logits.backward(slopes, inputs=[states])
+    assert states.grad is not None
     return hidden * states.grad
