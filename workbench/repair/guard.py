@@ -14,7 +14,7 @@ from workbench.causal.units import UnitIndex
 from workbench.core import runner
 from workbench.core.packing import Batch
 from workbench.core.tokens import Tokens
-from workbench.inputs.text import Text, read_text
+from workbench.inputs.text import Passages, Text, read_text
 from workbench.loading.model import Model
 from workbench.measure.continuations import text_task
 from workbench.measure.windows import in_pieces, take, text_windows
@@ -35,7 +35,7 @@ def split_text(model: Model, text: Text | None, tokens: int) -> tuple[list[Token
         later = islice(text_windows(model, pieces[middle:], _WINDOW), 100 * len(guard))
         if other := take((each for each in later if each not in seen), tokens):
             return guard, other
-        passages = pieces[: _LONG // (64 * _WINDOW)]  # it repeats itself, so its start holds all there is
+        passages = Passages(pieces[: _LONG // (64 * _WINDOW)])  # it repeats itself, so its start holds all there is
     windows = list(dict.fromkeys(text_windows(model, passages, _WINDOW)))  # a repeat would be on both sides
     if len(windows) < 2:
         raise WorkbenchError(
