@@ -19,7 +19,7 @@ from workbench.measure.perplexity import perplexity_of
 from workbench.measure.windows import take, text_windows
 
 SHARE = 0.25
-RUINED = 50  # after such a rise on one domain, the others are not measured
+RUINED = 10_000  # after such a rise on one domain, the others are not measured
 
 Row = dict[str, Any]
 

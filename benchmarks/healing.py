@@ -159,7 +159,7 @@ class Benchmark(ByDomain):
 
         def measure() -> Row:
             long = self.healed(tokens).history[-1]["best"]["kl"]
-            short = wb.distill(self.default(), self.dense, tokens=tokens // 10, seed=1).report
+            short = wb.distill(self.default(), self.dense, tokens=tokens // 10, evaluate_every=1, seed=1).report
             found = {"start": short.curve[0].kl, "short": short.best.kl, "forecast": short.forecast(tokens).to_dict()}
             return found | {"long": long}
 

@@ -14,7 +14,6 @@ from tiny import TEXT, close
 
 import workbench as wb
 from workbench.core.anatomy import matrix
-from workbench.core.structure import HEADS, NEURONS
 from workbench.measure.mixing import interleave
 from workbench.measure.samples import continued_windows, draw_tokens, openings
 from workbench.measure.windows import count_tokens, take, text_windows
@@ -50,19 +49,17 @@ def test_samples_continue_each_domains_openings_and_a_chat_models_template(llama
 
 def test_sensitivity_is_that_of_autograd_on_stock_transformers(model):
     windows = take(text_windows(model, TEXT, 40, seed=0), 150)
-    found, (_, (out,), _, (down,)) = measure_sensitivity(model, windows, [NEURONS, HEADS]), model.anatomy.linears(1)
-    for kind, linear, count in ((NEURONS, down, model.d_mlp), (HEADS, out, model.n_heads)):
-        units, directions, seen = 0, 0, []
-        with linear.register_forward_hook(lambda _, args, output, seen=seen: seen.append((args[0], output))):
-            for window in windows:
-                logits = model.hf(torch.tensor([window.ids])).logits[0]
-                labels = draw_tokens(logits.detach(), torch.Generator().manual_seed(sum(window.ids)))
-                into, after = torch.autograd.grad(F.cross_entropy(logits, labels, reduction="sum"), seen[-1])
-                units += (seen[-1][0] * into).reshape(len(labels), count, -1).sum(2).square().sum(0)
-                unit = F.normalize(after.reshape(len(labels), -1), dim=1)
-                directions += unit.T @ unit
-        close(found.units[f"blocks.1.{kind}"], units, 1e-3)
-        close(found.directions[f"blocks.1.{kind}"], directions, 1e-3)
+    found, units, directions, seen = measure_sensitivity(model, windows), 0, 0, []
+    with model.anatomy.down[1].register_forward_hook(lambda _, args, output: seen.append((args[0], output))):
+        for window in windows:
+            logits = model.hf(torch.tensor([window.ids])).logits[0]
+            labels = draw_tokens(logits.detach(), torch.Generator().manual_seed(sum(window.ids)))
+            into, after = torch.autograd.grad(F.cross_entropy(logits, labels, reduction="sum"), seen[-1])
+            units += (seen[-1][0] * into).reshape(len(labels), -1).square().sum(0)
+            unit = F.normalize(after.reshape(len(labels), -1), dim=1)
+            directions += unit.T @ unit
+    close(found.units["blocks.1.mlp.hook_post"], units, 1e-3)
+    close(found.directions["blocks.1.mlp.hook_post"], directions, 1e-3)
 
 
 def test_large_neurons_that_no_prediction_depends_on_tend_to_go_first():

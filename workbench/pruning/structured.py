@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from workbench.core.structure import HEADS, NEURONS
 from workbench.core.tokens import Tokens
 from workbench.core.workers import broadcast, check_same_inputs
 from workbench.inputs.reading import Cases
@@ -152,11 +151,7 @@ def prune(
     fitted = prompts + (text if recipe == 1 else take(text, max(limit // 2, 8 * needed)))
     smallest = Shape(*map(min, zip(*shapes, strict=True)))
     if method == "second-order" and recipe == 2:
-        kinds = [NEURONS] * (smallest.mlp < model.d_mlp) + [HEADS] * (smallest.heads < model.n_heads)
-        sensitivity = measure_sensitivity(model, prompts + text, kinds)
-        scores = ranking.by_second_order(model, fitted, smallest._replace(channels=model.d_model), sensitivity)
-        if smallest.channels < model.d_model:  # removing them by their second-order cost ruined a real model
-            scores["channels"] = ranking.by_activation(model, fitted)["channels"]
+        scores = _default_ranking(model, prompts + text, fitted, smallest)
     else:
         scores = _ranking(model, method, prompts + text, task, smallest, seed)
     scores = {axis: broadcast(values) for axis, values in scores.items()}
@@ -165,7 +160,8 @@ def prune(
         kept = ranking.choose(model, scores, shape)
         pruned = cut_out(model, kept)
         if refit:
-            refit_in_place(model, kept, pruned, windows, careful=recipe == 2)
+            # After heads are cut, only the plain error keeps the first token's huge stream, on which attention rests.
+            refit_in_place(model, kept, pruned, windows, careful=recipe == 2 and shape.heads == model.n_heads)
         return pruned, kept
 
     trials = []
@@ -209,6 +205,18 @@ def _shapes(model: Model, shares: dict[str, float], budget: float | None, recipe
         return [wanted_shape(model.anatomy, shares, recipe)]
     whole = int(budget) if isinstance(budget, float) and budget.is_integer() else budget  # 1e8 is a float
     return candidates(model, check_count("max_parameters", whole), recipe)
+
+
+def _default_ranking(model: Model, windows: list[Tokens], fitted: list[Tokens], smallest: Shape) -> ranking.Ranking:
+    """Each axis by the method that measured best for it on a real model."""
+    full = current_shape(model.anatomy)
+    scores = ranking.by_second_order(model, fitted, smallest._replace(mlp=full.mlp, channels=full.channels))
+    if smallest.mlp < full.mlp:
+        sensitivity = measure_sensitivity(model, windows)
+        scores["mlp"] = ranking.by_second_order(model, fitted, full._replace(mlp=smallest.mlp), sensitivity)["mlp"]
+    if smallest.channels < full.channels:
+        scores["channels"] = ranking.by_activation(model, fitted)["channels"]
+    return scores
 
 
 def _ranking(
