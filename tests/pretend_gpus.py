@@ -87,10 +87,14 @@ class Factories(TorchDispatchMode):
 
 
 class Literals(TorchFunctionMode):
-    """Tensors made from Python's values reach a device by a path that no dispatch mode sees."""
+    """What no dispatch mode sees: tensors that are made from Python's values, and the start of a backward pass."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            # Autograd has no thread for each pretend device. This is set here, as inference_mode(False) resets it.
+            with torch.autograd.set_multithreading_enabled(False):
+                return func(*args, **kwargs)
         if func in (torch.tensor, torch.as_tensor) and kwargs.get("device") is not None:
             return func(*args, **kwargs | {"device": CPU}).to(kwargs["device"])
         if func is torch.Tensor.new_tensor:
@@ -120,5 +124,5 @@ def spread(hf, places):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol():
-    with Factories(), Literals(), torch.autograd.set_multithreading_enabled(False):  # it has no thread for each device
+    with Factories(), Literals():
         return (yield)
