@@ -113,6 +113,16 @@ def test_the_refit_brings_a_model_closer_on_other_text(model, family, shares):
     assert divergence(model, fitted) < divergence(model, bare)
 
 
+def test_a_large_constant_in_the_final_state_survives_a_cut_of_channels(monkeypatch):
+    """Pythia has one. With the head's columns merely dropped, the logits lose their bias."""
+    model = tiny.build("gpt_neox")
+    model.anatomy.norms(None)[0].bias.data += 5 * torch.randn(32, generator=torch.Generator().manual_seed(0))
+    options = SHORT | {"heads": 0.25, "channels": 0.25, "importance": "random"}
+    fitted = wb.prune(model, **options)
+    monkeypatch.setattr("workbench.pruning.refit._fit_head", lambda *_: None)
+    assert divergence(model, fitted) < 0.5 * divergence(model, wb.prune(model, **options))
+
+
 def test_a_budget_is_met_by_the_shape_that_measures_best(llama):
     for linear in (llama.anatomy.linears(1)[1][0], llama.anatomy.down[1]):
         matrix(linear).zero_()

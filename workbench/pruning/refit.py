@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from workbench.core.anatomy import matrix
@@ -30,6 +31,7 @@ from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
 from workbench.core.workers import broadcast
 from workbench.loading.model import Model
+from workbench.loading.weights import is_tied
 from workbench.measure.windows import count_tokens
 from workbench.pruning.layerwise import ResidualStreams, disk_store, relative, unpadded
 from workbench.pruning.second_order import PRIOR, add_damping, best_prior, correction
@@ -37,6 +39,9 @@ from workbench.pruning.shapes import Shape
 from workbench.pruning.surgery import Kept, head_growth, kept_outputs, scale_norm
 from workbench.support.errors import WorkbenchError
 from workbench.support.progress import progress
+
+_WHOLE = "final"  # the store's key for all channels of the original's final state
+_HEAD_PRIOR = 0.01  # it is small, because the ridge scales with the inputs' energy, most of which may be constant
 
 
 class Stage(NamedTuple):
@@ -59,8 +64,10 @@ def check_enough(windows: list[Tokens], needed: int, otherwise: str = "pass refi
         )
 
 
-def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens], careful: bool) -> None:
-    """If `careful`, errors count relative to the stream, and each ridge is chosen on text that was set aside."""
+def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens], recipe: int) -> None:
+    # In a careful fit, errors count relative to the stream, and each ridge is chosen on text that was set aside.
+    # After heads are cut, only the plain error keeps the first token's huge stream, on which attention rests.
+    careful = recipe > 1 and pruned.n_heads == model.n_heads
     with disk_store() as store, progress("Refitting", pruned.n_layers, "layer") as bar:
         dense = ResidualStreams(model, windows, store, "dense")
         streams = ResidualStreams(pruned, windows, store, "pruned")
@@ -73,6 +80,7 @@ def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens
                 for kind, site in goals.items():
                     goal = unpadded(batch, found[site])[:, columns.get(kind, kept.channels)]
                     if kind == FINAL_NORM:
+                        store.put(f"{_WHOLE}-{number}", unpadded(batch, found[site]))
                         goal /= head_growth(model, pruned)
                     if kind == QKV[0]:  # the cut scaled the queries, if attention's scale depends on depth
                         goal *= model.anatomy.query_scale(layer) / pruned.anatomy.query_scale(place)
@@ -84,6 +92,8 @@ def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens
                     _fit_norm(streams, stage)
             streams.step()
             bar.update()
+        if recipe > 1 and FINAL_NORM in goals and not (is_tied(model) or model.anatomy.projections):
+            _fit_head(model, kept, streams)
 
 
 def _stages(model: Model, streams: ResidualStreams) -> list[Stage]:
@@ -141,6 +151,27 @@ def _fit_linears(streams: ResidualStreams, stage: Stage, careful: bool) -> None:
         weight[rows] = (in_float64(weight[rows]) + part[:, : weight.shape[1]]).to(weight)
         if linear.bias is not None:
             linear.bias[rows] = (in_float64(linear.bias[rows]) + part[:, -1]).to(weight)
+
+
+@torch.no_grad()
+def _fit_head(model: Model, kept: Kept, streams: ResidualStreams) -> None:
+    """Predict the original's final state from the channels that stay, and fold that map into the output head.
+
+    Pythia's final state has a large constant part, which acts as a bias on the logits. No channel of it can just go.
+    """
+    gram: Any = 0
+    cross: Any = 0
+    for number, (batch, found) in enumerate(streams.read([FINAL_NORM])):
+        inputs = unpadded(batch, found[FINAL_NORM])
+        error = streams.store.get(f"{_WHOLE}-{number}", inputs.device)
+        error[:, kept.channels] -= inputs
+        gram, cross = gram + cross_products(inputs, inputs), cross + cross_products(inputs, error)
+    gram, cross = (_by_part(streams, [sums])[0] for sums in (gram, cross))
+    change = correction(add_damping(gram, count_tokens(streams.windows), _HEAD_PRIOR), cross).float()
+    with align_module_device(model.anatomy.head):
+        old, new = model.anatomy.head.weight, streams.model.anatomy.head.weight
+        for rows, own in zip(old.split(4096), new.split(4096), strict=True):
+            own.copy_(own.float() + (rows.float() @ change.to(rows.device)).to(own.device))
 
 
 def _by_part(streams: ResidualStreams, sums: list[Any]) -> Tensor:

@@ -160,8 +160,7 @@ def prune(
         kept = ranking.choose(model, scores, shape)
         pruned = cut_out(model, kept)
         if refit:
-            # After heads are cut, only the plain error keeps the first token's huge stream, on which attention rests.
-            refit_in_place(model, kept, pruned, windows, careful=recipe == 2 and shape.heads == model.n_heads)
+            refit_in_place(model, kept, pruned, windows, recipe)
         return pruned, kept
 
     trials = []
