@@ -43,6 +43,10 @@ class ByDomain:
         if not self.texts:
             raise SystemExit(f"{args.texts} has no .txt files.")
 
+    def run(self) -> None:
+        for part in self.args.parts:
+            getattr(self, part)()
+
     def model(self, name: str, build: Callable[[], wb.Model]) -> wb.Model:
         """Built and saved the first time, with what that cost."""
         folder = self.out / "models" / name

@@ -12,6 +12,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from by_domain import ByDomain, Row, parser
@@ -25,20 +26,20 @@ from workbench.core.structure import RESID_POST
 from workbench.core.tokens import Tokens
 from workbench.loading.weights import copy_model
 from workbench.measure.divergence import KL_ROWS, kl
-from workbench.training import doremi, texts
-from workbench.training.distillation import make_trainer, trainable_weights
 from workbench.training.loop import schedule
 from workbench.training.losses import next_token_loss
+from workbench.training.methods import Method, trainable_weights
+from workbench.training.texts import Corpus
 from workbench.training.trainer import Trainer, default_rate
 
 PARTS = ("losses", "sophia", "doremi", "scaling", "long")
-WINDOW, SEED = 256, 1 << 32  # as in wb.distill, whose samples are then the same
+WINDOW = 256  # as in wb.distill, whose samples are then the same
 
-Method = Callable[[wb.Model, wb.Model], Trainer]
+Make = Callable[[wb.Model, wb.Model], Trainer]
 
 
-def plain(model: wb.Model, teacher: wb.Model, optimizer: str = "adam") -> Trainer:
-    return make_trainer(model, teacher, "kl", optimizer)
+def shipped(model: wb.Model, teacher: wb.Model, **options: Any) -> Trainer:
+    return Method(**options).trainer(model, teacher, 10**5, len(Corpus(teacher, None, WINDOW).names))
 
 
 def mlp_weights(model: wb.Model, teacher: wb.Model) -> dict[str, torch.Tensor]:
@@ -98,22 +99,15 @@ def by_block(model: wb.Model, teacher: wb.Model) -> Trainer:
     return Trainer(mlp_weights(model, teacher), loss)
 
 
-def reweighted(model: wb.Model, teacher: wb.Model) -> Trainer:
-    trainer, table = plain(model, teacher), doremi.start(10**5, len(texts.domain_names(teacher, None, WINDOW)))
-    trainer.loss = doremi.doremi_loss(model, teacher, table, lambda: trainer.steps)
-    return trainer
-
-
 class Benchmark(ByDomain):
-    def timed(self, name: str, method: Method, factor: float) -> tuple[str, Row]:
+    def timed(self, name: str, method: Make, factor: float) -> tuple[str, Row]:
         """A run of --seconds, with `factor` times the default rate. The rate's schedule follows the clock."""
         args, label, counted = self.args, f"{name}, rate x{factor:g}", [0]
 
         def build() -> wb.Model:
             model, spent = copy_model(self.default()), 0.0
-            shares = dict.fromkeys(texts.domain_names(self.dense, None, WINDOW), 1.0)
             trainer, rate = method(model, self.dense), factor * default_rate(model)
-            for batch in texts.sampled_texts(self.dense, shares, WINDOW, args.batch_tokens, SEED).batches:
+            for batch in Corpus(self.dense, None, WINDOW).draw(args.batch_tokens, 0).batches:
                 start = time.process_time()
                 trainer.step(batch, rate * schedule(max(math.ceil(1000 * spent / args.seconds), 30), 1000))
                 spent += time.process_time() - start
@@ -131,25 +125,22 @@ class Benchmark(ByDomain):
         self.show(title, {"pruned": start} | rows)
 
     def losses(self) -> None:
-        rows = dict(self.timed("KL", plain, factor) for factor in self.args.rates)
+        rows = dict(self.timed("KL", shipped, factor) for factor in self.args.rates)
         best = min(self.args.rates, key=lambda factor: self.rises(rows[f"KL, rate x{factor:g}"]).mean())
         methods = {"KL, MLPs only": touched, "KL and hidden states": partial(hidden, weight=10), "by block": by_block}
         self.closed("Losses", rows | dict(self.timed(name, method, best) for name, method in methods.items()))
 
     def sophia(self) -> None:
-        methods = {"KL": plain, "Sophia": partial(plain, optimizer="sophia")}
+        methods = {"KL": shipped, "Sophia": partial(shipped, optimizer="sophia")}
         runs = (self.timed(name, method, factor) for name, method in methods.items() for factor in self.args.rates)
         self.closed("Adam and Sophia", dict(runs))
 
     def doremi(self) -> None:
-        rows = dict([self.timed("KL", plain, 1), self.timed("DoReMi", reweighted, 1)])
+        rows = dict([self.timed("KL", shipped, 1), self.timed("DoReMi", partial(shipped, doremi=True), 1)])
         self.closed("Equal shares and DoReMi", rows)
         print(f"DoReMi / equal shares: {self.ratio(*reversed(rows.values()))}")
 
-    def healed(
-        self,
-        tokens: int,
-    ) -> wb.Model:
+    def healed(self, tokens: int) -> wb.Model:
         """A seed of its own keeps it from the cached samples of the timed runs, so its time includes sampling."""
         run = {"tokens": tokens, "checkpoint": self.out / "runs" / str(tokens), "seed": 1}
         return self.model(f"healed {tokens}", lambda: wb.distill(self.default(), self.dense, **run))
@@ -176,10 +167,7 @@ def main() -> None:
     options.add_argument("--batch-tokens", type=int, default=512, help="in each timed run")
     options.add_argument("--rates", type=float, nargs="+", default=[0.33, 1, 3], help="as multiples of the default")
     options.add_argument("--tokens", type=int, default=100_000, help="of the long run")
-    args = options.parse_args()
-    benchmark = Benchmark(args)
-    for part in args.parts:
-        getattr(benchmark, part)()
+    Benchmark(options.parse_args()).run()
 
 
 if __name__ == "__main__":

@@ -69,7 +69,8 @@ class Benchmark(ByDomain):
         self.show("Calibrated on a user's text", rows)
 
     def axes(self) -> None:
-        for axis, share in OTHER_AXES.items():
+        for axis in self.args.axes:
+            share = OTHER_AXES[axis]
             methods = {"default": {}, "activation, refit": {"importance": "activation"}, "recipe 1": {"recipe": 1}}
             if axis == "channels":  # the default ranks them by activation
                 del methods["default"]
@@ -160,13 +161,11 @@ def main() -> None:
     options.add_argument("--calibration", type=Path, help="a user's text, from one of the domains")
     options.add_argument("--blimp", type=Path, help="BLiMP's distractor_agreement_relative_clause, as JSON Lines")
     options.add_argument("--short", type=int, default=4096, help="calibration tokens, from own_text to budget")
+    options.add_argument("--axes", nargs="+", choices=OTHER_AXES, default=OTHER_AXES)
     options.add_argument("--budget", type=float, default=1e8, help="of parameters")
     options.add_argument("--smaller", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that was small")
     options.add_argument("--rounds", type=int, default=31, help="of timing")
-    args = options.parse_args()
-    benchmark = Benchmark(args)
-    for part in args.parts:
-        getattr(benchmark, part)()
+    Benchmark(options.parse_args()).run()
 
 
 if __name__ == "__main__":

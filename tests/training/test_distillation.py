@@ -18,9 +18,9 @@ import workbench as wb
 from workbench.loading.weights import copy_model, fingerprint
 from workbench.measure.divergence import divergences
 from workbench.measure.windows import take, text_windows
-from workbench.training.distillation import trainable_weights
 from workbench.training.losses import next_token_loss
-from workbench.training.texts import given_texts
+from workbench.training.methods import trainable_weights
+from workbench.training.texts import Corpus
 from workbench.training.trainer import Trainer
 
 RUN = {"tokens": 1536, "batch_tokens": 128, "window": 32, "learning_rate": 0.003, "evaluate_every": 4}
@@ -108,13 +108,15 @@ def test_the_reported_kl_is_that_of_the_rounded_model_that_is_returned(llama):
     student = halved(llama)
     student.hf.to(torch.bfloat16)
     healed = wb.distill(student, llama, TEXT, **RUN | {"learning_rate": 1e-4})
-    held_out, _ = given_texts(llama, {"text": TEXT}, {"text": 1}, RUN["window"], RUN["batch_tokens"], 1 << 32)
+    held_out, _ = Corpus(llama, TEXT, RUN["window"]).draw(RUN["batch_tokens"], 0)
     assert healed.report.best.step and healed.report.best.kl == divergences([llama, healed], held_out, "")[1].kl
 
 
-def test_a_repeated_passage_is_not_both_held_out_and_trained_on(llama):
-    held_out, batches = given_texts(llama, {"text": TEXT[:24] * 2}, {"text": 1}, 256, 256, 0)
-    assert held_out and not {each.ids for each in held_out} & {each.ids for _ in range(30) for each in next(batches)}
+@pytest.mark.parametrize("seed", range(5))
+def test_a_repeated_passage_is_not_both_held_out_and_trained_on(llama, seed):
+    held_out, batches = Corpus(llama, TEXT[:24] * 2, 256).draw(256, seed)
+    starts = {each.ids[:20] for each in held_out if len(each.ids) >= 20}
+    assert starts and not starts & {each.ids[:20] for _ in range(60) for each in next(batches)}
 
 
 def test_an_edited_teacher_is_refused(llama):
@@ -212,7 +214,7 @@ def test_a_checkpoint_serves_only_its_own_run(llama, tmp_path):
         (saved[:-5000].ljust(len(saved), b"\0"), "damaged"),
         (saved[:-5000] + bytes([saved[-5000] ^ 1]) + saved[-4999:], "damaged"),
         (saved.replace(b'"best/', b'"rest/'), "damaged"),
-        (saved.replace(b'version\\": 1', b'version\\": 3'), "Upgrade"),
+        (saved.replace(b'version\\": 2', b'version\\": 3'), "Upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(wb.WorkbenchError, match=message):
@@ -225,7 +227,7 @@ def test_a_loss_that_turns_nan_is_an_error_and_spares_the_checkpoint(llama, tmp_
     )
     with pytest.raises(wb.WorkbenchError, match=r"NaN or infinite at step 6\. Lower learning_rate") as caught:
         wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN)
-    best, held_out = caught.value.model, given_texts(llama, {"text": TEXT}, {"text": 1}, 32, 128, 1 << 32).held_out
+    best, held_out = caught.value.model, Corpus(llama, TEXT, 32).draw(128, 0).held_out
     assert best.report.best.step == 4 and divergences([llama, best], held_out, "")[1].kl == best.report.best.kl
     assert wb.distill(halved(llama), llama, TEXT, checkpoint=tmp_path, **RUN).report.best.step == 12
 

@@ -14,9 +14,10 @@ import workbench as wb
 from workbench.core.tokens import Tokens
 from workbench.loading.weights import copy_model
 from workbench.measure.samples import openings
-from workbench.training import doremi, sophia, texts
-from workbench.training.losses import sampled_label_loss
+from workbench.training import doremi, sophia
+from workbench.training.losses import next_token_loss
 from workbench.training.scaling import forecast
+from workbench.training.texts import Corpus
 
 
 def test_sophia_steps_by_the_published_rule():
@@ -40,16 +41,15 @@ def test_labels_are_drawn_from_the_model_and_not_from_the_text(llama):
     windows = [Tokens((1, 40 + row % 2, 7), 3) for row in range(4000)]
     log_p = torch.cat([tiny.logits(llama, torch.tensor([each.ids]))[0, :2] for each in windows[:2]]).log_softmax(1)
     entropy = float(-(log_p.exp() * log_p).sum(1).mean())
-    assert sampled_label_loss(llama)(windows, windows) == pytest.approx(entropy, abs=0.05)
+    assert next_token_loss(llama, None, sampled=True)(windows, windows) == pytest.approx(entropy, abs=0.05)
     assert abs(float(-log_p[[0, 1, 2, 3], [40, 7, 41, 7]].mean()) - entropy) > 0.2
 
 
 def test_doremi_weighs_each_domain_and_moves_toward_the_one_that_lags(llama):
     student, table = tiny.build(seed=1), doremi.start(1, 2)
     table[0, 0] = weights = torch.tensor([0.8, 0.2])
-    batch = next(
-        texts.given_texts(llama, {"a": TEXT[:9], "b": ["1 2 3 4 5 " * 9, *TEXT[9:12]]}, {"a": 1, "b": 1}, 32, 200, 0)[1]
-    )
+    corpus = Corpus(llama, {"a": TEXT[:9], "b": ["1 2 3 4 5 " * 9, *TEXT[9:12]]}, 32)
+    batch = next(corpus.draw(200, 0).batches)
     trained = copy_model(student)
     trained.hf.requires_grad_(True)
     doremi.doremi_loss(trained, llama, table, lambda: 0)(batch, batch)
@@ -66,15 +66,14 @@ def test_doremi_weighs_each_domain_and_moves_toward_the_one_that_lags(llama):
 
 
 def test_fixed_weights_are_the_shares_of_the_tokens(llama):
-    shares = texts.check_weights({"a": 3, "c": 1}, ["a", "b", "c"])
-    _, batches = texts.given_texts(llama, {"a": TEXT[:9], "b": TEXT[9:18], "c": TEXT[18:]}, shares, 32, 256, 0)
+    _, batches = Corpus(llama, {"a": TEXT[:9], "b": TEXT[9:18], "c": TEXT[18:]}, 32, {"a": 3, "c": 1}).draw(256, 0)
     drawn = Counter(each.domain for batch in islice(batches, 20) for each in batch for _ in each.ids)
     assert drawn[0] / drawn[2] == pytest.approx(3, rel=0.1) and not drawn[1]
 
 
 def test_no_opening_of_the_held_out_samples_is_trained_on(llama):
     starts = openings(llama, 128)
-    held_out, batches = texts.sampled_texts(llama, dict.fromkeys(starts, 1), 128, 4096, 0)
+    held_out, batches = Corpus(llama, None, 128).draw(4096, 0)
 
     def used(windows):
         return {ids for own in starts.values() for ids in own if any(each.ids[: len(ids)] == ids for each in windows)}

@@ -46,9 +46,8 @@ class Format(Generic[S]):
         if not isinstance(stored, dict) or stored.get("format") != self.name:
             raise WorkbenchError(f"{path} is not {self.what}, or is damaged. {self.fix}")
         if (version := stored.get("version")) not in (self.version, *self.older):
-            newest = max((self.version, *self.older))
             raise WorkbenchError(
-                f"{path} has format version {version!r}, and this release reads {newest}. Upgrade workbench."
+                f"{path} has format version {version!r}, and this release reads {self.version}. Upgrade workbench."
             )
         try:
             return self.schema.model_validate(stored)

@@ -18,6 +18,7 @@ from workbench.support.formats import Format, Schema, check_same_run
 from workbench.support.storage import SCRATCH, PathLike, as_path, atomic_write, check_space, check_writable
 
 FILE = "state.safetensors"
+_UNREADABLE = (SafetensorError, OSError, ValueError, KeyError, TypeError)
 
 State = dict[str, dict[str, Tensor]]
 
@@ -30,12 +31,13 @@ class Header(Schema):
 
 def stored_version(format: Format[Header], folder: PathLike) -> object:
     """None if there is no checkpoint that can be read. `Checkpoint.read` then says what is wrong."""
-    with (
-        suppress(SafetensorError, OSError, ValueError, KeyError, TypeError),
-        safe_open(as_path(folder) / FILE, "pt") as file,
-    ):
-        return json.loads((file.metadata() or {})[format.name])["version"]
+    with suppress(*_UNREADABLE), safe_open(as_path(folder) / FILE, "pt") as file:
+        return _header(file, format)["version"]
     return None
+
+
+def _header(file: Any, format: Format[Header]) -> dict[str, Any]:
+    return {"format": format.name, **json.loads((file.metadata() or {})[format.name])}  # the key names the format
 
 
 class Checkpoint:
@@ -50,6 +52,7 @@ class Checkpoint:
         if self.folder.is_file() or (others and not self.path.is_file()):
             raise WorkbenchError(f"{folder} exists, and is not a checkpoint. Choose a new or empty folder.")
         check_writable(self.path, overwrite=True)
+        self.version = stored_version(format, folder) or format.version  # a run stays in the version that it began in
         if not self.path.exists():
             check_space(self.path, 2 * size)  # the new state is written beside the old one
 
@@ -59,8 +62,7 @@ class Checkpoint:
             return None
         try:
             with safe_open(self.path, "pt") as file:
-                stored = json.loads((file.metadata() or {})[self.format.name])  # the key names the format
-                header = self.format.validate({"format": self.format.name} | stored, self.path)
+                header = self.format.validate(_header(file, self.format), self.path)
                 wanted = self.run | {name: None for name in header.run if name not in self.run}
                 check_same_run(self.folder, header.run, wanted, self.hints)
                 state: State = defaultdict(dict)
@@ -72,7 +74,7 @@ class Checkpoint:
             return header.curve, state
         except WorkbenchError:
             raise
-        except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+        except _UNREADABLE as error:
             raise self.format.damaged(self.path, "it is no whole checkpoint") from error
 
     def _ends_in_zeros(self) -> bool:
@@ -85,7 +87,7 @@ class Checkpoint:
         for leftover in self.folder.glob(f"{SCRATCH}*"):  # from a run that was killed as it wrote
             shutil.rmtree(leftover, ignore_errors=True)
         tensors = {f"{part}/{name}": value for part, values in state.items() for name, value in values.items()}
-        header = {"version": self.format.version, "run": self.run, "curve": curve, "sha256": _digest(curve, state)}
+        header = {"version": self.version, "run": self.run, "curve": curve, "sha256": _digest(curve, state)}
         with atomic_write(self.path, overwrite=True) as draft:
             save_file(tensors, draft, metadata={self.format.name: json.dumps(header)})
 

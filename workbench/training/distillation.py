@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import pandas as pd
 import torch
 
 from workbench.core.hooks import hooks_in
 from workbench.core.workers import check_same_inputs
-from workbench.inputs.domains import UNNAMED, pooled, read_domains
 from workbench.inputs.text import Text
 from workbench.loading.model import Model
 from workbench.loading.saving import source_name
@@ -24,15 +21,14 @@ from workbench.support.errors import WorkbenchError, check_choice, check_count, 
 from workbench.support.formats import Format
 from workbench.support.results import Result
 from workbench.support.storage import PathLike
-from workbench.training import doremi, scaling, texts
+from workbench.training import doremi, scaling
 from workbench.training.checkpoints import Checkpoint, Header, stored_version
 from workbench.training.loop import Diverged, Trained, Validation, train
-from workbench.training.losses import next_token_loss, sampled_label_loss
-from workbench.training.sophia import Sophia
-from workbench.training.trainer import Trainer, check_rate, check_room, default_rate
+from workbench.training.methods import Method
+from workbench.training.texts import Corpus
+from workbench.training.trainer import check_rate, check_room, default_rate
 
 _EVALUATIONS = 6
-_OWN_DRAW = 1 << 32  # added to the seed, so that the held-out text is not what pruning calibrated on
 _OTHER_STUDENT = "If an earlier release pruned or sparsified the student, make it again with recipe=1 (--recipe 1)."
 
 FORMAT = Format("workbench.distillation", 2, Header, "a checkpoint", "Choose another folder to start again.", (1,))
@@ -125,52 +121,36 @@ def distill(
     If the run diverges, the error's `.model` is the best state.
     """
     _check_pair(student, teacher)
-    check_choice("loss", loss, ("kl", "cross-entropy"))
-    check_choice("optimizer", optimizer, ("adam", "sophia"))
-    if not isinstance(domain_weights, Mapping):
+    fixed = domain_weights if isinstance(domain_weights, Mapping) else None
+    if fixed is None:
         check_choice("domain_weights, unless it is a dict,", domain_weights, ("equal", "doremi"))
-    if domain_weights == "doremi" and loss != "kl":
-        raise WorkbenchError("DoReMi compares the student with its teacher, so it needs loss='kl'.")
+    method = Method(loss, optimizer, domain_weights == "doremi")
     tokens, seed = check_count("tokens", tokens, 2), check_seed(seed)
     size = min(check_count("batch_tokens", batch_tokens, 2), tokens)
     window = min(check_count("window", window, 2), size, student.encoder.context or window)
     steps = tokens // size
     every = math.ceil(steps / _EVALUATIONS) if evaluate_every is None else check_count("evaluate_every", evaluate_every)
     rate = default_rate(student) if learning_rate is None else check_rate(learning_rate)
-    # A run that was stored in version 1 goes on as it began: with its text as one domain, or with recipe 1's samples.
-    plain = optimizer == "adam" and domain_weights == "equal"
-    earlier = plain and checkpoint is not None and stored_version(FORMAT, checkpoint) == 1
-    domains = None if text is None else pooled(text) if earlier else read_domains(text)
-    names = [UNNAMED] if earlier else texts.domain_names(teacher, domains, window)
-    shares = texts.check_weights(
-        domain_weights if isinstance(domain_weights, Mapping) else dict.fromkeys(names, 1), names
-    )
-    if domain_weights == "doremi" and len(names) < 2:
+    # A run that was stored in version 1 goes on as it began. That version has no optimizer and no domain_weights.
+    stored = None if checkpoint is None else stored_version(FORMAT, checkpoint)
+    version = 1 if (stored, optimizer, domain_weights) == (1, "adam", "equal") else FORMAT.version
+    corpus = Corpus(teacher, text, window, fixed, version)
+    if method.doremi and len(corpus.names) < 2:
         raise WorkbenchError("DoReMi weighs several domains. Give the text as a dict of them, or leave it out.")
-    passages = list(chain.from_iterable((domains or {}).values()))
-    settings = {"text": texts.digest(passages), "steps": steps, "batch_tokens": size, "window": window, "loss": loss}
+    settings = {"text": corpus.digest(), "steps": steps, "batch_tokens": size, "window": window, "loss": loss}
     settings |= {"learning_rate": rate, "evaluate_every": every, "seed": seed}
-    if not (as_version_1 := plain and names == [UNNAMED]):
-        sizes = [len(each) for each in (domains or {}).values()]
-        settings |= {"domains": [names, sizes], "optimizer": optimizer}
-        settings["domain_weights"] = domain_weights if isinstance(domain_weights, str) else shares
+    if version > 1:
+        settings |= {"domains": [corpus.names, [len(each) for each in corpus.domains.values()]], "optimizer": optimizer}
+        settings["domain_weights"] = corpus.shares if fixed else domain_weights
     store = None
     if checkpoint is not None:
-        models = {"student": fingerprint(student), "teacher": fingerprint(teacher)}
-        form = replace(FORMAT, version=1, older=(2,)) if as_version_1 else FORMAT
-        store = Checkpoint(form, checkpoint, models | settings, 16 * student.n_parameters, {"student": _OTHER_STUDENT})
-    if domains is None and not earlier:
-        held_out, batches = texts.sampled_texts(teacher, shares, window, size, seed + _OWN_DRAW)
-    else:
-        held_out, batches = texts.given_texts(
-            teacher, domains or {UNNAMED: None}, shares, window, size, seed + _OWN_DRAW
-        )
+        run = {"student": fingerprint(student), "teacher": fingerprint(teacher)} | settings
+        store = Checkpoint(FORMAT, checkpoint, run, 16 * student.n_parameters, {"student": _OTHER_STUDENT})
+    held_out, batches = corpus.draw(size, seed)
     check_same_inputs(teacher, settings, held_out)
     model = copy_model(student, torch.float32)  # it trains with dropout off, so a run depends on its seed alone
-    trainer = make_trainer(model, teacher, loss, optimizer, autocast=_autocasts(student))
-    if domain_weights == "doremi":
-        trainer.extra["doremi"] = table = doremi.start(steps, len(names))
-        trainer.loss = doremi.doremi_loss(model, teacher, table, lambda: trainer.steps, autocast=_autocasts(student))
+    autocast = student.hf.dtype == torch.bfloat16 and student.device.type == "cuda"
+    trainer = method.trainer(model, teacher, steps, len(corpus.names), autocast=autocast)
 
     def evaluate(step: int) -> Evaluation:
         rounded = model if student.hf.dtype == torch.float32 else copy_model(model, student.hf.dtype)  # as returned
@@ -180,7 +160,7 @@ def distill(
     def result(run: Trained) -> Model:
         # A checkpoint of version 1 may hold figures from before the rounding.
         best = evaluate(run.best.step) if store and student.hf.dtype != torch.float32 else run.best
-        used = table[: max(best.step, 1), 0].mean(0).tolist() if trainer.extra else shares.values()
+        used = doremi.mean_weights(trainer, best.step) if method.doremi else corpus.shares.values()
         report = Distillation(
             curve=[best if point is run.best else point for point in run.curve],
             best=best,
@@ -193,9 +173,10 @@ def distill(
             seed=seed,
             interrupted=run.interrupted,
             optimizer=optimizer,
-            domain_weights=dict(zip(names, used, strict=True)),
+            domain_weights=dict(zip(corpus.names, used, strict=True)),
         )
-        return attach_report(copy_model(model, student.hf.dtype), student, "distilled", report, sketch(passages))
+        rounded = copy_model(model, student.hf.dtype)
+        return attach_report(rounded, student, "distilled", report, sketch(corpus.passages()))
 
     validation = Validation(evaluate, Evaluation, "kl" if loss == "kl" else "perplexity", every)
     try:
@@ -203,37 +184,6 @@ def distill(
     except Diverged as error:
         error.keep(result(error.trained))
         raise
-
-
-def make_trainer(model: Model, teacher: Model, loss: str, optimizer: str, *, autocast: bool = False) -> Trainer:
-    weights = trainable_weights(model, teacher)
-    objective = next_token_loss(model, teacher if loss == "kl" else None, autocast=autocast)
-    if optimizer == "sophia":
-        return Sophia(weights, objective, sampled_label_loss(model, autocast=autocast))
-    return Trainer(weights, objective)
-
-
-def _autocasts(student: Model) -> bool:
-    return bool(student.hf.dtype == torch.bfloat16 and student.device.type == "cuda")
-
-
-def trainable_weights(model: Model, teacher: Model) -> dict[str, Any]:
-    """The weights to train. Embeddings equal to the teacher's are frozen: they are large, and lost nothing.
-
-    The zeros of a sparse matrix get no gradient, so a sparse student stays sparse.
-    """
-    model.hf.requires_grad_(True)
-    for own, theirs in (
-        (model.hf.get_input_embeddings(), teacher.hf.get_input_embeddings()),
-        (model.anatomy.head, teacher.anatomy.head),
-    ):
-        if not theirs.weight.is_meta and torch.equal(own.weight, theirs.weight.to(own.weight)):
-            own.requires_grad_(False)
-    for layer in range(model.n_layers):
-        for weight in (linear.weight for group in model.anatomy.linears(layer) for linear in group):
-            if 0 < weight.count_nonzero() < weight.numel():
-                weight.register_hook(partial(torch.where, weight != 0, other=0))
-    return {name: weight for name, weight in model.hf.named_parameters() if weight.requires_grad}
 
 
 def _check_pair(student: Model, teacher: Model) -> None:

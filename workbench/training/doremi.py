@@ -10,9 +10,10 @@ from workbench.loading.model import Model
 from workbench.measure.continuations import text_task
 from workbench.training.losses import backpropagate
 from workbench.training.texts import Drawn
-from workbench.training.trainer import Loss
+from workbench.training.trainer import Loss, Trainer
 
 STEP, UNIFORM = 1.0, 0.1  # how fast the weights move, and the share of equal weights that is mixed in at each step
+KEY = "doremi"  # of the table, in a trainer's `extra`
 
 
 def start(steps: int, domains: int) -> Tensor:
@@ -20,6 +21,10 @@ def start(steps: int, domains: int) -> Tensor:
     table = torch.zeros(steps + 1, 2, domains, dtype=torch.float64)
     table[:, 0] = 1 / domains
     return table
+
+
+def mean_weights(trainer: Trainer, steps: int) -> list[float]:
+    return trainer.extra[KEY][: max(steps, 1), 0].mean(0).tolist()
 
 
 def doremi_loss(

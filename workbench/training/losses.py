@@ -15,23 +15,16 @@ from workbench.measure.samples import draw_tokens
 from workbench.training.trainer import Loss
 
 
-def next_token_loss(model: Model, teacher: Model | None, *, autocast: bool = False) -> Loss:
-    """On windows of text: the KL from a teacher's predictions, or with no teacher the cross-entropy of the text."""
+def next_token_loss(model: Model, teacher: Model | None, *, autocast: bool = False, sampled: bool = False) -> Loss:
+    """On windows of text: the KL from a teacher's predictions, or with no teacher the cross-entropy of the text.
+
+    If `sampled`, the labels are not the text's but drawn from the model. The same windows get the same random numbers.
+    """
 
     def loss(windows: Sequence[Tokens], whole: Sequence[Tokens]) -> float:
-        share = 1 / sum(len(window.ids) - 1 for window in whole)
-        return backpropagate(text_task(model, windows), [share] * len(windows), teacher, autocast=autocast)
-
-    return loss
-
-
-def sampled_label_loss(model: Model, *, autocast: bool = False) -> Loss:
-    """The cross-entropy of labels that the model draws itself. The same windows get the same random numbers."""
-
-    def loss(windows: Sequence[Tokens], whole: Sequence[Tokens]) -> float:
-        generator = torch.Generator().manual_seed(sum(sum(window.ids) for window in windows))
         shares = [1 / sum(len(window.ids) - 1 for window in whole)] * len(windows)
-        return backpropagate(text_task(model, windows), shares, autocast=autocast, sampling=generator)
+        generator = torch.Generator().manual_seed(sum(sum(window.ids) for window in windows)) if sampled else None
+        return backpropagate(text_task(model, windows), shares, teacher, autocast=autocast, sampling=generator)
 
     return loss
 

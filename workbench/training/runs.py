@@ -18,7 +18,7 @@ from workbench.support.progress import progress
 from workbench.training.examples import ExampleTask
 from workbench.training.loop import schedule
 from workbench.training.losses import backpropagate
-from workbench.training.trainer import Trainer, check_room
+from workbench.training.trainer import Trainer, adam, check_room
 
 # Adam's epsilon, as a multiple of the typical entry of a clipped gradient. With the usual 1e-8, a weight that only one
 # example touches moves as far whatever that example's share, so no derivative could predict the effect of dropping it.
@@ -103,7 +103,7 @@ class Run:
     def __init__(self, base: Model, examples: Sequence[Example], recipe: Recipe, dropped: Collection[int] = ()) -> None:
         self.examples, self.recipe, self.dropped = examples, recipe, set(dropped)
         self.model, self.weights = trainable(base, recipe.lora, recipe.embeddings, recipe.seed)
-        self.trainer = Trainer(self.weights, self.loss, recipe.epsilon)
+        self.trainer = Trainer(self.weights, self.loss, adam(self.weights, recipe.epsilon))
 
     def task(self, rows: Sequence[int]) -> ExampleTask:
         return ExampleTask(self.model, self.examples, rows)

@@ -39,8 +39,8 @@ class Sophia(Trainer):
     """
 
     def __init__(self, weights: dict[str, Any], loss: Loss, sampled: Loss) -> None:
-        super().__init__(weights, loss)
-        self.optimizer, self.sampler = _Update(list(weights.values())), Trainer(weights, sampled)
+        super().__init__(weights, loss, _Update(list(weights.values())))
+        self.sampled = sampled
 
     def step(self, batch: Sequence[Tokens], rate: float) -> float:
         with deferred_interrupts():  # half a step could not be resumed
@@ -49,7 +49,7 @@ class Sophia(Trainer):
             return super().step(batch, rate)
 
     def _renew_curvature(self, batch: Sequence[Tokens]) -> None:
-        self.sampler.accumulate(batch)
+        self.accumulate(batch, self.sampled)
         tokens = sum(len(window.ids) - 1 for window in batch)
         # The first estimates are averaged equally. From zero, a short run would end before the curvature had grown.
         share = max(1 / (self.steps // EVERY + 1), 1 - BETAS[1])

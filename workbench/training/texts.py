@@ -1,13 +1,15 @@
 """The text of a distillation: what is held out, and endless batches of the rest, in set shares of its domains."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import NamedTuple
 
 from workbench.core.tokens import Tokens
-from workbench.inputs.domains import UNNAMED, Domains
+from workbench.inputs.domains import UNNAMED, Domains, pooled, read_domains
+from workbench.inputs.text import Text
 from workbench.loading.model import Model
 from workbench.measure.mixing import interleave
 from workbench.measure.samples import continued_windows, openings
@@ -16,6 +18,7 @@ from workbench.support.errors import WorkbenchError, check_number, did_you_mean,
 
 HELD_OUT = 2048  # tokens, or a fifth of a shorter text
 _RESERVED = 3  # openings of each domain whose continuations are held out
+_OWN_DRAW = 1 << 32  # added to the seed, so that the held-out text is not what pruning calibrated on
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,55 @@ class Texts(NamedTuple):
     batches: Iterator[list[Drawn]]
 
 
-def domain_names(teacher: Model, domains: Domains | None, window: int) -> list[str]:
-    return list(openings(teacher, window) if domains is None else domains)
+class Corpus:
+    """A run's domains and their shares. The user's text is read at once, and nothing is sampled before `draw`.
+
+    In version 1 of the checkpoint, the user's text is one domain, and the teacher samples with no openings.
+    """
+
+    def __init__(
+        self,
+        teacher: Model,
+        text: Text | None,
+        window: int,
+        weights: Mapping[str, float] | None = None,
+        version: int = 2,
+    ) -> None:
+        self.teacher, self.window = teacher, window
+        self.domains = Domains() if text is None else pooled(text) if version == 1 else read_domains(text)
+        self.starts = openings(teacher, window) if text is None and version > 1 else {}
+        self.names = list(self.domains or self.starts or [UNNAMED])
+        self.shares = check_weights(dict.fromkeys(self.names, 1) if weights is None else weights, self.names)
+
+    def passages(self) -> Iterator[str]:
+        return chain.from_iterable(self.domains.values())
+
+    def digest(self) -> str:
+        found = hashlib.sha256()
+        for passage in self.passages():
+            found.update(f"{len(passage)} {passage}".encode(errors="replace"))
+        return found.hexdigest()
+
+    def draw(self, size: int, seed: int) -> Texts:
+        """The held-out windows, and batches of `size` tokens. Even a domain with no share has some held out."""
+        held_out, windows = (self._sampled if self.starts else self._given)(seed + _OWN_DRAW)
+        return Texts(held_out, _batches(windows, self.names, size))
+
+    def _sampled(self, seed: int) -> tuple[list[Tokens], Iterator[tuple[str, Tokens]]]:
+        """The teacher continues the bundled openings. Those of the held-out text are never trained on."""
+        reserved = {name: own[: min(_RESERVED, len(own) - 1)] for name, own in self.starts.items()}
+        first = continued_windows(self.teacher, reserved, self.window, seed)
+        held_out = [next(first)[1] for own in reserved.values() for _ in own]
+        others = {name: own[len(reserved[name]) :] for name, own in self.starts.items()}
+        return held_out, continued_windows(self.teacher, others, self.window, seed, self.shares)
+
+    def _given(self, seed: int) -> tuple[list[Tokens], Iterator[tuple[str, Tokens]]]:
+        held_out, streams, most = [], {}, max(HELD_OUT // len(self.names), 2)
+        for name in self.names:
+            with naming(f"The domain {name!r}") if name != UNNAMED else nullcontext():
+                own, streams[name] = _hold_out(self.teacher, self.domains.get(name), self.window, most, seed)
+            held_out += own
+        return held_out, interleave(streams, lambda each: len(each.ids), self.shares)
 
 
 def check_weights(given: Mapping[str, float], names: Sequence[str]) -> dict[str, float]:
@@ -47,44 +97,10 @@ def check_weights(given: Mapping[str, float], names: Sequence[str]) -> dict[str,
     return {name: float(given.get(name, 0) / total) for name in names}
 
 
-def digest(passages: Iterable[str]) -> str:
-    found = hashlib.sha256()
-    for passage in passages:
-        found.update(f"{len(passage)} {passage}".encode(errors="replace"))
-    return found.hexdigest()
-
-
-def sampled_texts(teacher: Model, shares: Mapping[str, float], window: int, size: int, seed: int) -> Texts:
-    """The teacher continues the bundled openings. Those of the held-out text are never trained on."""
-    starts = openings(teacher, window)
-    reserved = {name: own[: min(_RESERVED, len(own) - 1)] for name, own in starts.items()}
-    first = continued_windows(teacher, reserved, window, seed)
-    held_out = [next(first)[1] for own in reserved.values() for _ in own]
-    others = {name: own[len(reserved[name]) :] for name, own in starts.items()}
-    return Texts(held_out, _batches(continued_windows(teacher, others, window, seed, shares), list(shares), size))
-
-
-def given_texts(
-    teacher: Model,
-    domains: Mapping[str, list[str] | None],
-    shares: Mapping[str, float],
-    window: int,
-    size: int,
-    seed: int,
-) -> Texts:
-    """Some of each domain is held out, even if it has no share. None stands for the samples of recipe 1."""
-    held_out, streams = [], {}
-    for name, passages in domains.items():
-        with naming(f"The domain {name!r}") if name != UNNAMED else nullcontext():
-            own, streams[name] = _hold_out(teacher, passages, window, max(HELD_OUT // len(domains), 2), seed)
-        held_out += own
-    return Texts(held_out, _batches(interleave(streams, lambda each: len(each.ids), shares), list(shares), size))
-
-
 def _hold_out(
     teacher: Model, passages: list[str] | None, window: int, most: int, seed: int
 ) -> tuple[list[Tokens], Iterator[Tokens]]:
-    """The held-out windows, and an endless iterator over the others."""
+    """The held-out windows, and an endless iterator over the others. With no passages, they are unprompted samples."""
 
     def source() -> Iterator[Tokens]:
         return text_windows(teacher, passages, window=window, seed=seed)
@@ -92,7 +108,8 @@ def _hold_out(
     count = most if passages is None else count_tokens(take(source(), 5 * most)) // 5
     first = source()
     held_out = take(first, count)
-    reserved = {each.ids for each in held_out}  # a text may repeat itself
+    # A text may repeat itself. The last held-out window was cut short, so its copies are known by its whole form.
+    reserved = {each.ids for each in islice(source(), len(held_out))}
     if not held_out or all(each.ids in reserved for each in first):
         raise WorkbenchError("Too little text to train on and to hold some out. Give more, or leave it out.")
 

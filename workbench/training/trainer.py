@@ -21,24 +21,27 @@ BETAS, MAX_NORM = (0.9, 0.95), 1.0
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")  # Adam's state for each weight
 
 
-class Trainer:
-    """Adam with clipped gradients, which are added up over a launcher's workers."""
+def adam(weights: dict[str, Any], epsilon: float = 1e-8) -> torch.optim.Optimizer:
+    fused = all(weight.device.type in ("cpu", "cuda") for weight in weights.values())
+    return torch.optim.Adam(weights.values(), betas=BETAS, eps=epsilon, fused=fused)
 
-    def __init__(self, weights: dict[str, Any], loss: Loss, epsilon: float = 1e-8) -> None:
-        self.weights, self.loss = weights, loss
+
+class Trainer:
+    """Steps of an optimiser, by default Adam, with clipped gradients that are added up over a launcher's workers."""
+
+    def __init__(self, weights: dict[str, Any], loss: Loss, optimizer: torch.optim.Optimizer | None = None) -> None:
+        self.weights, self.loss, self.optimizer = weights, loss, optimizer or adam(weights)
         self.extra: dict[str, Tensor] = {}  # what the loss keeps from step to step, which a checkpoint must hold too
-        fused = all(weight.device.type in ("cpu", "cuda") for weight in weights.values())
-        self.optimizer: Any = torch.optim.Adam(weights.values(), betas=BETAS, eps=epsilon, fused=fused)
 
     @property
     def steps(self) -> int:
         """How many updates the weights have had. Adam's own count stays true if Ctrl-C lands inside a step."""
         return int(self.optimizer.state[next(iter(self.weights.values()))].get("step", 0))
 
-    def accumulate(self, batch: Sequence[Any]) -> float:
-        """Give each weight the gradient of the batch's mean loss, and return that loss."""
+    def accumulate(self, batch: Sequence[Any], loss: Loss | None = None) -> float:
+        """Give each weight the gradient of the batch's mean loss, by default the trainer's own, and return it."""
         partition = Partition(len(batch))
-        own = self.loss(partition.of(batch), batch)
+        own = (loss or self.loss)(partition.of(batch), batch)
         for weight in self.weights.values():
             weight.grad = partition.all_reduce(torch.zeros_like(weight) if weight.grad is None else weight.grad)
         return float(partition.all_reduce(torch.tensor([own], dtype=torch.float64)))
