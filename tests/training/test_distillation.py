@@ -112,9 +112,19 @@ def test_the_reported_kl_is_that_of_the_rounded_model_that_is_returned(llama):
     assert healed.report.best.step and healed.report.best.kl == divergences([llama, healed], held_out, "")[1].kl
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_repeated_passage_is_not_both_held_out_and_trained_on(llama, seed):
-    held_out, batches = Corpus(llama, TEXT[:24] * 2, 256).draw(256, seed)
+def test_a_domain_that_is_too_short_is_left_out_with_a_warning_unless_it_has_a_weight(llama):
+    texts = {"long": TEXT, "short": ["One short passage."]}
+    with pytest.warns(UserWarning, match="'short': Too little .* not trained on") as caught:
+        assert wb.distill(halved(llama), llama, texts, **RUN).report.best.step
+    assert caught[0].filename == __file__
+    with pytest.raises(wb.WorkbenchError, match="'short': Too little"):
+        wb.distill(halved(llama), llama, texts, domain_weights={"long": 1, "short": 1}, **RUN)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("text", [TEXT[:24] * 2, {"all": TEXT[:24], "some": TEXT[:12]}], ids=["one text", "domains"])
+def test_a_repeated_passage_is_not_both_held_out_and_trained_on(llama, text, seed):
+    held_out, batches = Corpus(llama, text, 256).draw(256, seed)
     starts = {each.ids[:20] for each in held_out if len(each.ids) >= 20}
     assert starts and not starts & {each.ids[:20] for _ in range(60) for each in next(batches)}
 
@@ -164,16 +174,19 @@ def test_ctrl_c_loses_no_step_and_the_run_resumes_to_the_same_result(llama, tmp_
     assert wb.distill(stopped, llama, **run).report.curve[0].kl == stopped.report.best.kl
 
 
-def test_a_run_stored_in_version_1_resumes(tmp_path, monkeypatch):
+def test_a_run_stored_in_version_1_resumes_twice_to_the_result_that_its_release_gave(tmp_path, monkeypatch):
     stored = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "distillation-v1", tmp_path / "stored")
     inputs = wb.load(stored / "student"), wb.load(stored / "teacher"), "the red fox ran to a tall tree and hid " * 40
     run = {"tokens": 128, "batch_tokens": 32, "window": 16, "learning_rate": 0.01, "evaluate_every": 2}
-    whole = wb.distill(*inputs, **run)
+    unbroken = json.loads((Path(__file__).parents[1] / "fixtures" / "distillation-v1-result.json").read_text())
+    after_steps(monkeypatch, 1, interrupt)
+    assert wb.distill(*inputs, checkpoint=stored / "run", **run).report.interrupted
+    monkeypatch.undo()
     taken = after_steps(monkeypatch, -1, None)
     resumed = wb.distill(*inputs, checkpoint=stored / "run", **run)
-    assert len(taken) == 2
-    close(resumed.report.curve, whole.report.curve)
-    close(resumed.anatomy.down[0].weight, whole.anatomy.down[0].weight)
+    assert len(taken) == 1
+    close(resumed.report.curve, unbroken["curve"])
+    close(resumed.anatomy.down[0].weight[:2], unbroken["weight"])
     released = (Path(__file__).parents[1] / "fixtures" / "distillation-v1" / "run" / "state.safetensors").read_bytes()
     (stored / "run" / "state.safetensors").write_bytes(released[:-200].ljust(len(released), b"\0"))
     with pytest.raises(wb.WorkbenchError, match="damaged"):

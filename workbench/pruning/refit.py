@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from workbench.core.anatomy import matrix
 from workbench.core.onednn import cross_products
-from workbench.core.precision import in_float64
+from workbench.core.precision import in_float64, without_autocast
 from workbench.core.sites import (
     ATTN_IN,
     ATTN_PROJ,
@@ -168,7 +168,7 @@ def _fit_head(model: Model, kept: Kept, streams: ResidualStreams) -> None:
         gram, cross = gram + cross_products(inputs, inputs), cross + cross_products(inputs, error)
     gram, cross = (_by_part(streams, [sums])[0] for sums in (gram, cross))
     change = correction(add_damping(gram, count_tokens(streams.windows), _HEAD_PRIOR), cross).float()
-    with align_module_device(model.anatomy.head):
+    with align_module_device(model.anatomy.head), without_autocast(model.anatomy.head.weight.device):
         old, new = model.anatomy.head.weight, streams.model.anatomy.head.weight
         for rows, own in zip(old.split(4096), new.split(4096), strict=True):
             own.copy_(own.float() + (rows.float() @ change.to(rows.device)).to(own.device))

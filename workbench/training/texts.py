@@ -1,14 +1,15 @@
 """The text of a distillation: what is held out, and endless batches of the rest, in set shares of its domains."""
 
 import hashlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from workbench.core.tokens import Tokens
-from workbench.inputs.domains import UNNAMED, Domains, pooled, read_domains
+from workbench.inputs.domains import UNNAMED, Domains, is_dict_of_lists, pooled, read_domains
 from workbench.inputs.text import Text
 from workbench.loading.model import Model
 from workbench.measure.mixing import interleave
@@ -45,7 +46,8 @@ class Corpus:
         weights: Mapping[str, float] | None = None,
         version: int = 2,
     ) -> None:
-        self.teacher, self.window = teacher, window
+        self.teacher, self.window, self.version = teacher, window, version
+        self.lenient = weights is None and is_dict_of_lists(text)
         self.domains = Domains() if text is None else pooled(text) if version == 1 else read_domains(text)
         self.starts = openings(teacher, window) if text is None and version > 1 else {}
         self.names = list(self.domains or self.starts or [UNNAMED])
@@ -74,12 +76,32 @@ class Corpus:
         return held_out, continued_windows(self.teacher, others, self.window, seed, self.shares)
 
     def _given(self, seed: int) -> tuple[list[Tokens], Iterator[tuple[str, Tokens]]]:
-        held_out, streams, most = [], {}, max(HELD_OUT // len(self.names), 2)
+        def windows(name: str) -> Iterator[Tokens]:  # with no text, version 1's samples
+            return text_windows(self.teacher, self.domains.get(name), self.window, seed=seed)
+
+        def others(name: str) -> Iterator[Tokens]:
+            return (each for each in islice(windows(name), len(held_out[name]), None) if each.ids not in reserved)
+
+        held_out, reserved, most = {}, set[tuple[int, ...]](), max(HELD_OUT // len(self.names), 2)
         for name in self.names:
             with naming(f"The domain {name!r}") if name != UNNAMED else nullcontext():
-                own, streams[name] = _hold_out(self.teacher, self.domains.get(name), self.window, most, seed)
-            held_out += own
-        return held_out, interleave(streams, lambda each: len(each.ids), self.shares)
+                count = count_tokens(take(windows(name), 5 * most)) // 5 if self.domains else most
+                held_out[name] = own = take(windows(name), count)
+            # A text may repeat itself. The last held-out window was cut short, so copies are known by its whole form.
+            reserved |= {each.ids for each in (own if self.version == 1 else islice(windows(name), len(own)))}
+        usable = [name for name in self.names if held_out[name] and next(others(name), None)]
+        self._check_usable(usable)
+        streams = {name: chain.from_iterable(map(others, repeat(name))) for name in usable}
+        return list(chain(*held_out.values())), interleave(streams, lambda each: len(each.ids), self.shares)
+
+    def _check_usable(self, usable: Sequence[str]) -> None:
+        """A dict of lists is a valid text anywhere, so without weights its short domains only get a warning."""
+        for name in (name for name in self.names if self.shares[name] and name not in usable):
+            problem = "Too little text to train on and to hold some out; copies count once."
+            problem = problem if name == UNNAMED else f"The domain {name!r}: {problem}"
+            if not (self.lenient and usable):
+                raise WorkbenchError(f"{problem} Give more, or leave it out.")
+            warnings.warn(f"{problem} It is not trained on. Give more, or join it to another domain.", stacklevel=6)
 
 
 def check_weights(given: Mapping[str, float], names: Sequence[str]) -> dict[str, float]:
@@ -95,31 +117,6 @@ def check_weights(given: Mapping[str, float], names: Sequence[str]) -> dict[str,
     if not (total := sum(given.values())):
         raise WorkbenchError("No domain has a weight above 0. Give one some weight.")
     return {name: float(given.get(name, 0) / total) for name in names}
-
-
-def _hold_out(
-    teacher: Model, passages: list[str] | None, window: int, most: int, seed: int
-) -> tuple[list[Tokens], Iterator[Tokens]]:
-    """The held-out windows, and an endless iterator over the others. With no passages, they are unprompted samples."""
-
-    def source() -> Iterator[Tokens]:
-        return text_windows(teacher, passages, window=window, seed=seed)
-
-    count = most if passages is None else count_tokens(take(source(), 5 * most)) // 5
-    first = source()
-    held_out = take(first, count)
-    # A text may repeat itself. The last held-out window was cut short, so its copies are known by its whole form.
-    reserved = {each.ids for each in islice(source(), len(held_out))}
-    if not held_out or all(each.ids in reserved for each in first):
-        raise WorkbenchError("Too little text to train on and to hold some out. Give more, or leave it out.")
-
-    def others() -> Iterator[Tokens]:
-        while True:
-            windows = source()
-            take(windows, count)
-            yield from (each for each in windows if each.ids not in reserved)
-
-    return held_out, others()
 
 
 def _batches(windows: Iterator[tuple[str, Tokens]], names: list[str], size: int) -> Iterator[list[Drawn]]:
