@@ -89,7 +89,7 @@ class Corpus:
                 held_out[name] = own = take(windows(name), count)
             # A text may repeat itself. The last held-out window was cut short, so copies are known by its whole form.
             reserved |= {each.ids for each in (own if self.version == 1 else islice(windows(name), len(own)))}
-        usable = [name for name in self.names if held_out[name] and next(others(name), None)]
+        usable = [name for name in self.names if held_out[name] and any(others(name))]
         self._check_usable(usable)
         streams = {name: chain.from_iterable(map(others, repeat(name))) for name in usable}
         return list(chain(*held_out.values())), interleave(streams, lambda each: len(each.ids), self.shares)
