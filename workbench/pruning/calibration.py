@@ -25,12 +25,16 @@ TOKENS, WINDOW = {1: 16384, 2: 24576}, {1: 512, 2: 128}  # by recipe
 _SHARES = {"given": 2, "sampled": 3, "random": 1}
 
 
+def check_recipe(recipe: object) -> None:
+    if isinstance(recipe, bool) or recipe not in (1, 2):
+        raise WorkbenchError(f"recipe must be 2, or 1 to repeat a result of an earlier release, not {recipe!r}.")
+
+
 class Calibration:
     """The source of one call's windows. The user's text is read at once, and nothing is sampled until it is needed."""
 
     def __init__(self, model: Model, text: Text | None, seed: int, recipe: Recipe) -> None:
-        if isinstance(recipe, bool) or recipe not in (1, 2):
-            raise WorkbenchError(f"recipe must be 2, or 1 to repeat a result of an earlier release, not {recipe!r}.")
+        check_recipe(recipe)
         self.model, self.seed, self.recipe = model, seed, recipe
         self.domains = Domains() if text is None else pooled(text) if recipe == 1 else read_domains(text)
 

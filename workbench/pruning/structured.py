@@ -19,7 +19,7 @@ from workbench.measure.margins import MarginTask, logistic_loss
 from workbench.measure.windows import count_tokens, take
 from workbench.pruning import importance as ranking
 from workbench.pruning.budget import candidates
-from workbench.pruning.calibration import Calibration, Recipe, describe_calibration
+from workbench.pruning.calibration import Calibration, Recipe, check_recipe, describe_calibration
 from workbench.pruning.experts import prune_experts
 from workbench.pruning.refit import check_enough, refit_in_place, tokens_needed
 from workbench.pruning.sensitivity import measure_sensitivity
@@ -116,8 +116,8 @@ def prune(
             raise WorkbenchError("Experts are pruned on their own. Leave out other shares, max_parameters and cases.")
         how = "activation" if importance is None else importance
         return prune_experts(model, experts, how, Calibration(model, calibration, seed, 1), calibration_tokens)
+    check_recipe(recipe)
     check_stock_weights(model)
-    origin = Calibration(model, calibration, seed, recipe)
     method = ("second-order" if cases is None else "gradient") if importance is None else importance
     check_choice("importance", method, ranking.METHODS)
     if method == "gradient" and cases is None:
@@ -129,6 +129,7 @@ def prune(
     shapes = _shapes(model, dict(zip(AXES, (mlp, heads, channels, layers), strict=True)), max_parameters, recipe)
     check_room("The new model", max(parameters(model, shape) for shape in shapes), model.device, model.hf.dtype)
     needed = max(tokens_needed(shape, model.anatomy.d_head) for shape in shapes)
+    origin = Calibration(model, calibration, seed, recipe)
     limit = origin.limit(calibration_tokens, needed)
     task = None if cases is None else MarginTask(model, cases)
     source = origin.windows()
