@@ -143,7 +143,7 @@ class Benchmark(ByDomain):
     def healed(self, tokens: int) -> wb.Model:
         """A seed of its own keeps it from the cached samples of the timed runs, so its time includes sampling."""
         run = {"tokens": tokens, "checkpoint": self.out / "runs" / str(tokens), "seed": 1}
-        return self.model(f"healed {tokens}", lambda: wb.distill(self.default(), self.dense, **run))
+        return self.model(f"healed {tokens}", partial(wb.distill, self.default(), self.dense, **run))
 
     def scaling(self) -> None:
         tokens = self.args.tokens
