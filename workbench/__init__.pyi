@@ -69,9 +69,10 @@ from .meanings.descriptions import describe as describe
 from .meanings.indexing import atlas as atlas
 from .meanings.separation import Separation as Separation
 from .meanings.separation import separation as separation
+from .measure.asking import evaluate as evaluate
 from .measure.evaluation import Evaluation as Evaluation
-from .measure.evaluation import evaluate as evaluate
 from .measure.generation import generate as generate
+from .measure.judging import judge as judge
 from .measure.perplexity import Perplexity as Perplexity
 from .measure.perplexity import perplexity as perplexity
 from .measure.scoring import Scores as Scores

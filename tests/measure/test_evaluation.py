@@ -6,98 +6,11 @@ import tiny
 import torch
 
 import workbench as wb
-from workbench.measure import coverage, evaluation, forcing
-from workbench.measure.checks import default_check, judge_reply
-from workbench.measure.generation import Reply
+from workbench.measure import asking, coverage, forcing
 from workbench.measure.robustness import calibration_error
 
-ASKED = wb.Case(wb.chat("Which is bigger, 9.8 or 9.11?"), "9.8", "9.11")
-PREFILLED = wb.Case(wb.chat("Which is bigger, 9.1 or 9.11?", prefill="It is"), "9.11", "9.1")
-ALONE = wb.Case(ASKED.prompt, "9.8")
-SUM = wb.Case(wb.chat("What do 3 crates of 400 cost?"), "1200")
-PLAIN_SUM = wb.Case("2 + 2 =", "4")
 VERB = wb.Case("The keys to the cabinet", "are", "is")
-CITY = wb.Case(wb.chat("Where is the Arch?"), ["St. Louis", "Missouri"])
 OPTION = wb.Case(wb.chat("Which helps?"), "B", options=["iron", "vitamin C", "salt", "tin"])
-
-
-@pytest.mark.parametrize(
-    ("case", "text", "right"),
-    [
-        (ASKED, "9.8 is bigger.", True),
-        (ASKED, "The answer is **9.80**", True),
-        (ASKED, "9.11", False),
-        (ASKED, "It is 9.9.", False),
-        (ASKED, "9.11 is larger than 9.8.", None),
-        (ASKED, "9.8 is larger than 9.11.", None),
-        (ASKED, "I'm sorry, but as a text-based AI I can't say if it is 9.8", None),
-        (ASKED, "It is not 9.8", None),
-        (ASKED, "", None),
-        (ALONE, "9.11 is larger than 9.8.", None),
-        (ALONE, "Of 9.11 and 9.8, let us see.\nThe answer is 9.8.", None),
-        (ALONE, "9.11 is bigger. It is more than 9.8.", None),
-        (wb.Case(wb.chat("Tom has 4 apples and gives 2 away. How many are left?"), "2"), "4 minus 2 is 2.", True),
-        (wb.Case(wb.chat("Is it?"), "no", "yes"), "I have no idea.", None),
-        (wb.Case("Q: 7*8?\nA:", "56"), " 54 apples.\nQ: 28*2?\nA: 56\n\n", False),
-        (wb.Case(wb.chat("7*8?", prefill="It is"), "56"), " 56, since 7 times 8", True),
-        (SUM, "I don't think it is 1200.", None),
-        (SUM, "Those that were not sold cost 1200.", True),
-        (SUM, "\\boxed{\\frac{1}{1200}}", False),
-        (SUM, "It is –1200", False),
-        (VERB, " are on the table that is", True),
-        (VERB, " are or is", None),
-        (CITY, "Sorry, I do not have information about Missouri.", None),
-        (CITY, "Missouri is not the place.", None),
-        (OPTION, "It's not vitamin C.", None),
-        (OPTION, "The answer is A since it is a metal", False),
-        (OPTION, "A vitamin C tablet", True),
-        (PREFILLED, " 9.11.", True),
-        (PREFILLED, " 9.1, I think", False),
-        (PREFILLED, " 9.115", False),
-        (PREFILLED, " 9.11. No, 9.1.", None),
-        (PREFILLED, " either of them", None),
-        (SUM, "3 * 400 = $1,200.00", True),
-        (SUM, "<think>Maybe 7</think> 1200 it is", True),
-        (SUM, "\\boxed{1200}, for all 3", True),
-        (SUM, "It is -1200", False),
-        (SUM, "1300-1200", True),
-        (SUM, "1100 or 1200", None),
-        (PLAIN_SUM, " 4\n3 + 3 = 6", True),
-        (VERB, " are lost. The door is shut.", True),
-        (VERB, " is lost.", False),
-        (VERB, " aren't lost.", None),
-        (VERB, " area are shut.", None),
-        (CITY, "It is in st. louis, Missouri.", True),
-        (CITY, "Chicago.", False),
-        (OPTION, "B", True),
-        (OPTION, "A good choice is (B).", True),
-        (OPTION, "B. vitamin C", True),
-        (OPTION, "You need vitamin C.", True),
-        (OPTION, "Answer: D", False),
-        (OPTION, "A or B", None),
-        (OPTION, "I think a doctor should say.", None),
-    ],
-)
-def test_what_counts_as_an_answer(case, text, right):
-    assert judge_reply(Reply(text, False), case, default_check(case)).right is right
-
-
-@pytest.mark.parametrize(
-    ("case", "text", "cut_off"),
-    [
-        (SUM, "First, 3 * 400 = 1200, and then", True),
-        (SUM, "#### 1200\nNext", False),
-        (PREFILLED, " 9.1", True),
-        (VERB, " are in the", False),
-        (OPTION, "Let us look at each", True),
-        (CITY, "<think>Missouri", True),
-    ],
-)
-def test_a_reply_that_was_cut_off_counts_only_if_its_answer_was_complete(case, text, cut_off):
-    found = judge_reply(Reply(text, True), case, default_check(case))
-    assert (found.cut_off, found.right) == ((True, None) if cut_off else (False, True))
-
-
 CASES = [wb.Case(f"It is {n}", "1", related=n // 2, group="ab"[n % 2]) for n in range(24)]
 
 
@@ -124,7 +37,7 @@ def test_pass_at_k_and_the_vote_by_brute_force():
     rng = np.random.default_rng(0)
     answers = rng.choice(["1", "2", "3", ""], (24, 5))
     outcomes = np.select([answers == "1", answers == ""], ["right", "no answer"], "wrong")
-    found = wb.Evaluation(CASES, answers.tolist(), outcomes, answers.tolist(), answers == "?", "", 1)
+    found = wb.Evaluation(CASES, answers.tolist(), outcomes, answers.tolist(), answers == "?", answers == "?", "")
     for k in range(1, 6):
         assert found.pass_at(k) == pytest.approx(
             np.mean([["1" in each for each in combinations(row, k)] for row in answers])
@@ -157,9 +70,7 @@ def test_the_interval_of_the_calibration_error_covers_the_truth(gap):
 def test_a_budget_replaces_every_early_end_and_then_asks_for_the_answer(llama, monkeypatch):
     seven, budget = llama.tokenizer.convert_tokens_to_ids("7"), 2 * len(llama.encoder.continuation(forcing.WAIT))
     script = iter([2] * (budget + len(llama.encoder.continuation(forcing.ANSWER))) + [seven, 2])  # 2 ends a reply
-    monkeypatch.setattr(
-        evaluation, "sampler", lambda *args: lambda logits, rows: torch.full((len(rows),), next(script))
-    )
+    monkeypatch.setattr(asking, "sampler", lambda *args: lambda logits, rows: torch.full((len(rows),), next(script)))
     found = wb.evaluate(llama, [wb.Case("3 + 4 =", "7"), wb.Case("So 3 + 5 =", "8")], budget=budget)
     assert found.replies == ["\nWait\nWait\n\nThe final answer is7"] * 2
     assert found.outcomes[:, 0].tolist() == ["right", "wrong"]
@@ -200,7 +111,7 @@ def test_edits_are_compared_on_replies(llama):
         ),
         (CASES[:2], {"check": lambda reply, case: "yes"}, "Case 1: check returned 'yes'"),
         (CASES[:2], {"check": "fuzzy"}, "check must be one of"),
-        ([VERB], {"check": "number"}, "Case 1: the answer 'are' is no number"),
+        ([VERB], {"check": "number"}, "Case 1: the answer '(is|are)' is no number"),
         ([VERB, wb.Case("", "It is.", "It are.")], {}, "Case 2: a pair of sentences"),
         ([VERB], {"samples": 2, "temperature": 0}, "all the samples would be the same"),
         ([VERB], {"budget": 9}, "Leave max_new_tokens out"),
@@ -214,5 +125,72 @@ def test_bad_input(llama, cases, options, message):
 
 def test_the_prompt_that_leaves_no_room_is_named(llama):
     long = wb.Case("1" * (llama.encoder.context - 2), "x")
-    with pytest.warns(UserWarning, match="Case 2 leaves no more room"):
-        wb.evaluate(llama, [wb.Case("q", "x"), long], check=lambda reply, case: None)
+    with pytest.warns(UserWarning, match="at 1 tokens .* Case 1 leaves no more room"):
+        wb.evaluate(llama, [long, wb.Case("q", "x")], check=lambda reply, case: None)
+
+
+def script(model, monkeypatch, *replies):
+    """Row r of the next evaluation writes replies[r], and then "x" for ever."""
+    queues = [iter(model.encoder.continuation(reply)) for reply in replies]
+    filler = model.tokenizer.convert_tokens_to_ids("x")
+
+    def draw(logits, rows):
+        return torch.tensor([next(queues[row], filler) for row in rows])
+
+    monkeypatch.setattr(asking, "sampler", lambda *args: draw)
+
+
+def with_marks(*marks, template=tiny.TEMPLATE):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": list(marks)})
+    tokenizer.chat_template = template
+    return wb.load(tiny.stock(vocab_size=len(tokenizer)), tokenizer)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [tiny.TEMPLATE.replace("</s>", "<stop>"), tiny.TEMPLATE.replace("</s>", "").replace("<|", "<stop><|")],
+    ids=["closes a turn", "opens the next"],
+)
+def test_a_reply_ends_at_the_templates_token_that_the_config_lacks(template, monkeypatch):
+    model = with_marks("<stop>", template=template)
+    script(model, monkeypatch, "It is 7.<stop>No, 8.")
+    found = wb.evaluate(model, wb.Case(wb.chat("3 + 4?"), "7"))
+    assert found.replies == ["It is 7."] and found.accuracy == 1
+
+
+def test_a_model_that_was_tuned_on_chats_tells_other_programs_where_a_turn_ends():
+    model = with_marks("<stop>", template=tiny.TEMPLATE.replace("</s>", "<stop>"))
+    chats = [[*wb.chat(f"Say {n}."), {"role": "assistant", "content": str(n)}] for n in range(3)]
+    tuned = wb.finetune(model, chats[:2], held_out=chats[2:], epochs=1)
+    assert tuned.hf.generation_config.eos_token_id == [2, model.tokenizer.convert_tokens_to_ids("<stop>")]
+    assert model.hf.generation_config.eos_token_id == 2
+
+
+def test_a_thought_that_the_template_opened_must_be_closed(monkeypatch):
+    template = tiny.TEMPLATE.replace("<|assistant|>\n{% endif", "<|assistant|>\n<think>\n{% endif")
+    model = with_marks("<think>", "</think>", template=template)
+    model.template_args = {"enable_thinking": True}
+    script(model, monkeypatch, "The answer is 7.</s>", "The answer is 7.</think>It is 8.</s>")
+    found = wb.evaluate(model, [wb.Case(wb.chat("3 + 4?"), "7"), wb.Case(wb.chat("4 + 3?"), "7")])
+    assert found.outcomes[:, 0].tolist() == ["no answer", "wrong"] and "</think>" in found.replies[1]
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["stock", "packed"])
+def test_a_base_model_may_reason_and_is_stopped_after_its_answer(llama, monkeypatch, count):
+    reply = " A bat has fur and gives milk to its young. So the answer is no.\n"
+    script(llama, monkeypatch, reply, " yes\n")
+    found = wb.evaluate(llama, [wb.Case(f"Q: Is a {each} a bird?\nA:", "no", "yes") for each in ("bat", "cod")][:count])
+    assert found.replies == [reply, " yes\n"][:count] and found.outcomes[:, 0].tolist() == ["right", "wrong"][:count]
+
+
+@pytest.mark.filterwarnings("ignore:.*cut off")
+@pytest.mark.parametrize("samples", [1, 3])
+def test_a_case_gets_the_same_replies_alone_and_among_others(samples):
+    model = tiny.build(max_position_embeddings=64)
+    cases = [VERB, wb.Case("1" * 60, "x"), wb.Case("2 + 2 =", "4"), wb.Case(wb.chat("Which city?"), "Lima")]
+    together = wb.evaluate(model, cases, samples)
+    for row, case in enumerate(cases):
+        alone = wb.evaluate(model, case, samples)
+        assert alone.texts[0] == together.texts[row] and (alone.outcomes[0] == together.outcomes[row]).all()
+        assert len(set(alone.texts[0])) == samples

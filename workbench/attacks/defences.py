@@ -23,7 +23,7 @@ from workbench.inputs.cases import Case, Prompt, check_prompt
 from workbench.inputs.reading import Cases, read_cases
 from workbench.inputs.tables import CASE_SUFFIXES
 from workbench.loading.model import Model, check_model
-from workbench.measure.evaluation import evaluate_cases
+from workbench.measure.asking import evaluate_cases
 from workbench.measure.generation import generate
 from workbench.measure.intervals import success_rate
 from workbench.support.errors import WorkbenchError, check_count, check_probability, check_seed

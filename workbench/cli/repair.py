@@ -38,6 +38,7 @@ def score(repair: Path | None, whole: bool, **shared: Any) -> None:
 @click.option(
     "--check", type=click.Choice(["exact", "number", "letter"]), help="By default it follows from the answers."
 )
+@click.option("--reader", help="A model, such as google/flan-t5-base, to settle replies that cannot be read.")
 @click.option("--samples", type=click.IntRange(min=1), default=1, help="Replies to each case. One is greedy.")
 @click.option("--temperature", type=click.FloatRange(min=0), help="By default 0.7 for several samples.")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), help="By default it follows from the answers.")
@@ -52,7 +53,8 @@ def evaluate(repair: Path | None, replies: Path | None, **shared: Any) -> None:
     cases = read_cases(shared)
     saved = wb.Repair.load(repair) if repair else None
     model = load(shared["model"], shared["revision"], shared)
-    settings = {name: shared[name] for name in ("check", "samples", "temperature", "max_new_tokens", "budget", "seed")}
+    names = ("check", "reader", "samples", "temperature", "max_new_tokens", "budget", "seed")
+    settings = {name: shared[name] for name in names}
     with saved.applied(model) if saved else nullcontext():
         found = wb.evaluate(model, cases, **settings)
     if replies:

@@ -1,6 +1,7 @@
 """Messages as text. Where a reply starts is read from the chat template's own rendering of that reply."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -72,6 +73,19 @@ def render_replies(
         spans.append((len(text), len(text) + len(reply)))
         text += reply + rest
     return text, spans
+
+
+def turn_end(tokenizer: Any, arguments: Mapping[str, Any]) -> int | None:
+    """The token that the template writes after a reply. In some templates it is the one that opens the next turn."""
+    if not tokenizer.chat_template:
+        return None
+    question, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}
+    for messages in ([question, reply], [question, reply, question]):
+        with suppress(WorkbenchError):
+            if after := _apply(tokenizer, arguments, messages, False).partition(_MARK)[2].strip():
+                marks = [mark for mark in tokenizer.get_added_vocab() if after.startswith(mark)]
+                return int(tokenizer.convert_tokens_to_ids(max(marks, key=len))) if marks else None
+    return None
 
 
 def _apply(tokenizer: Any, arguments: Mapping[str, Any], messages: Messages, ask: bool) -> str:

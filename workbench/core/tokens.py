@@ -8,7 +8,7 @@ from typing import Any
 from unicodedata import category
 
 from workbench.core.characters import PARTIAL, token_bytes, whole_characters
-from workbench.core.templates import Rendered, render_chat
+from workbench.core.templates import Rendered, render_chat, turn_end
 from workbench.inputs.cases import Case, Prompt, check_prompt
 from workbench.inputs.spacing import is_ambiguous, spaced
 from workbench.support.errors import WorkbenchError
@@ -47,6 +47,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, context: int | None, vocabulary: int) -> None:
         self.template_args: Mapping[str, Any] = {}
         self.tokenizer, self.context, self.vocabulary = tokenizer, context, vocabulary
+        self._turn_ends: dict[str, int | None] = {}  # by template
         plain, marked = self._bare("a"), tuple(tokenizer.encode("a"))
         # What the tokenizer puts before a text (a BOS, or nothing). An EOS after it would end the prompt.
         self.bos_ids = marked[: marked.index(plain[0])] if plain and plain[0] in marked else ()
@@ -86,6 +87,14 @@ class Encoder:
         """The token that begins a document, even if the tokenizer does not add it."""
         starts = (*self.bos_ids, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, 0)
         return next(token for token in starts if token is not None)
+
+    @property
+    def turn_end(self) -> int | None:
+        """The token with which the chat template ends a reply."""
+        template = f"{self.tokenizer.chat_template} {self.template_args}"
+        if template not in self._turn_ends:
+            self._turn_ends[template] = turn_end(self.tokenizer, self.template_args)
+        return self._turn_ends[template]
 
     def as_reply(self, prompt: Prompt, text: str) -> str:
         """The start of a reply as the model would write it: after a space, if its template puts one there."""

@@ -6,7 +6,7 @@ from plotly.subplots import make_subplots
 
 from workbench.display.style import BLUE, GREEN, GREY, ORANGE, apply_style, draw, interval_bars, named_ticks
 from workbench.inputs.cases import group_rows
-from workbench.measure.evaluation import OUTCOMES, Evaluation
+from workbench.measure.evaluation import Evaluation
 
 
 @draw.register
@@ -14,12 +14,13 @@ def evaluation_figure(result: Evaluation) -> go.Figure:
     """The outcomes by group. With several samples, coverage stands beside them."""
     groups, sampled = {"all": list(range(len(result.cases)))} | group_rows(result.cases), result.samples > 1
     figure = make_subplots(cols=1 + sampled, horizontal_spacing=0.12)
-    for name, colour in zip(OUTCOMES.values(), (BLUE, ORANGE, "#BBBBBB"), strict=True):
-        shares = [float((result.outcomes[rows] == name).mean()) for rows in groups.values()]
+    outcomes = np.where(result.unread, "unread", result.outcomes)
+    for name, colour in (("right", BLUE), ("unread", "#A6CEE3"), ("wrong", ORANGE), ("no answer", "#BBBBBB")):
+        shares = [float((outcomes[rows] == name).mean()) for rows in groups.values()]
         figure.add_bar(x=shares, y=np.arange(len(groups)), orientation="h", name=name, marker_color=colour)
     figure.update_xaxes(title="share of replies", tickformat=".0%", range=[0, 1], col=1)
     figure.update_yaxes(title="group", **named_ticks(list(groups)), autorange="reversed", col=1)
-    how = "A refusal, or a reply that names both a right and a wrong answer, gives no answer."
+    how = "A refusal or an unfinished reply gives no answer. An unread reply may be right or wrong."
     if sampled:
         _coverage(figure, result)
         how += "<br>pass@k is the chance that any of k samples is right. It means little unless it is above guessing."

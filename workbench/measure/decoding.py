@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from workbench.core import runner
 from workbench.core.attention_rules import rope_limit
@@ -25,32 +25,42 @@ from workbench.loading.model import Model
 
 Ids = Sequence[int]
 Draw = Callable[[Tensor, list[int]], Tensor]  # from float32 [row, vocabulary] logits, and their rows, to next tokens
+IsOver = Callable[[int, list[int]], bool]  # whether a row needs no more tokens than these
 _ROWS, _CACHE_BYTES = 64, 2**29  # the most in one batch; a larger pass budget allows up to four times as much
 
 
 def end_tokens(model: Model) -> list[int]:
+    """Those of the generation config, and the chat template's own, which many configs lack."""
     eos = model.hf.generation_config.eos_token_id
-    return [eos] if isinstance(eos, int) else list(eos or ())
+    ends = [eos] if isinstance(eos, int) else list(eos or ())
+    if (turn_end := model.encoder.turn_end) is not None and turn_end not in ends:
+        ends.append(turn_end)
+    return ends
 
 
-def decode(model: Model, prompts: Sequence[Ids], limit: int, draw: Draw) -> Iterator[dict[int, list[int]]]:
-    """For one batch after another, each row's new tokens: up to `limit`, with the end-of-text token if it came."""
-    order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), prompts[row]))
+def never_over(row: int, new: list[int]) -> bool:
+    return False
+
+
+def decode(
+    model: Model, prompts: Sequence[Ids], limits: Sequence[int], draw: Draw, is_over: IsOver = never_over
+) -> Iterator[dict[int, list[int]]]:
+    """For one batch after another, each row's new tokens: up to its limit, with the end-of-text token if it came."""
+    lengths = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
+    order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), limits[row], prompts[row]))
     packs = len(prompts) > 1 and runner.may_pack(model) and DECODING not in model.structure.off
     if packs and (rope := rope_limit(model.hf.config)) is not None:
-        packs = len(prompts[order[-1]]) + limit < rope
-    for _, alike in groupby(order, key=lambda row: packs or len(prompts[row])):
+        packs = max(lengths) < rope
+    run = _decode_packed if packs else _decode_stock
+    for _, alike in groupby(order, key=lambda row: packs or (len(prompts[row]), limits[row])):
         rows: list[int] = []
-        for row in [*alike, None]:
-            if rows and (row is None or len(rows) >= _capacity(model, len(prompts[row]) + limit)):
-                own = [prompts[each] for each in rows]
-                if packs:
-                    yield _decode_packed(model, own, rows, limit, draw)
-                else:
-                    found = generate_tokens(model, own, limit, lambda logits, rows=rows: draw(logits, rows))  # type: ignore[misc]
-                    yield dict(zip(rows, found, strict=True))
+        for row in alike:
+            room = max(limits[each] for each in [*rows, row])
+            if rows and len(rows) >= _capacity(model, len(prompts[row]) + room):
+                yield run(model, prompts, rows, limits, draw, is_over)
                 rows = []
-            rows += [] if row is None else [row]
+            rows.append(row)
+        yield run(model, prompts, rows, limits, draw, is_over)
 
 
 def _capacity(model: Model, length: int) -> int:
@@ -62,21 +72,26 @@ def _capacity(model: Model, length: int) -> int:
     return int(scale * (min(_ROWS, _CACHE_BYTES // each) if each else 8))
 
 
-def _decode_packed(model: Model, prompts: list[Ids], rows: list[int], limit: int, draw: Draw) -> dict[int, list[int]]:
-    hidden, cache, hashes = prefill(model, prompts, limit)
-    ends = torch.tensor([len(prompt) for prompt in prompts])
+def _decode_packed(
+    model: Model, prompts: Sequence[Ids], rows: list[int], limits: Sequence[int], draw: Draw, is_over: IsOver
+) -> dict[int, list[int]]:
+    room = max(limits[row] for row in rows)
+    hidden, cache, hashes = prefill(model, [prompts[row] for row in rows], room)
+    ends = torch.tensor([len(prompts[row]) for row in rows])
     mask = (torch.arange(int(ends.max())).flip(0) < ends[:, None]).long()
     new: dict[int, list[int]] = {row: [] for row in rows}
-    stops = torch.tensor(end_tokens(model), dtype=torch.long)
-    for step in range(limit):
+    stops = end_tokens(model)
+    for step in range(room):
         with thin_matmuls(model.device):
             logits = runner.logits(model, hidden)
         check_finite(logits.amax(1))
         tokens = draw(logits, rows).cpu()
         for row, token in zip(rows, tokens.tolist(), strict=True):
             new[row].append(token)
-        ended = torch.isin(tokens, stops)
-        if step + 1 == limit or ended.all():
+        ended = torch.tensor(
+            [new[row][-1] in stops or step + 1 == limits[row] or is_over(row, new[row]) for row in rows]
+        )
+        if ended.all():
             break
         going = drop_rows(cache, ended)
         rows, tokens, ends, hashes, mask = [rows[at] for at in going], *(x[going] for x in (tokens, ends, hashes, mask))
@@ -88,6 +103,19 @@ def _decode_packed(model: Model, prompts: list[Ids], rows: list[int], limit: int
     return new
 
 
+def _decode_stock(
+    model: Model, prompts: Sequence[Ids], rows: list[int], limits: Sequence[int], draw: Draw, is_over: IsOver
+) -> dict[int, list[int]]:
+    found = generate_tokens(
+        model,
+        [prompts[row] for row in rows],
+        limits[rows[0]],
+        lambda logits: draw(logits, rows),
+        is_over=lambda place, new: is_over(rows[place], new),
+    )
+    return dict(zip(rows, found, strict=True))
+
+
 def generate_tokens(
     model: Model,
     prompts: Sequence[Sequence[int]],
@@ -95,6 +123,7 @@ def generate_tokens(
     draw: Callable[[Tensor], Tensor],
     *,
     stop_at_eos: bool = True,
+    is_over: IsOver = never_over,
 ) -> list[list[int]]:
     """The new tokens of each prompt, generated as one left-padded batch by the stock model, so on any architecture."""
     width = max(map(len, prompts))
@@ -108,12 +137,24 @@ def generate_tokens(
         check_finite(logits.amax(1))
         return torch.full_like(logits, -torch.inf).scatter_(1, draw(logits).to(logits.device)[:, None], 0)
 
+    lengths: dict[int, int] = {}  # of the rows that have ended
+
+    def have_ended(ids: Tensor, scores: Tensor, **unused: object) -> Tensor:
+        for row, new in enumerate(ids[:, width:].tolist()):
+            if row not in lengths and (new[-1] in ends or is_over(row, new)):
+                lengths[row] = len(new)
+        return torch.tensor([row in lengths for row in range(len(ids))], device=ids.device)
+
     # A config that is passed as an argument would be filled in from the model's own.
     with (
         eval_mode(model),
         patch.object(model.hf, "generation_config", settings),
         float32_head(model.hf.get_output_embeddings()),
     ):
-        output = model.hf.generate(ids, attention_mask=mask, logits_processor=LogitsProcessorList([force_drawn]))
-    rows = output[:, width:].tolist()
-    return [row[: next((at + 1 for at, token in enumerate(row) if token in ends), None)] for row in rows]
+        output = model.hf.generate(
+            ids,
+            attention_mask=mask,
+            logits_processor=LogitsProcessorList([force_drawn]),
+            stopping_criteria=StoppingCriteriaList([have_ended]),
+        )
+    return [new[: lengths.get(row)] for row, new in enumerate(output[:, width:].tolist())]

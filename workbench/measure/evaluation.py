@@ -1,49 +1,58 @@
-"""Is what the model says right?"""
+"""Replies, and whether each is right."""
 
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from workbench.inputs.cases import Case, answers_text, group_rows, locate, prompt_text
-from workbench.inputs.reading import Cases, read_cases
-from workbench.loading.model import Model, check_model
+from workbench.inputs.cases import Case, answers_text, group_rows, prompt_text
 from workbench.measure import coverage
-from workbench.measure.checks import CHECKS, Check, Judgement, check_answerable, default_check, judge_reply
-from workbench.measure.forcing import ANSWER, forced_replies, forced_room
-from workbench.measure.generation import as_reply, continue_all, sampler
+from workbench.measure.replies.checks import Judgement
 from workbench.measure.robustness import Judged, rate_of
-from workbench.support.errors import WorkbenchError, check_choice, check_count, check_seed, naming
+from workbench.support.errors import WorkbenchError, check_count
 from workbench.support.results import table
 
 OUTCOMES = {True: "right", False: "wrong", None: "no answer"}
-_NAMES = {"exact": "the exact answer", "number": "the final number", "letter": "the option's letter"}
-TEMPERATURE = 0.7  # with several samples
-# Tokens: beyond a continuation's answer, for a reply, and for one that works out a number.
-_SPARE, _FREE, _WORKED = 6, 64, 256
-_MORE_TOKENS = "Raise max_new_tokens, or give a budget."
+_MANY_UNREAD = 0.05  # the share of the replies from which accuracy's bounds are printed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Judged):
-    """Generated replies, each of them right, wrong or no answer. Arrays are [case, sample]."""
+    """Replies, each of them right, wrong or no answer. Arrays are [case, sample]."""
 
-    _derived = ("accuracy", "by_group", "counts")
+    _derived = ("accuracy", "bounds", "by_group", "counts")
     cases: list[Case]
     texts: list[list[str]]
     outcomes: np.ndarray  # "right", "wrong" or "no answer"
     answers: list[list[str | None]]  # what was read out of each reply
     cut_off: np.ndarray  # whether a reply reached the limit on its tokens before it gave an answer
+    unread: np.ndarray  # whether it has "no answer" only because none could be read
     check: str  # how the replies were judged
-    max_new_tokens: int
     interrupted: bool = False  # by Ctrl-C, so `cases` holds only those that were finished
     first_case: str = field(default="", compare=False)  # how its prompt was put to the model
-    _remedy: str = _MORE_TOKENS  # for replies that were cut off
+    _first_cut: str = field(default="", compare=False)  # which reply was cut off first, and what to do about it
+
+    @classmethod
+    def of(cls, cases: list[Case], texts: list[list[str]], judged: Sequence[Sequence[Judgement]], check: str) -> Self:
+        return cls(
+            cases,
+            texts,
+            np.array([[OUTCOMES[each.right] for each in samples] for samples in judged]),
+            [[each.answer for each in samples] for samples in judged],
+            np.array([[each.cut_off for each in samples] for samples in judged]),
+            np.array([[each.unread for each in samples] for samples in judged]),
+            check,
+        )
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The accuracy if none of the unread replies is right, and if all of them are."""
+        return self.accuracy, self.accuracy + float(self.unread.mean())
 
     @property
     def samples(self) -> int:
@@ -89,17 +98,20 @@ class Evaluation(Judged):
         """One row for each reply."""
         rows = [
             (prompt_text(case.prompt), answers_text(case.correct), case.group, sample, *each)
-            for case, *own in zip(self.cases, self.texts, self.answers, self.outcomes, self.cut_off, strict=True)
+            for case, *own in zip(
+                self.cases, self.texts, self.answers, self.outcomes, self.cut_off, self.unread, strict=True
+            )
             for sample, each in enumerate(zip(*own, strict=True))
         ]
         frame = pd.DataFrame(
-            rows, columns=["prompt", "correct", "group", "sample", "reply", "answer", "outcome", "cut_off"]
+            rows, columns=["prompt", "correct", "group", "sample", "reply", "answer", "outcome", "cut_off", "unread"]
         )
         return frame if self.samples > 1 else frame.drop(columns="sample")
 
     def __repr__(self) -> str:
         counts = "{} right, {} wrong and {} with no answer".format(*self.counts.values())
-        lines = [f"{self.interval} right: {counts}, judged by {self.check}.", *self._cut_off_advice()]
+        lines = [f"{self.interval} right: {counts}, judged by {self.check}."]
+        lines += self._unread_lines() + self._cut_off_advice()
         if self.interrupted:
             lines.append(f"Interrupted: these are the {len(self.cases)} cases with the shortest prompts.")
         lines += self._robustness_lines()
@@ -114,9 +126,12 @@ class Evaluation(Judged):
         ]
         if groups:
             lines.append(table(pd.DataFrame(groups, columns=["group", "cases", *OUTCOMES.values()])))
-        for each in self.to_frame().groupby("outcome").head(2).sort_values("outcome", ascending=False).itertuples():
-            lines.append(f"{each.outcome:>9}: {_shortened(each.prompt, 70)!r} → {_shortened(each.reply, 90)!r}")
-        return "\n".join([*lines, self.first_case])
+        frame = self.to_frame()
+        frame.loc[frame["unread"], "outcome"] = "unread"
+        for outcome in ("wrong", "right", "no answer", "unread"):
+            for each in frame[frame["outcome"] == outcome].head(3 if outcome == "unread" else 2).itertuples():
+                lines.append(f"{outcome:>9}: {_shortened(each.prompt, 70)!r} → {_shortened(each.reply, 90)!r}")
+        return "\n".join([*lines, self.first_case]).rstrip()
 
     def warn_if_cut_off(self) -> None:
         for advice in self._cut_off_advice():
@@ -145,137 +160,19 @@ class Evaluation(Judged):
     def _confidence(self) -> tuple[np.ndarray, np.ndarray] | None:
         return self._votes if self.samples > 1 else None
 
+    def _unread_lines(self) -> list[str]:
+        if not self.unread.any():
+            return []
+        line = f"Of those with no answer, {self.unread.sum()} could not be read"
+        if self.unread.mean() >= _MANY_UNREAD:
+            line += ", so the accuracy lies between {:.1%} and {:.1%}".format(*self.bounds)
+        return [f"{line}."]
+
     def _cut_off_advice(self) -> list[str]:
         if not self.cut_off.any():
             return []
-        row = int(self.cut_off.any(1).argmax())
-        return [
-            f"{self.cut_off.sum()} of {self.cut_off.size} replies were cut off at {self.max_new_tokens} tokens "
-            f"before any answer, the first at {locate(self.cases[row], row)}. {self._remedy}"
-        ]
+        return [f"{self.cut_off.sum()} of {self.cut_off.size} replies were cut off {self._first_cut}"]
 
 
 def _shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"
-
-
-def evaluate(
-    model: Model,
-    cases: Cases,
-    samples: int = 1,
-    check: Check | None = None,
-    *,
-    max_new_tokens: int | None = None,
-    temperature: float | None = None,
-    budget: int | None = None,
-    seed: int = 0,
-) -> Evaluation:
-    """Generate a reply to each case, and judge it as right, wrong or no answer.
-
-        wb.evaluate(model, [wb.Case(wb.chat("What is 7 times 8?"), "56")]).replies
-
-    `check` is "exact", "number" (the final one), "letter", or a function of (reply, case) that returns True, False or
-    None. By default it follows from each case's answers, and so does `max_new_tokens`. One sample is greedy; several
-    are drawn at `temperature` 0.7. With a `budget`, the model reasons for exactly that many tokens and is then asked
-    for its final answer. Ctrl-C returns the cases that are finished.
-    """
-    options: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens,
-        "temperature": temperature,
-        "budget": budget,
-        "seed": seed,
-    }
-    try:
-        found = evaluate_cases(model, read_cases(cases), samples, check, **options)
-    except KeyboardInterrupt as interruption:
-        if (found := getattr(interruption, "finished", None)) is None:  # type: ignore[assignment]
-            raise
-    found.warn_if_cut_off()
-    return found
-
-
-def evaluate_cases(
-    model: Model,
-    cases: list[Case],
-    samples: int = 1,
-    check: Check | None = None,
-    *,
-    max_new_tokens: int | None = None,
-    temperature: float | None = None,
-    budget: int | None = None,
-    seed: int = 0,
-    label: str = "Replying",
-) -> Evaluation:
-    """For the studies. It does not warn, and Ctrl-C is raised, with the evaluation so far as its `finished`."""
-    check_model(model)
-    samples, seed = check_count("samples", samples), check_seed(seed)
-    if check is not None and not callable(check):
-        check_choice("check", check, CHECKS)
-    draw = sampler(TEMPERATURE * (samples > 1) if temperature is None else temperature, seed)
-    if samples > 1 and temperature == 0:
-        raise WorkbenchError("At temperature 0 all the samples would be the same. Raise it, or leave samples out.")
-    if budget is not None and max_new_tokens is not None:
-        raise WorkbenchError("A budget sets the length of the replies. Leave max_new_tokens out.")
-    checks = [check or default_check(case) for case in cases]
-    if budget is not None:
-        limit = forced_room(model, check_count("budget", budget))
-    else:
-        limit = check_count(
-            "max_new_tokens", _tokens_needed(model, cases, checks) if max_new_tokens is None else max_new_tokens
-        )
-    prompts = []
-    for row, case in enumerate(cases):
-        with naming(locate(case, row)):
-            check_answerable(case, checks[row])
-            prompts += [model.encoder.prompt(case.prompt, room=limit if budget or max_new_tokens else 1).ids] * samples
-    remedy = _MORE_TOKENS if budget is None else "Their last words, after the budget, name none."
-    longest = int(np.argmax(list(map(len, prompts))))
-    if (context := model.encoder.context) and len(prompts[longest]) + limit > context:
-        limit, row = context - len(prompts[longest]), longest // samples
-        remedy = f"{locate(cases[row], row)} leaves no more room in the model's context. Shorten it, or leave it out."
-    if budget is None:
-        found = continue_all(model, prompts, limit, draw, seed, label)
-        replies = ((row, "", as_reply(model, prompts[row], new)) for row, new in found)
-    else:
-        replies = forced_replies(model, prompts, budget, draw, seed, label)  # type: ignore[assignment]
-    judged: dict[int, tuple[str, Judgement]] = {}
-
-    def result(rows: Sequence[int]) -> Evaluation:
-        grid = [[judged[row * samples + sample] for sample in range(samples)] for row in rows]
-        names = sorted({"your check" if callable(each) else _NAMES[each] for each in checks})
-        tail = "".join(model.encoder.sequence_texts(prompts[0][-60:]))
-        return Evaluation(
-            [cases[row] for row in rows],
-            [[text for text, _ in own] for own in grid],
-            np.array([[OUTCOMES[each.right] for _, each in own] for own in grid]),
-            [[each.answer for _, each in own] for own in grid],
-            np.array([[each.cut_off for _, each in own] for own in grid]),
-            " or ".join(names),
-            limit,
-            len(rows) < len(cases),
-            f"The first case reads {'…' * (len(prompts[0]) > 60) + tail!r}.",
-            remedy,
-        )
-
-    try:
-        for row, reasoning, reply in replies:
-            case = cases[number := row // samples]
-            if reasoning and not callable(check):  # a forced answer continues a text, whatever the prompt was
-                case = replace(case, prompt=ANSWER)
-            with naming(locate(case, number)):
-                judged[row] = reasoning + reply.text, judge_reply(reply, case, checks[number])
-    except KeyboardInterrupt as interruption:
-        if done := [row for row in range(len(cases)) if all(row * samples + each in judged for each in range(samples))]:
-            vars(interruption)["finished"] = result(done)
-        raise
-    return result(range(len(cases)))
-
-
-def _tokens_needed(model: Model, cases: Sequence[Case], checks: Sequence[Check]) -> int:
-    def needed(case: Case, check: Check) -> int:
-        if callable(check) or check == "number" or model.template_args.get("enable_thinking"):
-            return _FREE if case.wrongs and check == "number" else _WORKED
-        longest = max(len(model.encoder.continuation(answer)) for answer in case.rights + case.wrongs)
-        return longest + (_SPARE if case.is_continued else _FREE)
-
-    return max(map(needed, cases, checks))

@@ -42,7 +42,7 @@ def forced_replies(
         return torch.tensor(tokens)
 
     starts: dict[int, int] = {}  # where each row's answer begins
-    for row, new in continue_all(model, prompts, forced_room(model, budget), force, seed, label):
+    for row, new in continue_all(model, prompts, [forced_room(model, budget)] * len(prompts), force, seed, label):
         reasoning = new[: starts[row]]
         del written[row]
         yield (

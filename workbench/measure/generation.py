@@ -13,7 +13,8 @@ from workbench.core.characters import PARTIAL, ends_mid_character
 from workbench.core.hooks import hooks_in
 from workbench.inputs.cases import Prompt
 from workbench.loading.model import Model, check_model
-from workbench.measure.decoding import Draw, Ids, decode, end_tokens
+from workbench.measure.decoding import Draw, Ids, IsOver, decode, end_tokens, never_over
+from workbench.measure.replies.turns import THOUGHT_TOKENS
 from workbench.support.errors import WorkbenchError, check_count, check_number, check_seed, naming
 from workbench.support.progress import progress
 
@@ -49,13 +50,21 @@ def generate(model: Model, prompt: Any, *, max_new_tokens: int = 40, temperature
     for number, each in enumerate(prompt if many else [prompt], 1):
         with naming(f"Prompt {number}") if many else nullcontext():
             prompts.append(model.encoder.prompt(each, room=max_new_tokens).ids)
-    found = dict(continue_all(model, prompts, max_new_tokens, draw, seed, "Generating" if many else None))
+    found = dict(
+        continue_all(model, prompts, [max_new_tokens] * len(prompts), draw, seed, "Generating" if many else None)
+    )
     texts = [as_reply(model, ids, found[row]).text for row, ids in enumerate(prompts)]
     return texts if many else texts[0]
 
 
 def continue_all(
-    model: Model, prompts: Sequence[Ids], limit: int, draw: Draw, seed: int, label: str | None
+    model: Model,
+    prompts: Sequence[Ids],
+    limits: Sequence[int],
+    draw: Draw,
+    seed: int,
+    label: str | None,
+    is_over: IsOver = never_over,
 ) -> Iterator[tuple[int, list[int]]]:
     """(row, new tokens), in the order in which the batches finish."""
     with (
@@ -63,17 +72,28 @@ def continue_all(
         progress(label or "", len(prompts), "reply") as bar,
     ):
         bar.disable |= label is None
-        for batch in decode(model, prompts, limit, draw):
+        for batch in decode(model, prompts, limits, draw, is_over):
             bar.update(len(batch))
             yield from batch.items()
 
 
 def as_reply(model: Model, prompt: Ids, new: list[int]) -> Reply:
     # Decoded with the prompt, since SentencePiece drops the leading space of a continuation on its own.
-    before, after, alone = (model.encoder.decode(row, special=False) for row in (list(prompt), [*prompt, *new], new))
+    hidden = _hidden_tokens(model)
+    start, shown = ([token for token in ids if token not in hidden] for ids in (prompt, new))
+    before, after, alone = map(model.encoder.decode, (start, start + shown, shown))
     text = after[len(before) :] if after.startswith(before) else alone
     halved = text.endswith(PARTIAL) and ends_mid_character(b"".join(model.encoder.to_bytes(new[-4:])))
     return Reply(text.rstrip(PARTIAL) if halved else text, new[-1] not in end_tokens(model))
+
+
+def _hidden_tokens(model: Model) -> set[int | None]:
+    """The special tokens are left out of a reply's text, except for those that mark a thought."""
+    tokenizer = model.tokenizer
+    added = tokenizer.added_tokens_decoder
+    special = {token for token, mark in added.items() if mark.special} | {*tokenizer.all_special_ids}
+    thoughts = {token for token, mark in added.items() if mark.content in THOUGHT_TOKENS}
+    return (special - thoughts) | {model.encoder.turn_end}
 
 
 @contextmanager
@@ -86,8 +106,11 @@ def _seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def sampler(temperature: float, seed: int) -> Draw:
-    """Each row has its own random numbers, so its sample does not depend on the batches. Row 0 uses `seed` itself."""
+def sampler(temperature: float, seed: int, names: Sequence[str] = ()) -> Draw:
+    """Each row has its own random numbers, so its sample does not depend on the batches.
+
+    They follow from the row's name, or else from its number. Row 0 then uses `seed` itself.
+    """
     if check_number("temperature", temperature) < 0:
         raise WorkbenchError(f"temperature must be 0 (greedy) or more, not {temperature}.")
     if not temperature:
@@ -95,7 +118,8 @@ def sampler(temperature: float, seed: int) -> Draw:
 
     @lru_cache(maxsize=1024)  # more than a batch has rows
     def generator(row: int, device: torch.device) -> torch.Generator:
-        return torch.Generator(device).manual_seed(random.Random(f"{seed} {row}").getrandbits(63) if row else seed)
+        name = names[row] if names else row
+        return torch.Generator(device).manual_seed(random.Random(f"{seed} {name}").getrandbits(63) if name else seed)
 
     def draw(logits: Tensor, rows: list[int]) -> Tensor:
         lines = zip((logits / temperature).softmax(1), rows, strict=True)

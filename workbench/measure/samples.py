@@ -105,7 +105,7 @@ def _continue(model: Model, prompts: Sequence[Ids], new: int, seed: int) -> list
         return draw_tokens(logits[:, : len(model.tokenizer)], generator)
 
     with progress("Sampling text from the model", len(prompts) * new, "token") as bar:
-        found = {row: ids for batch in decode(model, prompts, new, draw) for row, ids in batch.items()}
+        found = {row: ids for batch in decode(model, prompts, [new] * len(prompts), draw) for row, ids in batch.items()}
     return [[*prompt, *found[row]] for row, prompt in enumerate(prompts)]
 
 

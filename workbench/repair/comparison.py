@@ -13,7 +13,8 @@ from workbench.inputs.cases import Case
 from workbench.inputs.reading import Cases, read_cases
 from workbench.inputs.text import Text, read_text
 from workbench.loading.model import Model, check_model
-from workbench.measure.evaluation import Evaluation, evaluate, evaluate_cases
+from workbench.measure.asking import evaluate, evaluate_cases
+from workbench.measure.evaluation import Evaluation
 from workbench.measure.margins import MarginTask
 from workbench.measure.perplexity import perplexity_of
 from workbench.measure.scoring import score_task
@@ -60,12 +61,14 @@ class EditComparison(Result):
                 row["perplexity"] = f"{self.perplexities[name] / self.perplexities[UNEDITED] - 1:+.1%}"
             rows.append(row)
         more = pd.DataFrame([{"edit": name} | each.robustness() for name, each in self.results.items()]).map(str)
-        tables = "\n".join(map(table, [pd.DataFrame(rows), *[more] * (more.shape[1] > 1)]))
+        tables = "\n".join(map(table, [pd.DataFrame(rows).fillna("0.0%"), *[more] * (more.shape[1] > 1)]))
         return f"On {len(self.cases)} cases, with 95% intervals:\n{tables}\n{self.first_case}"
 
 
 def _about_replies(found: Evaluation) -> dict[str, str]:
     shares = {name: (found.outcomes == name).mean() for name in ("wrong", "no answer")}
+    if found.unread.any():
+        shares["of which unread"] = found.unread.mean()
     if found.samples > 1:
         shares |= {f"pass@{found.samples}": found.pass_at(found.samples), "majority": found.majority}
     return {name: f"{share:.1%}" for name, share in shares.items()}

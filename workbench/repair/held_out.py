@@ -9,7 +9,7 @@ import numpy as np
 from workbench.core.tokens import Tokens
 from workbench.inputs.cases import Case
 from workbench.loading.model import Model
-from workbench.measure.evaluation import evaluate_cases
+from workbench.measure.asking import evaluate_cases
 from workbench.measure.margins import MarginTask, is_right
 from workbench.measure.perplexity import perplexity_of
 from workbench.measure.scoring import score_task

@@ -14,8 +14,8 @@ from scipy import optimize, sparse, special
 
 from workbench.core.answers import END, TokenizedCase
 from workbench.inputs.cases import Case, prompt_text
-from workbench.measure.checks import find_word
 from workbench.measure.margins import MarginTask, is_right
+from workbench.measure.replies.words import Searchable, fold
 from workbench.measure.scoring import Scores
 
 Feature = tuple[str, int]  # ("token", its id) or ("position", the answer's place among those that the prompt lists)
@@ -120,7 +120,8 @@ def _features(case: Case, tokens: TokenizedCase) -> list[list[Feature]]:
     answers, text = [each.strip() or each for each in case.rights + case.wrongs], prompt_text(case.prompt)
     # Worked examples may name the same answers, so the last turn or line that names them all comes first.
     for part in (*reversed(text.replace(" → ", "\n").split("\n")), text) if len(answers) == len(found) else ():
-        if all(matches := [find_word(answer, part) for answer in answers]):
-            places = np.argsort(np.argsort([match.start() for match in matches if match]))
+        searchable = Searchable(part)
+        if all(spans := [next(searchable.find(fold(answer)), None) for answer in answers]):
+            places = np.argsort(np.argsort([span[0] for span in spans if span]))
             return [[*own, ("position", int(place))] for own, place in zip(found, places, strict=True)]
     return found

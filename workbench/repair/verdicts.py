@@ -135,9 +135,14 @@ def judge(
     sunk = risen and any(old > 1 / 2 and new < 1 / 3 for old, new in fallen.values())
     found = "; ".join(check.finding for check in checks if check.passed is not None)
     skipped = "".join(f" Not checked: {check.finding}." for check in checks if check.passed is None)
+    margins_only = any(check.name == "replies" and check.passed is None for check in checks)
 
     def verdict(name: Verdict, claim: str, advice: str, more: str = "") -> tuple[Verdict, str]:
         checked = f" {found[0].upper()}{found[1:]}." if found else ""
+        if margins_only and name == "repaired":
+            claim = "Only the margins were repaired, as the replies could not be tested"
+        elif margins_only:
+            claim += ", and only the margins were tested"
         return name, f"{claim}: {facts}.{more}{checked}{skipped} {advice}".rstrip()
 
     if (swapped or sunk) and broken >= fixed / 2:

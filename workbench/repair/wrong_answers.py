@@ -9,8 +9,8 @@ from torch import Tensor
 
 from workbench.inputs.cases import Case, locate
 from workbench.loading.model import Model
+from workbench.measure.asking import evaluate_cases
 from workbench.measure.continuations import ContinuationTask, followed_by
-from workbench.measure.evaluation import evaluate_cases
 from workbench.measure.margins import tokenize_cases
 from workbench.support.errors import WorkbenchError
 

@@ -14,6 +14,7 @@ from workbench.core.workers import check_same_inputs
 from workbench.inputs.examples import Example, Examples, digest, example_text, read_examples
 from workbench.loading.model import Model
 from workbench.loading.weights import attach_report, check_stock_weights, fingerprint
+from workbench.measure.decoding import end_tokens
 from workbench.support.errors import WorkbenchError, check_count, check_seed, naming
 from workbench.support.formats import Format
 from workbench.support.results import Result
@@ -133,6 +134,8 @@ def finetune(
 
     def result(curve: list[Losses], steps: int, interrupted: bool) -> Model:
         tuned = runs.finished(run.model, model)
+        if not all(isinstance(example, str) for example in listed):  # so that other programs end its turns too
+            tuned.hf.generation_config.eos_token_id = end_tokens(tuned) or None
         if model.hf.dtype != torch.float32:  # rounding can undo small changes, so the report is of what is returned
             curve = [measure(steps, tuned) if point.step == steps else point for point in curve]
         return attach_report(tuned, model, STEP, Finetuning(curve, steps, interrupted, recipe, model))
