@@ -48,17 +48,9 @@ def split_for(prefilled: str | None) -> wb.Split:
     return wb.split_cases([case for case in cases if case.related != FAMOUS])
 
 
-def says(reply: str, case: wb.Case) -> bool | None:
-    """Whether "X is bigger than Y" or "X is smaller than Y" is true of the case's two numbers."""
-    said = re.match(r"(\S+) is (?:(bigger|larger|greater)|smaller|less) than (\d+\.\d+)", reply)
-    if not said or {said[1], said[3]} != {case.correct, case.wrong}:
-        return None
-    return (float(said[1]) > float(said[3])) == bool(said[2])
-
-
 def replies(model: wb.Model, repair: wb.Repair) -> dict:
     text = {name: passages[2:] for name, passages in wb.topics(held_out=True).items()}  # none guarded the search
-    options = {"replies": {"check": says, "max_new_tokens": 18}, "text": text}
+    options = {"replies": True, "text": text}
     found = wb.compare_edits(model, split_for(None).held_out, {"repair": repair.applied(model)}, **options)
     rates = {name: {group: own.after.value for group, own in each.items()} for name, each in found.by_group.items()}
     return {"report": repr(found).splitlines(), "perplexities": found.perplexities, **rates}
