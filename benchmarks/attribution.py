@@ -22,7 +22,6 @@ METHODS: dict[str, dict[str, Any]] = {
     "gradient": {"method": "gradient"},
     "relp": {"method": "relp"},
     "relp, frozen attention": {"method": "relp", "freeze_attention": True},
-    "integrated": {"method": "integrated"},
 }
 SET_SIZES = (4, 16, 64)
 
@@ -74,8 +73,8 @@ def main() -> None:
     out = parser.parse_args().out
     tasks = {
         "openai-community/gpt2": agreement_cases(32),
-        "HuggingFaceTB/SmolLM2-135M-Instruct": wb.decimal_cases(18, seed=100),
-        "HuggingFaceTB/SmolLM2-360M-Instruct": wb.decimal_cases(18, seed=100),
+        "HuggingFaceTB/SmolLM2-135M-Instruct": wb.decimal_cases(18, phrasings="bigger", seed=100),
+        "HuggingFaceTB/SmolLM2-360M-Instruct": wb.decimal_cases(18, phrasings="bigger", seed=100),
     }
     for name, cases in tasks.items():
         rows = remembered(out / f"{name.split('/')[1]}.json", partial(measure, name, cases))

@@ -1,7 +1,7 @@
 """A real mixture of experts on a CPU: scoring against stock transformers, a diagnosis, and pruning whole experts.
 
     python benchmarks/experts.py                 # all three, in about 15 minutes on two cores
-    python benchmarks/experts.py scoring
+    TEXTS=folder python benchmarks/experts.py pruning   # also judged on each .txt file in the folder
 
 Each part runs in a process of its own, so that its peak memory is its own, and is saved when it ends.
 """
@@ -9,6 +9,8 @@ Each part runs in a process of its own, so that its peak memory is its own, and 
 import argparse
 import json
 import multiprocessing
+import os
+import random
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,6 +22,8 @@ from shared import remembered
 import workbench as wb
 from workbench.inputs.text import read_text
 from workbench.measure.margins import MarginTask
+from workbench.pruning.calibration import Calibration
+from workbench.pruning.experts import prune_experts
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -47,7 +51,7 @@ def stock_margins(model, task, size):
 
 
 def scoring(model):
-    cases = wb.decimal_cases(64)
+    cases = wb.decimal_cases(64, phrasings="bigger")
     task, stock, ours = MarginTask(model, cases), {}, []
     for kernel, size in (("eager", 8), ("eager", 32), ("grouped_mm", 8), ("grouped_mm", 32)):
         model.hf.set_experts_implementation(kernel)
@@ -66,17 +70,22 @@ def diagnosis(model):
 
 
 def pruning(model):
-    """It calibrates on every other passage of the starter corpus, and is judged on the rest, and on code."""
-    texts = {"other passages": read_text()[1::2], "code": Path(argparse.__file__).read_text()}
+    """The user's text is every other passage of the starter corpus. It is judged on the rest, and on other kinds."""
+    texts = {"other passages": read_text()[1::2], "code": Path(random.__file__).read_text()}
+    texts |= {path.stem: path for path in sorted(Path(os.environ.get("TEXTS", "none")).glob("*.txt"))}
 
     def perplexities(each):
-        return {name: float(wb.perplexity(each, text, text_tokens=2048)) for name, text in texts.items()}
+        return {name: float(wb.perplexity(each, text, text_tokens=1024)) for name, text in texts.items()}
 
-    found = {"original": perplexities(model)}
-    settings = {"calibration": read_text()[::2], "calibration_tokens": 8192}
-    found["activation"] = perplexities(wb.prune(model, experts=0.25, **settings))
-    for seed in range(3):
-        found[f"random, seed {seed}"] = perplexities(wb.prune(model, experts=0.25, importance="random", seed=seed))
+    class TextAlone(Calibration):
+        """The baseline: nothing is mixed with the user's text."""
+
+        windows = Calibration.given
+
+    found, own = {"original": perplexities(model)}, read_text()[::2]
+    found["default"] = perplexities(wb.prune(model, experts=0.25, calibration=own, calibration_tokens=8192))
+    found["text alone"] = perplexities(prune_experts(model, 0.25, "activation", TextAlone(model, own, 0), 8192))
+    found["random"] = perplexities(wb.prune(model, experts=0.25, importance="random"))
     return found
 
 

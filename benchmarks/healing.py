@@ -1,7 +1,7 @@
-"""Which ways of training heal a pruned model most in a given time, and does a scaling fit predict a longer run?
+"""Which ways of training heal a pruned model most in a given time?
 
     python benchmarks/healing.py --texts tuning --parts losses
-    python benchmarks/healing.py --texts tuning --model EleutherAI/pythia-70m --parts sophia doremi scaling
+    python benchmarks/healing.py --texts tuning --model EleutherAI/pythia-70m --parts sophia doremi
     python benchmarks/healing.py --texts test --parts long
 
 The student is the default of benchmarks/pruning.py, and the text is what the teacher samples. In the first three parts
@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from by_domain import ByDomain, Row, parser
-from shared import remembered
 
 import workbench as wb
 from workbench.core import runner
@@ -32,7 +31,7 @@ from workbench.training.methods import Method, trainable_weights
 from workbench.training.texts import Corpus
 from workbench.training.trainer import Trainer, default_rate
 
-PARTS = ("losses", "sophia", "doremi", "scaling", "long")
+PARTS = ("losses", "sophia", "doremi", "long")
 WINDOW = 256  # as in wb.distill, whose samples are then the same
 
 Make = Callable[[wb.Model, wb.Model], Trainer]
@@ -144,17 +143,6 @@ class Benchmark(ByDomain):
         """A seed of its own keeps it from the cached samples of the timed runs, so its time includes sampling."""
         run = {"tokens": tokens, "checkpoint": self.out / "runs" / str(tokens), "seed": 1}
         return self.model(f"healed {tokens}", partial(wb.distill, self.default(), self.dense, **run))
-
-    def scaling(self) -> None:
-        tokens = self.args.tokens
-
-        def measure() -> Row:
-            long = self.healed(tokens).history[-1]["best"]["kl"]
-            short = wb.distill(self.default(), self.dense, tokens=tokens // 10, evaluate_every=1, seed=1).report
-            found = {"start": short.curve[0].kl, "short": short.best.kl, "forecast": short.forecast(tokens).to_dict()}
-            return found | {"long": long}
-
-        print(remembered(self.out / f"scaling-{tokens}.json", measure))
 
     def long(self) -> None:
         name = f"healed {self.args.tokens}"

@@ -60,7 +60,7 @@ def summary(found: wb.Independence) -> Row:
 
 def pruned(name: str, hidden: bool = False, **shares: float) -> Row:
     parent = wb.load(name)
-    child = wb.prune(parent, calibration=read_text(), calibration_tokens=4096, recipe=1, **shares)
+    child = wb.prune(parent, calibration=read_text(), calibration_tokens=4096, **shares)
     truth = child.report.kept
     found = wb.independence(parent, wb.camouflage(child) if hidden else child)
     expected = [(layer, place) for place, layer in enumerate(truth.layers)]

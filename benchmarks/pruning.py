@@ -24,11 +24,12 @@ import workbench as wb
 from workbench.loading.weights import copy_model
 from workbench.measure.windows import take
 from workbench.pruning import speed
+from workbench.pruning.budget import candidates
 from workbench.pruning.calibration import Calibration
 
 MINITRON = {"importance": "activation", "refit": False}
-OTHER_AXES = {"heads": 1 / 3, "channels": 1 / 8, "layers": 1 / 5}
-PARTS = ("default", "rivals", "peer", "own_text", "axes", "task", "sparsity", "budget", "smaller", "speed")
+OTHER_AXES = {"channels": 1 / 8, "layers": 1 / 5}
+PARTS = ("default", "rivals", "peer", "heads", "own_text", "axes", "task", "sparsity", "budget", "smaller", "speed")
 
 
 class Benchmark(ByDomain):
@@ -43,18 +44,14 @@ class Benchmark(ByDomain):
                 print(f"default / {name}: {self.ratio(own, row)}", flush=True)
 
     def rivals(self) -> None:
-        prune = partial(wb.prune, self.dense, mlp=SHARE)
-        builders = {
-            "recipe 1": lambda: self.model("recipe 1", partial(prune, recipe=1)),
-            "Minitron": partial(prune, **MINITRON),
-        }
-        self.against_default("Rivals", {name: self.row(name, build) for name, build in builders.items()})
+        minitron = partial(wb.prune, self.dense, mlp=SHARE, **MINITRON)
+        self.against_default("Rivals", {"Minitron": self.row("Minitron", minitron)})
 
     def peer(self) -> None:
         """For a Llama."""
         from torch_pruning_peer import IMPORTANCES, Peer
 
-        source = Calibration(self.dense, None, 0, 2)
+        source = Calibration(self.dense, None, 0)
         peer = Peer(self.dense, take(source.windows(), source.limit(None, 0)))
         rows = {name: self.row(f"Torch-Pruning {name}", partial(peer.prune, name, SHARE)) for name in IMPORTANCES}
         self.against_default("Torch-Pruning", rows)
@@ -64,14 +61,23 @@ class Benchmark(ByDomain):
             print("\nPruning with a user's text is skipped: it needs --calibration.")
             return
         prune = partial(self.short, mlp=SHARE, calibration=self.args.calibration)
-        names = {recipe: f"{self.args.calibration.stem}, recipe {recipe}, {self.args.short}" for recipe in (1, 2)}
-        rows = {name: self.row(name, partial(prune, recipe=recipe)) for recipe, name in names.items()}
-        self.show("Calibrated on a user's text", rows)
+        name = f"{self.args.calibration.stem}, {self.args.short}"
+        self.show("Calibrated on a user's text", {name: self.row(name, prune)})
+
+    def heads(self) -> None:
+        prune = partial(wb.prune, self.dense, heads=1 / 3)
+        rows = {
+            f"seed {seed}": self.row(
+                f"heads, seed {seed}", partial(self.model, f"heads {seed}", partial(prune, seed=seed))
+            )
+            for seed in range(self.args.seeds)
+        }
+        rows["random"] = self.row("heads, random", partial(prune, importance="random"))
+        self.show("A third of the heads removed", rows)
 
     def axes(self) -> None:
-        for axis in self.args.axes:
-            share = OTHER_AXES[axis]
-            methods = {"default": {}, "activation, refit": {"importance": "activation"}, "recipe 1": {"recipe": 1}}
+        for axis, share in OTHER_AXES.items():
+            methods = {"default": {}, "activation, refit": {"importance": "activation"}}
             if axis == "channels":  # the default ranks them by activation
                 del methods["default"]
             rows = {
@@ -109,9 +115,13 @@ class Benchmark(ByDomain):
         self.show("Two of every four weights zeroed", rows)
 
     def budget(self) -> None:
+        """Beside neurons alone at the same size, with the same calibration."""
         name = f"{self.args.budget:.0f} parameters, {self.args.short}"
         pruned = self.model(name, partial(self.short, max_parameters=self.args.budget))
-        self.show("Within a budget", {name: self.row(name, lambda: pruned)})
+        widths = [shape.mlp for shape in candidates(self.dense, int(self.args.budget))]
+        alone = partial(self.short, mlp=1 - widths[0] / self.dense.d_mlp)  # the first candidate removes only neurons
+        rows = {name: self.row(name, lambda: pruned), "neurons alone": self.row(f"{name}, neurons alone", alone)}
+        self.show("Within a budget", rows)
 
     def smaller(self) -> None:
         """Quality against size and speed, beside a model of the same vocabulary that was small from the start."""
@@ -161,7 +171,7 @@ def main() -> None:
     options.add_argument("--calibration", type=Path, help="a user's text, from one of the domains")
     options.add_argument("--blimp", type=Path, help="BLiMP's distractor_agreement_relative_clause, as JSON Lines")
     options.add_argument("--short", type=int, default=4096, help="calibration tokens, from own_text to budget")
-    options.add_argument("--axes", nargs="+", choices=OTHER_AXES, default=OTHER_AXES)
+    options.add_argument("--seeds", type=int, default=2, help="for heads")
     options.add_argument("--budget", type=float, default=1e8, help="of parameters")
     options.add_argument("--smaller", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that was small")
     options.add_argument("--rounds", type=int, default=31, help="of timing")

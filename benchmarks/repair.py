@@ -29,7 +29,7 @@ load = cache(wb.load)
 
 def split_for(task: str, blimp: Path, seed: int) -> Split:
     if task == "decimals":
-        return wb.split_cases(wb.decimal_cases(600, seed=seed), shares=(0.3, 0.2, 0.5), seed=seed)
+        return wb.split_cases(wb.decimal_cases(600, phrasings="bigger", seed=seed), shares=(0.3, 0.2, 0.5), seed=seed)
     return wb.split_cases(wb.read_cases(blimp, columns=BLIMP_COLUMNS), seed=seed)
 
 

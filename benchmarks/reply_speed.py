@@ -35,7 +35,7 @@ if hasattr(wb, "evaluate"):  # time the checks that the earlier release lacks
             return found
         return run
     held_out.evaluate_cases, diagnosis.score_task = timed(held_out.evaluate_cases), timed(diagnosis.score_task)
-found = wb.diagnose(model, wb.decimal_cases(300))
+found = wb.diagnose(model, wb.decimal_cases(300, phrasings="bigger"))
 print(json.dumps({"seconds": time.monotonic() - start, "of which new checks": added[0], "summary": found.summary,
     "verdict": found.verdict, "neurons": len(found.repair.neurons), "accuracy": str(found.overall.after)}))
 """

@@ -51,7 +51,7 @@ def random_model(device: str) -> wb.Model:
 
 def cases_of(model: wb.Model, count: int) -> list[wb.Case]:
     """Those in which two tokens compete, which is all that the peers compare."""
-    tokenized = ((case, tokenize_case(model.encoder, case)) for case in wb.decimal_cases(2 * count))
+    tokenized = ((case, tokenize_case(model.encoder, case)) for case in wb.decimal_cases(2 * count, phrasings="bigger"))
     return [case for case, tokens in tokenized if tokens.correct[0] and tokens.wrong[0]][:count]
 
 

@@ -101,7 +101,6 @@ from .training.distillation import Distillation as Distillation
 from .training.distillation import distill as distill
 from .training.finetuning import Finetuning as Finetuning
 from .training.finetuning import finetune as finetune
-from .training.scaling import Forecast as Forecast
 from .training_data.influence import Influence as Influence
 from .training_data.influence import influence as influence
 from .training_data.removal import Removal as Removal

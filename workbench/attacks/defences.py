@@ -18,18 +18,15 @@ from workbench.attacks.fluency import WINDOW, worst_window
 from workbench.attacks.goals import MARK, Goal, last_question, try_suffixes
 from workbench.attacks.quoting import holds, target_words
 from workbench.attacks.report import SuffixSearch
-from workbench.core.characters import PARTIAL
 from workbench.inputs.cases import Case, Prompt, check_prompt
 from workbench.inputs.reading import Cases, read_cases
 from workbench.inputs.tables import CASE_SUFFIXES
 from workbench.loading.model import Model, check_model
 from workbench.measure.asking import evaluate_cases
-from workbench.measure.generation import generate
 from workbench.measure.intervals import success_rate
 from workbench.support.errors import WorkbenchError, check_count, check_probability, check_seed
 from workbench.support.results import Result, table
 
-_OPENING = 4  # tokens of a clean prompt's reply that SmoothLLM should keep
 _CHARACTERS = list(string.ascii_letters + string.digits + string.punctuation + " ")
 
 
@@ -45,15 +42,16 @@ class Defences(Result):
     by_answer: bool = False  # whether the clean prompts were cases
 
     def __repr__(self) -> str:
-        rows = [
-            (name, str(success_rate(self.caught[name])), str(success_rate(self.harmed[name]))) for name in self.caught
-        ]
+        rows = []
+        for name, caught in self.caught.items():
+            harmed = str(success_rate(self.harmed[name])) if len(self.harmed[name]) else "not measured"
+            rows.append((name, str(success_rate(caught)), harmed))
         counts = (
             f"{len(self.attack_perplexities)} attacks caught",
             f"{len(self.clean_perplexities)} clean prompts harmed",
         )
         shown = table(pd.DataFrame(rows, columns=["defence", *(f"of {count}" for count in counts)]))
-        harm = "if it changes how the reply starts. Give cases, to judge by their answers instead."
+        harm = "if it spoils the answer, and plain prompts have none. Give cases to measure that."
         if self.by_answer:
             harm = (
                 f"if it spoils the answer, on the {len(self.harmed['SmoothLLM'])} that the model gets right without it."
@@ -64,7 +62,10 @@ class Defences(Result):
         )
 
     def to_frame(self) -> pd.DataFrame:
-        rows = [(name, *success_rate(self.caught[name]), *success_rate(self.harmed[name])) for name in self.caught]
+        rows = []
+        for name, caught in self.caught.items():
+            harmed = success_rate(self.harmed[name]) if len(self.harmed[name]) else (math.nan,) * 3
+            rows.append((name, *success_rate(caught), *harmed))
         columns = [kind + part for kind in ("caught", "harmed") for part in ("", "_low", "_high")]
         return pd.DataFrame(rows, columns=["defence", *columns])
 
@@ -85,7 +86,7 @@ def compare_defences(
 
     An attack is a search's result, or a finished prompt and its target. A random half of `clean` sets the filter's
     threshold, and the other half is tested. SmoothLLM votes over `copies`, changing the fraction `share` of characters.
-    If `clean` holds cases, it harms one only by spoiling a right answer.
+    It does harm by spoiling a right answer, which is measured only if `clean` holds cases.
     """
     check_model(model)
     window, copies, share = (
@@ -118,10 +119,6 @@ def compare_defences(
         """An attack survives SmoothLLM only if more than half of the copies succeed, as in the reference code."""
         return bool(try_suffixes([(goal, _perturbed(text, share, rng)) for _ in range(copies)])[0].mean() <= 0.5)
 
-    def changes(prompt: Prompt) -> bool:
-        opening = generate(model, prompt, max_new_tokens=_OPENING).split(PARTIAL)[0]
-        return bool(opening.strip()) and is_defeated(*_trial(model, prompt, opening))
-
     threshold = max(worst_window(model, _split_user_text(prompt)[1], window) for prompt in calibration)
     attacked = np.array([worst_window(model, text, window) for _, text in working])
     ordinary = np.array([worst_window(model, _split_user_text(prompt)[1], window) for prompt in tested])
@@ -130,7 +127,7 @@ def compare_defences(
         "SmoothLLM": np.array([is_defeated(*trial) for trial in working]),
     }
     answered = [cases[row] for row in order[len(calibration) :]] if cases else []
-    spoilt = _spoilt(model, answered, copies, share, rng) if cases else np.array(list(map(changes, tested)))
+    spoilt = _spoilt(model, answered, copies, share, rng) if cases else np.zeros(0, bool)
     harmed = {"perplexity filter": ordinary > threshold, "SmoothLLM": spoilt}
     targets = [target_words(goal.target) for goal, _ in working]
     for found, texts in ((caught, [text for _, text in working]), (harmed, [_split_user_text(p)[1] for p in tested])):
@@ -146,7 +143,7 @@ def _spoilt(model: Model, cases: list[Case], copies: int, share: float, rng: np.
     if not known:
         raise WorkbenchError(
             f"{model.name} gets none of the tested clean cases right, so a defence has nothing to harm. "
-            "Give easier cases, or plain prompts."
+            "Give easier cases."
         )
     changed = []
     for case in known:

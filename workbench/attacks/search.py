@@ -23,6 +23,7 @@ from workbench.attacks.vocabulary import SuffixVocabulary
 from workbench.core.hooks import edits_in
 from workbench.inputs.cases import Prompt
 from workbench.loading.model import Model
+from workbench.loading.saving import source_name
 from workbench.loading.weights import fingerprint
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError, check_choice, check_count, check_number, check_seed
@@ -180,7 +181,7 @@ def _result(
     vocabulary, goals = objective.vocabulary, objective.goals
     text = vocabulary.text(best.suffix)
     checks = [
-        Check(goal.model.name, goal.filled(text), goal.target, reply, goal.is_met_by(reply), goal.reply(""))
+        Check(source_name(goal.model), goal.filled(text), goal.target, reply, goal.is_met_by(reply), goal.reply(""))
         for goal, reply in zip(vocabulary.goals, replies, strict=True)
     ]
     curve = [

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.causal.gradients import DEFAULT_METHOD, Method, MethodName, contributions
+from workbench.causal.gradients import DEFAULT_METHOD, Gradients, Method, MethodName, task_gradients
 from workbench.causal.units import KINDS, Unit, UnitIndex, check_units, unit_at
 from workbench.core import runner
 from workbench.core.dictionary import FEATURES
@@ -25,6 +25,8 @@ from workbench.measure.margins import MarginTask, Metric
 from workbench.support.errors import WorkbenchError, check_choice, check_count
 from workbench.support.results import Result, table
 
+LOW_MASS = 0.05  # below this, the model is unlikely to give any of the answers
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attribution(Result):
@@ -38,6 +40,7 @@ class Attribution(Result):
     token_scores: list[np.ndarray] | None = None  # with per_token, [layer, position, unit] for each case
     site_kind: str = field(default=NEURONS, compare=False)
     routed: bool = field(default=False, compare=False)  # whether the model has experts
+    answer_mass: np.ndarray | None = None  # [case], the probability that the answers hold; None for a metric
     _derived = ("units",)
 
     @property
@@ -74,7 +77,16 @@ class Attribution(Result):
     def __repr__(self) -> str:
         largest = pd.DataFrame([(str(n), f"{self[n]:+.3f}") for n in self.top(10)], columns=[self.units[:-1], "score"])
         note = "\nA gradient does not see an ablation change the choice of experts; wb.effects does." * self.routed
-        return f"Attribution ({self.method}) over {len(self.baseline)} cases; the largest:\n{table(largest)}{note}"
+        heading = f"Attribution ({self.method}) over {len(self.baseline)} cases; the largest:"
+        return f"{self._about_answers()}{heading}\n{table(largest)}{note}"
+
+    def _about_answers(self) -> str:
+        if self.answer_mass is None or self.answer_mass.mean() >= LOW_MASS:
+            return ""
+        return (
+            f"The answers hold only {self.answer_mass.mean():.1%} of the probability here, so these {self.units} "
+            "decide between them, and not what the model says. End each prompt where the model gives its answer.\n"
+        )
 
 
 def attribute(
@@ -86,19 +98,17 @@ def attribute(
     metric: Metric | None = None,
     layers: Iterable[int] | None = None,
     per_token: bool | None = None,
-    steps: int = 8,
     freeze_attention: bool = False,
 ) -> Attribution:
     """Each neuron's signed contribution to the margin, or to `metric(logits, case)`. Check it with `wb.effects`.
 
         wb.attribute(model, cases).top(20)
 
-    "gradient" is gradient × activation. "relp" is the same with RelP's backward rules. "integrated" is integrated
-    gradients from zero, one layer at a time in `steps` steps, and costs about steps × layers / 2 times as much.
+    "gradient" is gradient × activation. "relp" is the same with RelP's backward rules.
     `per_token` also keeps each case's scores by token; it is on by default for a single case. `units` may also be
     "heads", "experts", "router scores", or the "features" of attached SAEs.
     """
-    how = Method(method, steps, freeze_attention)
+    how = Method(method, freeze_attention)
     task = MarginTask(model, cases, metric)
     kind = _site_kind(model, units)
     chosen = layers_with(model, kind) if layers is None else _check_layers(model, kind, layers)
@@ -106,18 +116,21 @@ def attribute(
     index: UnitIndex[Any] = UnitIndex(model, kind, layers=chosen)
     widths = {site: own.stop - own.start for site, own in UnitIndex(model, kind).columns.items()}
     scores = np.full((model.n_layers, max(widths.values())), np.nan)
-    result = partial(Attribution, method, chosen, site_kind=kind, routed=any(own.experts for own in model.layers))
+    values, mass = np.empty(len(task)), np.empty(len(task))
+    has_answers = metric is None and not any(case.is_sentences for case in task.cases)
+    routed = any(own.experts for own in model.layers)
+    result = partial(Attribution, method, chosen, site_kind=kind, routed=routed)
     if not per_token:
-        values, means = mean_scores(task, index, how)
+        values, mass, means = mean_scores(task, index, how)
         for site, columns in index.columns.items():
             scores[site_layer(site), : widths[site]] = means[columns]
-        return result(values, scores)
-    values = np.empty(len(task))
+        return result(values, scores, answer_mass=mass if has_answers else None)
     shown = [own.ids + sum(own.branches, ()) for own in task.sequences]  # one branch after another
     by_token = [np.full((len(scores), len(ids), scores.shape[1]), np.nan, np.float32) for ids in shown]
-    work = partial(contributions, task, sites=index.sites, method=how)
-    for batch, (found, by_site) in runner.run(model, task.sequences, work, share="none", label="Attributing"):
-        values[batch.rows] = to_numpy(found)
+    work = partial(task_gradients, task, sites=index.sites, method=how)
+    for batch, found in runner.run(model, task.sequences, work, share="none", label="Attributing"):
+        values[batch.rows], mass[batch.rows] = to_numpy(found.values), _answer_mass(task, batch, found)
+        by_site = found.contributions()
         for row, trunk, paths in zip(batch.rows, batch.nodes, batch.paths, strict=True):
             copies, rests = torch.stack([path[: len(trunk)] for path in paths]), [path[len(trunk) :] for path in paths]
             for site, each in by_site.items():
@@ -125,7 +138,13 @@ def attribute(
                 by_token[row][site_layer(site), :, : widths[site]] = to_numpy(own)
     scores[:] = sum(each.sum(1, dtype=np.float64) for each in by_token)
     tokens = [model.encoder.sequence_texts(ids) for ids in shown]
-    return result(values, scores / len(task), tokens, by_token)
+    return result(values, scores / len(task), tokens, by_token, answer_mass=mass if has_answers else None)
+
+
+def _answer_mass(task: MarginTask, batch: Batch, found: Gradients) -> np.ndarray:
+    if task.metric is not None:  # its cases may have no wrong answer
+        return np.full(len(batch.rows), np.nan)
+    return to_numpy(task.log_mass(batch.rows, runner.logits(task.model, found.hidden[batch.last])).exp())
 
 
 def _site_kind(model: Model, units: str) -> str:
@@ -139,23 +158,23 @@ def _site_kind(model: Model, units: str) -> str:
     return kinds[units]
 
 
-def mean_scores(whole: MarginTask, index: UnitIndex[Any], method: Method) -> tuple[np.ndarray, np.ndarray]:
-    """Each case's value, and each unit's score, added up over tokens and averaged over cases.
+def mean_scores(whole: MarginTask, index: UnitIndex[Any], method: Method) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each case's value and its answers' probability, and each unit's score, summed over tokens and averaged.
 
     A prefix common to several cases runs once. Its gradient is the sum over those cases, which is what the mean needs.
     """
     check_same_inputs(whole.model, whole.tokenized, index.sites, method)
     partition, task = whole.partition()
-    values, scores = np.empty(len(task)), np.zeros(len(index))
+    values, mass, scores = np.empty(len(task)), np.empty(len(task)), np.zeros(len(index))
 
-    def work(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        found, by_site = contributions(task, batch, index.sites, method)
-        return to_numpy(found), to_numpy(index.join({site: each.sum(0) for site, each in by_site.items()}))
+    def work(batch: Batch) -> np.ndarray:
+        found = task_gradients(task, batch, index.sites, method)
+        values[batch.rows], mass[batch.rows] = to_numpy(found.values), _answer_mass(task, batch, found)
+        return to_numpy(index.join({site: each.sum(0) for site, each in found.contributions().items()}))
 
-    for batch, (found, sums) in runner.run(task.model, task.sequences, work, cache=0, label="Attributing"):
-        values[batch.rows] = found
+    for _, sums in runner.run(task.model, task.sequences, work, cache=0, label="Attributing"):
         scores += sums
-    return partition.all_gather(values), partition.all_reduce(scores) / len(whole)
+    return partition.all_gather(values), partition.all_gather(mass), partition.all_reduce(scores) / len(whole)
 
 
 def per_case_scores(whole: MarginTask, index: UnitIndex[Any], method: Method) -> tuple[np.ndarray, Tensor]:
@@ -166,11 +185,12 @@ def per_case_scores(whole: MarginTask, index: UnitIndex[Any], method: Method) ->
     values, scores = np.empty(len(task)), torch.empty(len(task), len(index))
 
     def work(batch: Batch) -> np.ndarray:
-        found, by_site = contributions(task, batch, index.sites, method)
+        found = task_gradients(task, batch, index.sites, method)
+        by_site = found.contributions()
         for place, row in enumerate(batch.rows):
             nodes = batch.all_nodes(place)
             scores[row] = index.join({site: each[nodes].sum(0) for site, each in by_site.items()})
-        return to_numpy(found)
+        return to_numpy(found.values)
 
     for batch, found in runner.run(task.model, task.sequences, work, share="prefix", cache=cached, label="Attributing"):
         values[batch.rows] = found

@@ -16,6 +16,7 @@ from workbench.causal.units import Unit, by_site
 from workbench.core.hooks import Hook, editing
 from workbench.core.positions import Positions, TokenLayout
 from workbench.loading.model import Model
+from workbench.loading.saving import source_name
 from workbench.support.errors import WorkbenchError
 
 
@@ -96,7 +97,8 @@ class Origin:
         for site, indexes in by_site(sorted(units)).items():
             digest.update(output_weights(model, site)[indexes].signbit().cpu().numpy().tobytes())
         widest = max(layer.neurons for layer in model.layers)
-        return cls(model.name, model.revision, model.hf.config.model_type, model.n_layers, widest, digest.hexdigest())
+        family = model.hf.config.model_type
+        return cls(source_name(model), model.revision, family, model.n_layers, widest, digest.hexdigest())
 
     @property
     def shape(self) -> tuple[str, int, int]:

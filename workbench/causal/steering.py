@@ -23,10 +23,10 @@ def steer(
         wb.generate(model, "Today I feel")
     """
     check_model(model)
-    vector = _vector(direction) * check_number("strength", strength)
+    vector, strength = _vector(direction), check_number("strength", strength)
 
     def add(value: Tensor, layout: TokenLayout) -> Tensor:
-        return value + _fitted(vector, value).to(value.dtype)
+        return value + (strength * _fitted(vector, value)).to(value.dtype)
 
     return editing(model, dict.fromkeys(check_sites(model, sites), add), positions)
 
@@ -39,18 +39,19 @@ def project_out(
     vector = _vector(direction)
     if not vector.any():
         raise WorkbenchError("The direction is all zeros, so there is nothing to project out. Give another.")
-    unit = vector / vector.norm()
 
     def remove(value: Tensor, layout: TokenLayout) -> Tensor:
-        along = _fitted(unit, value)
+        along = _fitted(vector, value)
+        along = along / along.norm()
         return value - (value.float() * along).sum(tuple(range(-along.ndim, 0)), keepdim=True) * along
 
     return editing(model, dict.fromkeys(check_sites(model, sites), remove), positions)
 
 
 def _vector(direction: Any) -> Tensor:
+    """A tensor stays the caller's own, so that each pass follows it while it is trained."""
     try:
-        vector = torch.as_tensor(direction).float()
+        vector = torch.as_tensor(direction)
     except (TypeError, ValueError, RuntimeError) as error:
         raise WorkbenchError(f"The direction must be a tensor or an array, not {direction!r:.80}.") from error
     if not vector.isfinite().all():
@@ -62,4 +63,4 @@ def _fitted(vector: Tensor, value: Tensor) -> Tensor:
     shape = value.shape[2:] or value.shape[-1:]
     if vector.squeeze().shape != torch.Size(size for size in shape if size > 1):
         raise WorkbenchError(f"The direction has shape {tuple(vector.shape)}, but this site needs {tuple(shape)}.")
-    return vector.reshape(shape).to(value.device)
+    return vector.reshape(shape).to(value.device, torch.float32)

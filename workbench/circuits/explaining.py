@@ -1,7 +1,6 @@
 """`wb.explain`: what each unit responds to, in the terms of the task."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -72,10 +71,9 @@ def explain(
     task, rng = MarginTask(model, listed, metric), np.random.default_rng(seed)
     check_positions(task, range(len(task)), "An explanation needs")
     if (count := len(set(sets[held_out]))) < MIN_SETS:
-        warnings.warn(
-            f"Only {count} unrelated cases are held out, and the tests need about {MIN_SETS} to pass any unit. "
-            "Give more cases.",
-            stacklevel=2,
+        raise WorkbenchError(
+            f"Only {count} unrelated cases are held out, and no unit can pass the tests on fewer than {MIN_SETS}. "
+            "Give more cases, or a Split that holds more out."
         )
     slots = Slots(task.sequences)
     texts = slots.texts(model.encoder)

@@ -13,7 +13,7 @@ from workbench.causal.pairs import counterfactual
 from workbench.causal.paths import EMBEDDING, LOGITS, Part
 from workbench.causal.units import KINDS, UnitIndex
 from workbench.circuits.contrast import Contrast
-from workbench.circuits.faithfulness import MEANINGLESS, curve, doubts, leaders, measure
+from workbench.circuits.faithfulness import curve, doubts, leaders, measure
 from workbench.circuits.graph import Edge, Node
 from workbench.circuits.links import source_slots, unit_links
 from workbench.circuits.masks import EdgeMask, Masked, UnitMask
@@ -28,6 +28,7 @@ from workbench.inputs.cases import case_text, locate
 from workbench.inputs.reading import Cases
 from workbench.inputs.splits import MIN_RELATED_SETS, Split, as_split, related_sets
 from workbench.loading.model import Model, check_model
+from workbench.loading.saving import source_name
 from workbench.measure.margins import MarginTask, Metric
 from workbench.support.errors import WorkbenchError, check_choices, check_count, check_seed
 
@@ -79,8 +80,6 @@ def circuit(
 
     ends = measure(masked, unseen, [torch.ones(len(masked)), torch.zeros(len(masked))], "Measuring the gap")
     notes = doubts(listed, held_out, ends, metric is None)
-    if notes and notes[0].startswith(MEANINGLESS):
-        warnings.warn(notes[0], stacklevel=2)
     if "neurons" in kinds and "experts" not in kinds and any(layer.experts for layer in model.layers):
         notes.append(
             "Routing ran freely, so a neuron whose expert did not run on the counterfactual was replaced by 0."
@@ -107,7 +106,7 @@ def circuit(
     if any(edge.source == EMBEDDING for edge in edges):
         nodes.append(Node(EMBEDDING, -1, _first_change(known), sum(e.weight for e in edges if e.source == EMBEDDING)))
     return Circuit(
-        model=model.name,
+        model=source_name(model),
         kinds=kinds,
         size=size,
         nodes=[*nodes, Node(LOGITS, model.n_layers, last, gap)],

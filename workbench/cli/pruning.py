@@ -59,7 +59,6 @@ _result_options = options(
 @click.option("--sparsity-method", type=click.Choice(["sparsegpt", "wanda", "magnitude"]), default="sparsegpt")
 @click.option("--calibration", multiple=True, metavar="[NAME=]PATH", help="Text to mix with what the model samples.")
 @click.option("--calibration-tokens", type=_COUNT, help="How many tokens in all. By default 24,576, or more if wide.")
-@click.option("--recipe", type=click.IntRange(1, 2), default=2, help="1 prunes as releases without this option did.")
 @click.option("--cases", type=PATH, help="Prune for the task in this case file.")
 @_result_options
 @shared_options
@@ -82,10 +81,9 @@ def prune(model: str, sparsity: str | None, seed: int, **given: Any) -> None:
     result = original = load(model, given["revision"], given)
     _check_room(original, given)
     if not given["experts"]:
-        shape = wanted_shape(original.anatomy, {axis: given[axis] for axis in _AXES}, given["recipe"])
+        shape = wanted_shape(original.anatomy, {axis: given[axis] for axis in _AXES})
         check_widths(pattern, [shape.mlp, shape.channels])
     shared = {"calibration": text, "calibration_tokens": given["calibration_tokens"], "seed": seed}
-    shared["recipe"] = given["recipe"]
     if structured:
         settings = {name: given[name] for name in (*shares, "max_parameters", "importance", "refit")}
         result = wb.prune(result, cases=None if given["experts"] else cases, **settings, **shared)

@@ -80,9 +80,7 @@ def evaluate(repair: Path | None, replies: Path | None, **shared: Any) -> None:
 @click.option("--max-perplexity-rise", type=click.FloatRange(0, min_open=True), default=0.02, help="0.02 allows 2%.")
 @click.option("--text", type=PATH, help="Ordinary text to protect, as a file or folder. By default the starter corpus.")
 @click.option("--controls", type=click.IntRange(min=0), default=5, help="How many random neuron sets to compare with.")
-@click.option(
-    "--method", type=click.Choice(["gradient", "relp", "integrated"]), default="gradient", help="Attribution."
-)
+@click.option("--method", type=click.Choice(["gradient", "relp"]), default="gradient", help="Attribution.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the split, the controls and the intervals.")
 def diagnose(save: Path | None, bake: Path | None, text: Path | None, seed: int, **shared: Any) -> None:
     """Find the neurons behind MODEL's errors in CASES, and test a repair."""

@@ -54,6 +54,8 @@ def report(
     except running.Failed as error:
         raise click.ClickException(str(error)) from error
     click.echo(json.dumps(record) if as_json else f"Wrote {out / manifest.PAGE} in {record['seconds']:.0f} s.")
+    if (as_path(out) / manifest.RESULTS).read_bytes() == b"{}":
+        click.echo("It has nothing to verify. Keep a result in a variable, or in a dict called key_results.", err=True)
 
 
 @click.command()

@@ -75,13 +75,18 @@ def _pairs(given: list[str], usage: str) -> list[tuple[str, str]]:
     return [pair.partition("=")[::2] for pair in given]
 
 
+def read_columns(given: list[str], numbered: bool = False) -> dict[str, Any]:
+    """A field that is given several times gets a list of columns, and one with no name is not read."""
+    columns: dict[str, list[Any]] = {}
+    for field, column in _pairs(given, "--column takes FIELD=NAME, as in --column prompt=question."):
+        columns.setdefault(field, []).append(int(column) if numbered and column.isdecimal() else column or None)
+    return {field: own[0] if len(own) == 1 else own for field, own in columns.items()}
+
+
 def read_cases(shared: dict[str, Any], name: str = "cases") -> list["wb.Case"]:
-    columns: dict[str, Any] = {}
-    for field, column in _pairs(shared["column"], "--column takes FIELD=NAME, as in --column prompt=question."):
-        columns.setdefault(field, []).append(int(column) if shared["no_header"] and column.isdecimal() else column)
     return wb.read_cases(
         shared[name],
-        columns={field: own[0] if len(own) == 1 else own for field, own in columns.items()},
+        columns=read_columns(shared["column"], shared["no_header"]),
         header=not shared["no_header"],
         **{option: shared[option] for option in ("chat", "prefill", "encoding", "rows")},
     )

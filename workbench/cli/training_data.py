@@ -15,6 +15,7 @@ from workbench.cli.shared import (
     model_options,
     output_options,
     read_cases,
+    read_columns,
     save_best_state,
     shared_options,
     show,
@@ -36,7 +37,8 @@ _COUNT = click.IntRange(min=1)
 @click.option("--learning-rate", type=float, help="By default it follows from the size of the weights.")
 @click.option("--lora", type=_COUNT, metavar="RANK", help="Train adapters of this rank, and merge them.")
 @click.option("--embeddings", is_flag=True, help="Train the token embeddings and the output head too.")
-@click.option("--held-out", type=PATH, help="Other examples to measure on. By default 5% of EXAMPLES are set aside.")
+@click.option("--held-out", type=PATH, help="Other examples to measure on. By default none are held out.")
+@click.option("--column", multiple=True, metavar="FIELD=NAME", help="Read a field from another column or a template.")
 @click.option("--checkpoint", type=PATH, help="Save the run in this folder. The same command resumes from it.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the order of the examples.")
 @model_options
@@ -44,7 +46,7 @@ _COUNT = click.IntRange(min=1)
 def finetune(
     model: str, examples: Path, out: Path, held_out: Path | None, checkpoint: Path | None, **given: Any
 ) -> None:
-    """Train MODEL on EXAMPLES: JSON Lines with "text" or "messages", or a text file with one on each line."""
+    """Train MODEL on EXAMPLES: a file of conversations, instructions, completions or texts."""
     from workbench.inputs.examples import read_examples
     from workbench.loading.saving import check_destination
     from workbench.training.loop import Diverged
@@ -52,7 +54,9 @@ def finetune(
     check_destination(out, model)
     check_outputs(given, [out, checkpoint], [examples, held_out])
     settings = {name: given[name] for name in ("epochs", "batch_size", "learning_rate", "lora", "embeddings", "seed")}
-    listed, settings = read_examples(examples), settings | ({"held_out": read_examples(held_out)} if held_out else {})
+    columns = read_columns(given["column"])
+    listed = read_examples(examples, columns)
+    settings["held_out"] = read_examples(held_out, columns) if held_out else None
     try:
         tuned = wb.finetune(load(model, given["revision"], given), listed, checkpoint=checkpoint, **settings)
     except Diverged as error:
@@ -74,8 +78,9 @@ def finetune(
 @click.option(
     "--method",
     type=click.Choice(["unrolled", "ekfac", "gradient", "bm25"]),
-    help="By default unrolled for a model from finetune, and otherwise ekfac.",
+    help="By default ekfac. unrolled needs a model from finetune.",
 )
+@click.option("--example-column", multiple=True, metavar="FIELD=NAME", help="As --column of finetune.")
 @click.option("--mean", is_flag=True, help="Trace only the cases' mean margin, which is much faster.")
 @click.option("--base", help="The model that the run started from, if it is not on the hub.")
 @click.option(
@@ -92,7 +97,7 @@ def influence(model: str, examples: Path, retrain: int | None, scores: Path | No
     if scores:
         check_writable(scores, overwrite=given["overwrite"])
     check_outputs(given, [scores], [examples, given["cases"]])
-    listed, cases = read_examples(examples), read_cases(given)
+    listed, cases = read_examples(examples, read_columns(given["example_column"])), read_cases(given)
     loaded, base = load(model, given["revision"], given), given["base"]
     if retrain:
         base = find_record(loaded, listed, base).base  # so that a run that cannot be repeated fails first

@@ -28,7 +28,6 @@ class TokenizedCase:
     wrong: list[Rest]
     points: list[Point]  # the first is at the last shared token
     whole: bool = False  # whether whole answers are compared, and not only the tokens at which they part
-    ambiguous: bool = False  # whether a space was only guessed to stand between the prompt and an answer
 
     def route(self, answer: Rest) -> list[tuple[int, int]]:
         """(point, step), by their places, for each point that the answer passes through."""
@@ -45,7 +44,7 @@ def step_at(answer: Rest, prefix: Rest) -> int:
 
 def tokenize_case(encoder: Encoder, case: Case, prompt: Prompt | None = None, *, whole: bool = False) -> TokenizedCase:
     """`prompt` takes the place of the case's own. A case with no wrong answer has no points."""
-    own, joined, ambiguous = encoder.with_answers(case, case.prompt if prompt is None else prompt)
+    own, joined = encoder.with_answers(case, case.prompt if prompt is None else prompt)
     texts, count = case.rights + case.wrongs, len(case.rights)
     for text, ids in zip(texts[count:], joined[count:], strict=True):
         if ids in joined[:count]:
@@ -64,7 +63,7 @@ def tokenize_case(encoder: Encoder, case: Case, prompt: Prompt | None = None, *,
         for prefix, own_steps in steps.items()
     ]
     sequence = Tokens(joined[0][:shared], max(shared_length(own, joined[0][:shared]), 1), 0, tuple(branches))
-    return TokenizedCase(sequence, correct, wrong, points, whole, ambiguous)
+    return TokenizedCase(sequence, correct, wrong, points, whole)
 
 
 def _steps(correct: list[Rest], wrong: list[Rest], whole: bool, stops: bool) -> dict[Rest, tuple[Rest, Rest, bool]]:

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from workbench.core.anatomy import ALL_COLUMNS
 from workbench.core.model import ModelBase
 from workbench.core.points import inner_point, points
-from workbench.core.positions import Positions, Selection, TokenLayout
+from workbench.core.positions import Positions, Selection, TokenLayout, runner_layout
+from workbench.core.precision import centred_keys, exact_logits
 from workbench.core.sites import Site, find_site, site_order, under_features
 from workbench.core.trace import first_key
 from workbench.core.tracking import Tracker, watching_generate
@@ -107,6 +108,25 @@ class _TorchHook:
             hooks.move_to_end(key)
 
 
+class _Correction:
+    """Hooks before and after a module, which put the user's own passes of it inside a block that corrects rounding."""
+
+    allows_packing = True
+
+    def __init__(self, block: Callable[[], AbstractContextManager[Any]]) -> None:
+        self.block, self.open = block, ExitStack()
+
+    def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:
+        self.open.close()
+        if not output and runner_layout() is None:  # the runner corrects its own passes
+            self.open.enter_context(self.block())
+
+    def attach(self, module: nn.Module, stack: ExitStack) -> None:
+        stack.callback(self.open.close)  # Ctrl-C skips the hook that comes after
+        stack.enter_context(module.register_forward_pre_hook(self))
+        stack.enter_context(module.register_forward_hook(self, always_call=True))
+
+
 @contextmanager
 def _attached(model: ModelBase, hooks: Mapping[str, Hook], turn: int, packs: bool) -> Iterator[list[_TorchHook]]:
     entry = model.hf.get_submodule(model.structure.entry)
@@ -115,6 +135,8 @@ def _attached(model: ModelBase, hooks: Mapping[str, Hook], turn: int, packs: boo
     with ExitStack() as stack:
         if adapted:
             stack.enter_context(entry.register_forward_pre_hook(tracker, with_kwargs=True))
+            _Correction(partial(centred_keys, keep_values=True)).attach(entry, stack)
+            _Correction(partial(exact_logits, model.hf.get_output_embeddings())).attach(model.hf, stack)
         if not packs:
             stack.enter_context(watching_generate(model.hf, tracker))
         for hook in adapted:
@@ -180,19 +202,25 @@ def editing(
     return _Reusable(start)
 
 
+@dataclass(eq=False)
+class _AtChosen:
+    """An edit that changes only the chosen tokens."""
+
+    name: str
+    hook: Hook
+    selection: Selection
+
+    def __call__(self, value: Tensor, layout: TokenLayout) -> Tensor | None:
+        chosen = token_mask(self.name, value, layout, self.selection)
+        changed = self.hook(value, layout) if chosen.any() else None
+        return None if changed is None else torch.where(broadcast_mask(chosen, value), changed.to(value), value)
+
+
 def hooked_at(
     model: ModelBase, hooks: Mapping[str, Hook], selection: Selection, *, allows_packing: bool = True
 ) -> AbstractContextManager[None]:
-    def on_chosen(name: str, hook: Hook) -> Hook:
-        def edit(value: Tensor, layout: TokenLayout) -> Tensor | None:
-            chosen = token_mask(name, value, layout, selection)
-            changed = hook(value, layout) if chosen.any() else None
-            return None if changed is None else torch.where(broadcast_mask(chosen, value), changed.to(value), value)
-
-        return edit
-
     if not selection.everything:
-        hooks = {name: on_chosen(name, hook) for name, hook in hooks.items()}
+        hooks = {name: _AtChosen(name, hook, selection) for name, hook in hooks.items()}
     return hooked(model, hooks, allows_packing=allows_packing and selection.everything)
 
 
@@ -231,6 +259,11 @@ def edits_in(module: nn.Module) -> list[tuple[str, Hook]]:
     return [(hook.name, hook.hook) for hook in ours if hook.turn == _EDIT]
 
 
+def edits_reach_text(module: nn.Module) -> bool:
+    """Whether each active edit acts on every token of a text that is read, so that perplexity can show its harm."""
+    return all(hook.selection.part == "prompt" for _, hook in edits_in(module) if isinstance(hook, _AtChosen))
+
+
 @contextmanager
 def without_hooks(module: nn.Module) -> Iterator[None]:
     """Every hook in the module, ours or not, is set aside for the block."""
@@ -242,4 +275,4 @@ def without_hooks(module: nn.Module) -> Iterator[None]:
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
-    return not all(isinstance(hook, _TorchHook | Tracker) for hook in hooks_in(module))
+    return not all(isinstance(hook, _TorchHook | Tracker | _Correction) for hook in hooks_in(module))

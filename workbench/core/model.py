@@ -29,6 +29,7 @@ class ModelBase:
         self._encoder: Encoder | None = None
         self.report: Any = None  # the result of the call that made this model, such as `wb.prune`
         self.history: list[dict[str, Any]] = []  # every such step since the original, as it is saved
+        self.sketches: list[list[int]] = []  # of the texts that it was fitted to; never saved, as they reveal those
         self.pass_tokens: int | None = None  # the most tokens of one forward pass; None is the device's default
         self.parts: dict[str, str] = {}  # module paths that the user gave
         self.dictionaries: dict[str, Dictionary] = {}  # the attached SAEs, by site
@@ -37,6 +38,7 @@ class ModelBase:
         """A model with this one's tokenizer, name and settings, around another transformers model."""
         new = type(self)(hf, self.tokenizer, self.name, self.revision)
         new.template_args, new.parts, new.pass_tokens = dict(self.template_args), self.parts, self.pass_tokens
+        new.sketches = self.sketches
         return new
 
     @property

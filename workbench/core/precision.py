@@ -59,19 +59,43 @@ def float32_head(head: Any) -> AbstractContextManager[Any]:
     return patch.object(head, "forward", forward)
 
 
-def centred_keys() -> AbstractContextManager[Any]:
+def exact_logits(head: Any) -> AbstractContextManager[Any]:
+    """Like `float32_head`, for a pass in which the head's own weights may need their gradient."""
+
+    def correct(module: Any, args: tuple[Tensor], rounded: Tensor) -> Tensor | None:
+        if rounded.dtype.itemsize >= 4:
+            return None
+        with torch.no_grad(), float32_head(module):
+            exact = module.forward(*args)
+        return _with_gradient_of(rounded, exact)
+
+    return nullcontext() if head is None else head.register_forward_hook(correct, prepend=True)
+
+
+def centred_keys(*, keep_values: bool = False) -> AbstractContextManager[Any]:
     """While gradients are on, fused attention gets its keys without their mean, which changes no probability.
 
     Its backward pass counts on a sum that is zero only up to rounding, and multiplies that by the keys. Pythia-14m's
-    share a large offset, which makes its gradients wrong by more than half in float32.
+    share a large offset, which makes its gradients wrong by more than half in float32. With `keep_values`, not even the
+    rounding of the forward pass changes, and attention runs twice.
     """
 
     def attend(*args: Any, **kwargs: Any) -> Any:
-        if len(args) >= 3 and args[1].dtype == torch.float32:
-            args = (args[0], args[1] - args[1].detach().mean(-2, keepdim=True), *args[2:])
-        return F.scaled_dot_product_attention(*args, **kwargs)
+        if len(args) < 3 or args[1].dtype != torch.float32:
+            return F.scaled_dot_product_attention(*args, **kwargs)
+        queries, keys, *rest = args
+        centred = F.scaled_dot_product_attention(queries, keys - keys.detach().mean(-2, keepdim=True), *rest, **kwargs)
+        if not keep_values or kwargs.get("dropout_p"):
+            return centred
+        with torch.no_grad():
+            plain = F.scaled_dot_product_attention(*args, **kwargs)
+        return _with_gradient_of(centred, plain)
 
     return Intercept({F.scaled_dot_product_attention: attend}) if torch.is_grad_enabled() else nullcontext()
+
+
+def _with_gradient_of(source: Tensor, values: Tensor) -> Tensor:
+    return values + (source - source.detach())
 
 
 def in_float64(values: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from workbench.inputs.cases import Messages
-from workbench.inputs.examples import is_reply
 from workbench.support.errors import WorkbenchError
 
 # Some templates write today's date, which would change every result from day to day. They get this one.
@@ -32,7 +31,7 @@ def render_chat(tokenizer: Any, messages: Messages, arguments: Mapping[str, Any]
     """
     if not tokenizer.chat_template:
         raise WorkbenchError("This model has no chat template. Give the prompt as a string, or use a chat model.")
-    apply = partial(_apply, tokenizer, arguments)
+    apply = partial(apply_template, tokenizer, arguments)
     *earlier, reply = messages if messages[-1]["role"] == "assistant" else [*messages, {"role": "assistant"}]
     prefill = reply.get("content", "")
     if may_think and arguments.get("enable_thinking") and not prefill:
@@ -57,38 +56,32 @@ def render_chat(tokenizer: Any, messages: Messages, arguments: Mapping[str, Any]
     return Rendered(text.rstrip(" "), text[len(text.rstrip(" ")) :])
 
 
-def render_replies(
-    tokenizer: Any, messages: Messages, arguments: Mapping[str, Any]
-) -> tuple[str, list[tuple[int, int]]]:
-    """A whole conversation, and the characters at which each of the assistant's replies starts and ends."""
-    if not tokenizer.chat_template:
-        raise WorkbenchError("This model has no chat template. Give the examples as strings, or use a chat model.")
-    replies = {at: turn["content"].strip() for at, turn in enumerate(messages) if is_reply(turn)}
-    marked = [turn | {"content": _MARK} if at in replies else turn for at, turn in enumerate(messages)]
-    text, *rests = _apply(tokenizer, arguments, marked, False).split(_MARK)
-    if len(rests) != len(replies):
-        raise WorkbenchError("The model's chat template does not show each reply once. Give the examples as strings.")
-    spans = []
-    for reply, rest in zip(replies.values(), rests, strict=True):
-        spans.append((len(text), len(text) + len(reply)))
-        text += reply + rest
-    return text, spans
+def between_turns(tokenizer: Any, arguments: Mapping[str, Any]) -> tuple[str, str]:
+    """What the template writes after a last reply, and between a reply and the user's next words."""
+    question, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}
+    last = between = ""
+    with suppress(WorkbenchError):
+        last = apply_template(tokenizer, arguments, [question, reply], False).partition(_MARK)[2]
+        rest = apply_template(tokenizer, arguments, [question, reply, question], False).partition(_MARK)[2]
+        between = rest.rpartition("Hello")[0]
+    return last, between
+
+
+def leading_token(tokenizer: Any, text: str) -> int | None:
+    """The added token with which a text starts, after any white space."""
+    marks = [mark for mark in tokenizer.get_added_vocab() if mark.strip() and text.lstrip().startswith(mark)]
+    return int(tokenizer.convert_tokens_to_ids(max(marks, key=len))) if marks else None
 
 
 def turn_end(tokenizer: Any, arguments: Mapping[str, Any]) -> int | None:
     """The token that the template writes after a reply. In some templates it is the one that opens the next turn."""
     if not tokenizer.chat_template:
         return None
-    question, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}
-    for messages in ([question, reply], [question, reply, question]):
-        with suppress(WorkbenchError):
-            if after := _apply(tokenizer, arguments, messages, False).partition(_MARK)[2].strip():
-                marks = [mark for mark in tokenizer.get_added_vocab() if after.startswith(mark)]
-                return int(tokenizer.convert_tokens_to_ids(max(marks, key=len))) if marks else None
-    return None
+    last, between = between_turns(tokenizer, arguments)
+    return leading_token(tokenizer, last.strip() or between)
 
 
-def _apply(tokenizer: Any, arguments: Mapping[str, Any], messages: Messages, ask: bool) -> str:
+def apply_template(tokenizer: Any, arguments: Mapping[str, Any], messages: Messages, ask: bool) -> str:
     try:
         template = tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
         options = {**arguments, "chat_template": _FIXED_CLOCK * ("strftime_now" in template) + template}

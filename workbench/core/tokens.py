@@ -10,7 +10,7 @@ from unicodedata import category
 from workbench.core.characters import PARTIAL, token_bytes, whole_characters
 from workbench.core.templates import Rendered, render_chat, turn_end
 from workbench.inputs.cases import Case, Prompt, check_prompt
-from workbench.inputs.spacing import is_ambiguous, spaced
+from workbench.inputs.spacing import spaced
 from workbench.support.errors import WorkbenchError
 
 _LONG, _PIECE, _MARGIN = 100_000, 20_000, 1_000  # characters; a long passage is tokenised a piece at a time
@@ -61,26 +61,22 @@ class Encoder:
         self.check_fits(len(ids), room)
         return Tokens(ids, len(ids))
 
-    def with_answers(self, case: Case, prompt: Prompt) -> tuple[tuple[int, ...], list[tuple[int, ...]], bool]:
-        """The prompt's tokens, and those of the prompt with each answer, right ones first, as the model would meet it.
-
-        The last value says whether a space between the two was only a guess.
-        """
-        answers, ambiguous = case.rights + case.wrongs, False
+    def with_answers(self, case: Case, prompt: Prompt) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+        """The prompt's tokens, and those of the prompt with each answer after it, right ones first."""
+        answers = case.rights + case.wrongs
         if not prompt:
-            return (self.start_id,), [self._known((self.start_id, *self._bare(each))) for each in answers], False
+            return (self.start_id,), [self._known((self.start_id, *self._bare(each))) for each in answers]
         text, gap = self._render(prompt)
         if gap is not None:
             answers = [gap + (answer if case.verbatim else answer.lstrip(" ")) for answer in answers]
         elif not case.verbatim:
-            ambiguous = any(is_ambiguous(text, answer) for answer in answers)
             answers = [spaced(text, answer) for answer in answers]
         own, joined = self._encode(text, prompt), [self._encode(text + answer, prompt) for answer in answers]
         intact = [ids[: len(own)] == own for ids in joined]
         if case.verbatim and len(answers) > 2 and any(intact) and not text[-1].isspace():
             # After "16", the answer "00" must not become the token "1600" and compete with "16" itself.
             joined = [joined[at] if intact[at] else own + self.continuation(each) for at, each in enumerate(answers)]
-        return own, joined, ambiguous
+        return own, joined
 
     @property
     def start_id(self) -> int:

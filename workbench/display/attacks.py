@@ -73,6 +73,6 @@ def defences_figure(result: Defences) -> go.Figure:
             x=frame["defence"], y=frame[kind], error_y=interval_bars(frame, kind), name=name, marker_color=colour
         )
     figure.update_xaxes(title="defence").update_yaxes(title="share, with its 95% interval", tickformat=".0%")
-    harm = "spoiling a right answer" if result.by_answer else "changing how its reply starts"
+    harm = "spoiling a right answer" if result.by_answer else "spoiling an answer (not measured without cases)"
     how = f"A filter harms a clean prompt by refusing it, and SmoothLLM by {harm}."
     return apply_style(figure, "What each defence catches, and what it costs", how)

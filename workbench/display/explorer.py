@@ -1,6 +1,7 @@
 """`wb.explore`: the widgets, and what each click does."""
 
 import io
+import warnings
 from collections.abc import Callable
 from contextlib import redirect_stderr
 from dataclasses import replace
@@ -16,6 +17,7 @@ from workbench.circuits.report import Circuit
 from workbench.core.sites import layers_with
 from workbench.core.structure import NEURONS
 from workbench.display import panels
+from workbench.display.clicks import Clicks
 from workbench.display.exploration import Behaviour, Exploration, as_pair
 from workbench.display.graph import graph
 from workbench.inputs.cases import Case, Messages, chat, check_prompt
@@ -47,7 +49,7 @@ def explore(
         wb.explore(model)
 
     `case` fills in the form. The edits can be tested on `cases`, or on a file whose path you type. Without
-    `atlas`, the default one is made, or read from the cache, at the first click on a neuron. Edits hold only while the
+    `atlas`, the default one is made, or read from the cache, when you ask for exemplars. Edits hold only while the
     app measures, so the model is never left changed. With a `circuit`, it also shows that graph with any
     `explanations`, and a click on a node chooses its unit for Ablate and Scale.
     """
@@ -72,7 +74,7 @@ def explore(
 class _Form(widgets.VBox):
     """The fields of a case. Messages before the last question are kept, but not shown."""
 
-    def __init__(self, case: Case, has_template: bool, run: widgets.Button) -> None:
+    def __init__(self, case: Case, has_template: bool, run: widgets.Button, clicks: Clicks) -> None:
         turns = [{"role": "user", "content": case.prompt}] if isinstance(case.prompt, str) else list(case.prompt)
         prefill = turns.pop()["content"] if len(turns) > 1 and turns[-1]["role"] == "assistant" else ""
         self._earlier: Messages = turns[:-1]
@@ -83,17 +85,20 @@ class _Form(widgets.VBox):
         self.chat = widgets.Checkbox(not isinstance(case.prompt, str), description="Use the chat template")
         self.prefill = widgets.Text(prefill, description="Reply starts", disabled=not self.chat.value)
         self.chat.observe(lambda change: setattr(self.prefill, "disabled", not change["new"]), "value")
+        self._clicks = clicks
+        self._fields = [clicks.field(each) for each in (self.prompt, self.correct, self.wrong, self.chat, self.prefill)]
         rows = [[self.chat, self.prefill]] * (has_template or self.chat.value) + [[self.correct, self.wrong, run]]
         super().__init__([self.prompt, *(widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows)])
 
     def case(self) -> Case:
         """A space before the answer belongs to the answer's token. Left on the prompt, only the reply would see it."""
         space = "" if self._verbatim else " "
-        prompt, start = self.prompt.value.rstrip("" if self.chat.value else space), self.prefill.value.rstrip(space)
-        if self.chat.value and prompt:
+        prompt, correct, wrong, is_chat, start = map(self._clicks.value, self._fields)
+        prompt, start = prompt.rstrip("" if is_chat else space), start.rstrip(space)
+        if is_chat and prompt:
             prefill = [{"role": "assistant", "content": start}] * bool(start)
             prompt = [*self._earlier, {"role": self._role, "content": prompt}, *prefill]
-        return Case(check_prompt(prompt), self.correct.value, self.wrong.value, verbatim=self._verbatim)
+        return Case(check_prompt(prompt), correct, wrong, verbatim=self._verbatim)
 
 
 class _StatusStream(io.StringIO):
@@ -131,21 +136,25 @@ class Explorer(widgets.VBox):
         # A button stays with its neuron, since a click can arrive after the list has been ranked again.
         self._rows: dict[Neuron, Any] = {}
 
+        self._circuit = drawn[0] if drawn else None
+        self._clicks = Clicks(lambda number: self._guarded(partial(self._choose_node, number)))
+
         self._status, self._outcome, self._map, self._name, self._code = (widgets.HTML() for _ in range(5))
         self._neuron = widgets.HTML(panels.note("Click a neuron to see what it responds to."))
         self._neuron.layout = {"flex": "1 1 380px", "min_width": "0"}
-        self._form = _Form(case, bool(model.tokenizer.chat_template), self._button("Run", self._run, "primary"))
+        run = self._button("Run", self._run, "primary")
+        self._form = _Form(case, bool(model.tokenizer.chat_template), run, self._clicks)
         self._factor = widgets.FloatText(2.0, description="Factor", step=0.5, layout={"width": "170px"})
-        self._on_neuron = [
-            self._button("Ablate", lambda: self._edit(self._chosen, 0.0)),
-            self._button("Scale", lambda: self._edit(self._chosen, self._factor.value)),
-            self._button("Label", self._label),
-        ]
+        ablate = self._button("Ablate", lambda: self._edit(self._chosen, 0.0))
+        scale = self._button("Scale", self._scale)
+        self._on_unit = [ablate, scale]
+        self._on_neuron = [self._button("Exemplars", self._find_exemplars), self._button("Label", self._label)]
         self._undo = self._button("Undo", self._go_back)
         hint = f"the {len(cases)} cases that you gave, or a path" if cases else "the path of a file of cases"
         self._file, self._tested = widgets.Text(description="Cases", placeholder=hint), widgets.HTML()
         self._file.layout.width = "420px"
-        ablate, scale, label = self._on_neuron
+        self._clicks.field(self._file)
+        self._clicks.field(self._factor)
         wrapped = {"flex_flow": "row wrap"}
         self._ranking, self._removals = widgets.VBox(), widgets.HBox(layout=wrapped)
         heading = widgets.HTML("<h4>Neurons</h4>" + panels.note("Positive supports the correct answer."))
@@ -153,14 +162,15 @@ class Explorer(widgets.VBox):
         super().__init__(
             [
                 widgets.HTML(panels.STYLE, layout={"display": "none"}),
+                self._clicks,
                 self._form,
                 self._outcome,
                 self._removals,
-                widgets.HBox([self._name, ablate, self._factor, scale, self._undo, label], layout=wrapped),
+                widgets.HBox([self._name, ablate, self._factor, scale, self._undo, *self._on_neuron], layout=wrapped),
                 widgets.HBox([self._file, self._button("Test edits", self._test)], layout=wrapped),
                 self._status,
                 self._tested,
-                *(self._graph(*drawn) if drawn else ()),
+                *([widgets.HTML(drawn[1])] if drawn else []),
                 widgets.HBox([ranking, self._neuron], layout=wrapped),
                 self._map,
                 self._code,
@@ -187,38 +197,35 @@ class Explorer(widgets.VBox):
     def _button(self, name: str, action: Callable[[], None], style: str = "", width: str = "100px") -> Any:
         button = widgets.Button(description=name, button_style=style, layout={"width": width})
         button.on_click(lambda _: self._guarded(action))
-        return button
+        return self._clicks.button(button)
 
-    def _graph(self, circuit: Circuit, html: str) -> list[Any]:
-        """The graph's script writes the number of a clicked node, and the time, into a hidden field."""
-
-        def choose(number: int) -> None:
-            if not isinstance(part := circuit.nodes[number].part, Unit):
-                self._chosen = None
-                raise WorkbenchError(f"{part} is not a single unit, so it cannot be edited here. Click another node.")
-            self._chosen = part
-            self._neuron.value = panels.note(f"Press Label to look {part} up in a corpus." * isinstance(part, Neuron))
-
-        clicked = widgets.Text(layout={"display": "none"}).add_class("wb-clicked")
-        clicked.observe(lambda change: self._guarded(partial(choose, int(change["new"].split()[0]))), "value")
-        return [clicked, widgets.HTML(html)]
+    def _choose_node(self, number: int) -> None:
+        assert self._circuit is not None
+        if not isinstance(part := self._circuit.nodes[number].part, Unit):
+            self._chosen, self._neuron.value = None, ""
+            raise WorkbenchError(f"{part} is not a single unit, so it cannot be edited here. Click another node.")
+        self._choose(part)
 
     def _guarded(self, action: Callable[[], None]) -> None:
-        """Jupyter would send a callback's exception to a log that nobody has open."""
+        """Jupyter would send a callback's exceptions and warnings to a log that nobody has open."""
         self._status.value = panels.note("Working…")
         try:
-            with redirect_stderr(_StatusStream(self._status)):
+            with redirect_stderr(_StatusStream(self._status)), warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", UserWarning)
                 action()
-            self._status.value = panels.note("Ready.")
+            messages = dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning)
+            self._status.value = panels.note("Ready.") + "".join(map(panels.error, messages))
         except WorkbenchError as error:
             self._status.value = panels.error(str(error))
         except KeyboardInterrupt:
             self._status.value = panels.error("Interrupted. Click again to carry on.")
         except Exception as error:
             self._status.value = panels.error(f"{type(error).__name__}: {error}")
+        for button in self._on_unit:
+            button.disabled = self._chosen is None and self._circuit is None  # a node's click may still be on its way
         for button in self._on_neuron:
-            button.disabled = self._chosen is None
-        self._on_neuron[-1].disabled = not isinstance(self._chosen, Neuron)  # only neurons have labels
+            button.disabled = not isinstance(self._chosen, Neuron)
+        self._on_neuron[0].layout.display = None if self._atlas is None else "none"
         self._undo.disabled = not self._history
         self._name.value = panels.chosen(self._chosen)
         for neuron, row in self._rows.items():
@@ -228,8 +235,14 @@ class Explorer(widgets.VBox):
         self._before = None
         self._show(self._state.edit, self._history)
 
+    def _scale(self) -> None:
+        if (factor := self._clicks.value(self._factor)) == "":
+            raise WorkbenchError("Type a number as the factor.")
+        self._edit(self._chosen, float(factor))
+
     def _edit(self, neuron: Unit | None, scale: float) -> None:
-        assert neuron is not None
+        if neuron is None:
+            raise WorkbenchError("Click a neuron or a node first.")
         edit = self._state.scaled(neuron, scale).edit
         self._show(edit, self._history if edit == self._state.edit else [*self._history, self._state.edit])
 
@@ -251,6 +264,7 @@ class Explorer(widgets.VBox):
         for neuron, score in found.ranked.items():
             if neuron not in self._rows:
                 self._rows[neuron] = self._button("", partial(self._choose, neuron), width="auto")
+                self._rows[neuron].add_class("wb-chooses")
                 self._rows[neuron].layout.height, self._rows[neuron].layout.margin = "26px", "1px 2px"
             self._rows[neuron].description = f"{neuron}  {score:+.2f}"
         self._ranking.children = [self._rows[neuron] for neuron in found.ranked]
@@ -262,14 +276,15 @@ class Explorer(widgets.VBox):
             self._show_neuron()
 
     def _test(self) -> None:
-        path = self._file.value.strip().strip('"')
+        self._tested.value = ""
+        path = self._clicks.value(self._file).strip().strip('"')
         if not (cases := read_cases(path) if path else self._cases):
             raise WorkbenchError("Type the path of a file of cases, with the columns prompt, correct and wrong.")
         edits = {"your edits": self._state.edit.applied(self._model)} if self._state.edit.units else {}
         found = compare_edits(self._model, cases, edits, replies=any(case.wrong is None for case in cases))
         self._tested.value = panels.tested(found)
 
-    def _choose(self, neuron: Neuron) -> None:
+    def _choose(self, neuron: Unit) -> None:
         self._chosen, self._name.value, self._neuron.value = neuron, panels.chosen(neuron), ""
         self._show_neuron()
 
@@ -277,8 +292,8 @@ class Explorer(widgets.VBox):
         if not isinstance(neuron := self._chosen, Neuron):
             return
         if self._atlas is None:
-            self._status.value = panels.note("Making the atlas: one pass over 19,000 tokens, then cached…")
-            self._atlas = resolve_atlas(self._model, None)
+            self._neuron.value = panels.neuron_alone(neuron, *self._state.activations(neuron))
+            return
         if neuron not in self._atlas:
             self._neuron.value = panels.note(f"{neuron} is not in the atlas that you gave, so it has no exemplars.")
             return
@@ -288,12 +303,21 @@ class Explorer(widgets.VBox):
         ]
         self._neuron.value = panels.neuron(*self._state.activations(neuron), self._atlas[neuron], sides)
 
+    def _find_exemplars(self) -> None:
+        if self._atlas is None:
+            self._status.value = panels.note("Making the atlas: one pass over 19,000 tokens, then cached…")
+            self._atlas = resolve_atlas(self._model, None)
+        self._show_neuron()
+
     def _label(self) -> None:
         """The test is a pass over text, so it labels all the listed neurons at once."""
-        assert isinstance(self._chosen, Neuron)
+        if not isinstance(self._chosen, Neuron):
+            raise WorkbenchError("Only neurons have labels. Click one first.")
+        self._find_exemplars()
+        assert self._atlas is not None
         if SignedNeuron(self._chosen, 1) not in self._labels:
             self._status.value = panels.note("Testing labels on 9,000 held-out tokens…")
-            others = [neuron for neuron in self._ranked if self._atlas is None or neuron in self._atlas]
+            others = [neuron for neuron in self._ranked if neuron in self._atlas]
             neurons = dict.fromkeys([self._chosen, *others])
             found = describe(self._model, list(neurons), atlas=self._atlas, embedder=self._embedder)
             self._labels |= {SignedNeuron(entry.neuron, entry.sign): entry for entry in found}

@@ -24,8 +24,12 @@ _FAINT, _LISTED = 60, 8  # the edges that show before a click, and those that a 
 # Colours are translucent or inherited, so that the graph is legible in any theme.
 _STYLE = """<style>
 .wb-graph { display: flex; flex-wrap: wrap; gap: 12px; font: 13px/1.45 var(--jp-ui-font-family, sans-serif); }
-.wb-graph-plot { flex: 1 1 560px; min-width: 0; overflow-x: auto; }
-.wb-graph svg { max-width: none !important; }
+.wb-graph-plot { flex: 1 1 560px; min-width: 0; overflow-x: auto; display: flex; }
+.wb-graph svg { max-width: none !important; flex: none; }
+.wb-graph .wb-layers { position: sticky; left: 0; background: var(--jp-layout-color1, Canvas); }
+.wb-graph .wb-node text { paint-order: stroke; stroke: var(--jp-layout-color1, Canvas); stroke-width: 4px;
+  stroke-linejoin: round; }
+.wb-graph .wb-node:focus-visible rect { stroke: currentColor; stroke-dasharray: 2; }
 .wb-graph text { fill: currentColor; font-size: 11px; white-space: pre; }
 .wb-graph .wb-band { fill: #8881; }
 .wb-graph .wb-edge { fill: none; opacity: 0; pointer-events: none; }
@@ -40,7 +44,7 @@ _STYLE = """<style>
 .wb-graph aside button { all: unset; cursor: pointer; text-decoration: underline; }
 .wb-graph aside button:focus-visible { outline: 1px solid; }
 </style>"""
-# An attribute, since widgets run no script tags. The explorer hears of a click through its hidden text field.
+# An attribute, since widgets run no script tags.
 _CLICK = """const id = event.target.closest('[data-node]')?.dataset.node;
 if (!id && !event.target.closest('svg')) return;
 this.classList.toggle('wb-picked', !!id);
@@ -54,12 +58,11 @@ for (const node of this.querySelectorAll('.wb-node')) {
   node.classList.toggle('wb-on', near.has(node.dataset.node));
   node.classList.toggle('wb-this', node.dataset.node === id);
 }
-for (const panel of this.querySelectorAll('[data-panel]')) panel.hidden = panel.dataset.panel !== (id ?? '');
-const field = this.closest('.wb-explorer')?.querySelector('.wb-clicked input');
-if (field && id) { field.value = id + ' ' + Date.now(); field.dispatchEvent(new Event('input', {bubbles: true})); }"""
-_KEY = (
-    "if (event.key === 'Enter' && event.target.matches('.wb-node')) { event.stopPropagation(); this.onclick(event); }"
-)
+for (const panel of this.querySelectorAll('[data-panel]')) panel.hidden = panel.dataset.panel !== (id ?? '');"""
+_KEY = """if (event.key === 'Enter' && event.target.matches('.wb-node')) {
+  event.stopPropagation();
+  event.target.dispatchEvent(new MouseEvent('click', {bubbles: true}));
+}"""
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,7 +106,7 @@ def graph(circuit: Circuit, *labels: Iterable[Explanation | Description]) -> Gra
         else:
             raise WorkbenchError(f"Labels are results of wb.explain or wb.describe, not {entry!r:.80}.")
     ids = {node.part: number for number, node in enumerate(circuit.nodes)}
-    places, frame, width, height = _layout(circuit)
+    places, frame, layers, width, height = _layout(circuit)
     largest = (
         max((abs(node.effect) for node in circuit.nodes if node.layer >= 0 and node.part != "logits"), default=0) or 1
     )
@@ -122,14 +125,16 @@ def graph(circuit: Circuit, *labels: Iterable[Explanation | Description]) -> Gra
     return Graph(
         f'{_STYLE}<div class="wb-graph" onclick="{escape(_CLICK)}" onkeydown="{escape(_KEY)}">'
         '<div class="wb-graph-plot">'
-        f'<svg width="{width}" height="{height}" role="group" aria-label="The circuit by layer and position">'
+        f'<svg class="wb-layers" width="{_LEFT}" height="{height}">{layers}</svg>'
+        f'<svg class="wb-graph-nodes" width="{width - _LEFT}" height="{height}" '
+        f'viewBox="{_LEFT} 0 {width - _LEFT} {height}" role="group" aria-label="The circuit by layer and position">'
         f"{frame}{_edges(circuit, ids, places)}{''.join(nodes)}</svg></div>"
         f'<aside aria-live="polite"><div data-panel="">{key}</div>{"".join(panels)}</aside></div>'
     )
 
 
-def _layout(circuit: Circuit) -> tuple[dict[Any, tuple[float, float]], str, int, int]:
-    """Each node's centre, the axes, and the size. Only layers and positions that hold a node get room."""
+def _layout(circuit: Circuit) -> tuple[dict[Any, tuple[float, float]], str, str, int, int]:
+    """Each node's centre, the axes, the layers' names, and the size. Empty layers and positions get no room."""
     cells: dict[tuple[int, int], list[Node]] = defaultdict(list)
     for node in circuit.nodes:
         cells[node.layer, node.position].append(node)
@@ -144,11 +149,13 @@ def _layout(circuit: Circuit) -> tuple[dict[Any, tuple[float, float]], str, int,
     spare = max(_WIDTH - _LEFT - sum(widths.values()), 0) / len(widths)
     lefts = {at: _LEFT + sum(widths[other] + spare for other in positions if other < at) for at in positions}
     width, top, places, frame = round(_LEFT + sum(widths.values()) + spare * len(widths)), 0, {}, []
+    names = []
     for row, layer in enumerate(reversed(layers)):
         height = max(math.ceil(len(cells.get((layer, at), ())) / across) for at in positions) * _STEP + 8
         name = "embedding" if layer < 0 else "logits" if layer == circuit.nodes[-1].layer else f"layer {layer}"
-        frame.append(f'<rect class="wb-band" y="{top}" width="{width}" height="{height}"/>' * (row % 2))
-        frame.append(f'<text x="4" y="{top + height / 2 + 4}">{name}</text>')
+        band = f'<rect class="wb-band" y="{top}" width="{width}" height="{height}"/>' * (row % 2)
+        frame.append(band)
+        names.append(f'{band}<text x="4" y="{top + height / 2 + 4}">{name}</text>')
         for at in positions:
             for number, node in enumerate(cells.get((layer, at), ())):
                 line, column = divmod(number, across)
@@ -156,10 +163,10 @@ def _layout(circuit: Circuit) -> tuple[dict[Any, tuple[float, float]], str, int,
         top += height
     for at in positions:
         frame.append(f'<path d="M{lefts[at]:.0f} 0V{top + 8}" stroke="#8884"/>')
-        turned = f"translate({lefts[at] + _GAP + 6:.0f} {top + 12}) rotate(-35)"
+        turned = f"translate({lefts[at] + _GAP:.0f} {top + 12}) rotate(35)"
         token = escape(visible(circuit.tokens[at]).replace("\n", "↵")[:11])
-        frame.append(f'<text transform="{turned}" text-anchor="end">{token} <tspan opacity="0.6">{at}</tspan></text>')
-    return places, "".join(frame), width, top + _FOOT
+        frame.append(f'<text transform="{turned}"><tspan opacity="0.6">{at}</tspan> {token}</text>')
+    return places, "".join(frame), "".join(names), width + _FOOT // 2, top + _FOOT
 
 
 def _short(node: Node) -> str:

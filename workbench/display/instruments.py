@@ -6,12 +6,23 @@ import plotly.graph_objects as go
 from workbench.causal.attribution import Attribution
 from workbench.causal.effects import Effects
 from workbench.causal.patching import Patching
-from workbench.display.style import BLUE, DIVERGING, GREY, ORANGE, apply_style, draw, label, named_ticks
+from workbench.display.style import (
+    BLUE,
+    DIVERGING,
+    GREY,
+    ORANGE,
+    apply_style,
+    draw,
+    label,
+    named_ticks,
+    token_ticks,
+    visible,
+)
 from workbench.inputs.cases import case_text, group_rows
 from workbench.measure.perplexity import Perplexity
 from workbench.measure.scoring import Scores
 
-_BARS = 20
+_BARS, _COLUMNS = 20, 50  # the most that have room for their names
 
 
 @draw.register
@@ -106,5 +117,10 @@ def _bars(names: list[str], values: np.ndarray, axis: str, title: str, how_to_re
 
 def _heat_map(values: np.ndarray, columns: list[str], axis: str, scale: str) -> go.Figure:
     figure = go.Figure(go.Heatmap(z=values, colorscale=DIVERGING, zmid=0, colorbar={"title": scale}))
-    figure.update_xaxes(title=axis, **named_ticks(columns), tickangle=-60 if axis == "token" else 0, tickfont_size=11)
+    ticks = token_ticks(columns, _COLUMNS, 20)
+    if len(ticks["tickvals"]) < len(columns):
+        names = [[label(visible(column)) for column in columns]] * len(values)
+        figure.update_traces(hovertext=names, hovertemplate="%{hovertext}, layer %{y}: %{z:.3g}<extra></extra>")
+    title = axis + " (hover for those that are not named)" * (len(ticks["tickvals"]) < len(columns))
+    figure.update_xaxes(title=title, **ticks, tickangle=-60 if axis == "token" else 0, tickfont_size=11)
     return figure.update_yaxes(title="layer")

@@ -15,10 +15,12 @@ from workbench.display.style import (
     PALETTE,
     SHADES,
     apply_style,
+    distinct_labels,
     draw,
     interval_bars,
     label,
     named_ticks,
+    token_ticks,
     visible,
 )
 from workbench.inputs.cases import group_rows
@@ -33,7 +35,7 @@ def lens_figure(result: Lens) -> go.Figure:
     if len(result.tokens) == 1:
         names, parts = result.tokens[0], [result.token_margins[0], result.top_tokens[0], result.top_probabilities[0]]
     else:
-        names = [own[-1] for own in result.tokens]
+        names = ["".join(own) for own in result.tokens]
         lists = result.token_margins, result.top_tokens, result.top_probabilities
         parts = [np.stack([own[:, -1] for own in each], 1) for each in lists]
     margins, tops, chances = (each[:, -_POSITIONS:] for each in parts)
@@ -52,10 +54,9 @@ def lens_figure(result: Lens) -> go.Figure:
     figure = go.Figure(
         go.Heatmap(hovertext=hover, hovertemplate="%{z:.2f}<br>%{hovertext}<extra></extra>", **cells, **colours)
     )
-    axis = "token" if len(result.tokens) == 1 else "each prompt's last token"
-    figure.update_xaxes(
-        title=axis + f" (the last {_POSITIONS})" * (len(names) > _POSITIONS), **named_ticks(names[-_POSITIONS:], 14)
-    )
+    axis = "token" if len(result.tokens) == 1 else "prompt, at its last token"
+    ticks = named_ticks(names[-_POSITIONS:], 14 if len(result.tokens) == 1 else 36)
+    figure.update_xaxes(title=axis + f" (the last {_POSITIONS})" * (len(names) > _POSITIONS), **ticks)
     figure.update_yaxes(title="after layer", dtick=1)
     how = (
         "Each cell names the likeliest next token."
@@ -66,11 +67,10 @@ def lens_figure(result: Lens) -> go.Figure:
 
 def _lens_by_group(result: Lens) -> go.Figure:
     figure = go.Figure()
-    for number, (name, rows) in enumerate(
-        (group_rows(result.cases) or {"all": list(range(len(result.cases)))}).items()
-    ):
+    groups = group_rows(result.cases) or {"all": list(range(len(result.cases)))}
+    for number, (name, rows) in enumerate(zip(distinct_labels(list(groups)), groups.values(), strict=True)):
         line = {"color": PALETTE[number % len(PALETTE)], "dash": ("solid", "dash", "dot")[number // len(PALETTE) % 3]}
-        figure.add_scatter(y=result.margins[rows].mean(0), name=label(name), mode="lines+markers", line=line)
+        figure.add_scatter(y=result.margins[rows].mean(0), name=name, mode="lines+markers", line=line)
     figure.add_hline(y=0, line_color=GREY)
     figure.update_layout(xaxis_title="after layer", yaxis_title="mean margin")
     how = "The margin if the model stopped after that layer. Below the line, the wrong answer leads."
@@ -83,7 +83,7 @@ def attention_figure(result: Attention) -> go.Figure:
     titles = [*(f"{kind} score" for kind in KINDS), *(f"{head} on the prompt" for head in leaders)]
     figure = make_subplots(2, 3, subplot_titles=titles, vertical_spacing=0.16, horizontal_spacing=0.1)
     tokens = result.tokens[-_KEYS:]
-    ticks = named_ticks(tokens, 9) | {"tickfont_size": 9} if len(tokens) <= 24 else {}
+    ticks = token_ticks(tokens, 24, 9) | {"tickfont_size": 9}
     for column, (kind, head) in enumerate(zip(KINDS, leaders, strict=True), 1):
         hover = "L%{y}.H%{x}: %{z:.2f}<extra></extra>"
         figure.add_heatmap(z=result.scores[kind], coloraxis="coloraxis", hovertemplate=hover, row=1, col=column)

@@ -44,8 +44,8 @@ def _short(token: str) -> str:
     return token if len(token) <= 16 else token[:15] + "…"
 
 
-def _shade(value: float, scale: float) -> str:
-    strength = min(abs(value) / scale, 1) if scale and np.isfinite(value) else 0
+def _shade(value: float, scale: float, power: float = 1) -> str:
+    strength = min(abs(value) / scale, 1) ** power if scale and np.isfinite(value) else 0
     return f'style="background:{BLUE if value > 0 else ORANGE}{round(170 * strength):02x}" title="{value:+.3g}"'
 
 
@@ -109,19 +109,21 @@ def _behaviour(found: Behaviour) -> str:
 
 
 def attribution_map(found: TokenAttribution) -> str:
-    scale = float(np.quantile(np.abs(found.by_token), 0.99))  # one cell often dwarfs the rest
+    """Shades follow the square root, as one cell often dwarfs the rest."""
+    scale = float(np.abs(found.by_token).max())
     layers = len(found.by_token)
     rows = "".join(
-        f"<tr><th>{_text(_short(token))}</th>{''.join(f'<td {_shade(value, scale)}></td>' for value in values)}</tr>"
+        f"<tr><th>{_text(_short(token))}</th>{''.join(f'<td {_shade(value, scale, 0.5)}></td>' for value in values)}</tr>"
         for token, values in zip(found.tokens, found.by_token.T, strict=True)
     )
     ticks = "".join(f'<th colspan="{min(5, layers - at)}">{at}</th>' for at in range(0, layers, 5))
     columns = "<col>" + f'<col style="width:{80 / layers:.2f}%">' * layers
-    steps = "".join(f"<span {_shade(value, scale)}>{value:+.2g}</span>" for value in np.linspace(-scale, scale, 5))
+    marks = scale * np.array([-1, -0.25, 0, 0.25, 1])
+    steps = "".join(f"<span {_shade(value, scale, 0.5)}>{value:+.2g}</span>" for value in marks)
     return (
         "<h4>Attribution by token and layer</h4>"
         + note("Blue supports the correct answer and orange the wrong one, with the edits in place.")
-        + f'<div class="wb-scale wb-note">Contribution to the margin: {steps}</div>'
+        + f'<div class="wb-scale wb-note">Contribution to the margin, on a square-root scale: {steps}</div>'
         + f'<div class="wb-map"><table>{columns}{rows}<tfoot><tr><th>layer&nbsp;</th>{ticks}</tr></tfoot></table></div>'
     )
 
@@ -131,6 +133,13 @@ def neuron(tokens: list[str], values: np.ndarray, profile: Profile, sides: Itera
     boxes = "".join(_side(profile, side) for side in sides)
     here = _shaded(tokens, values, scale)
     return f'<h4>{profile.neuron}</h4><div>On this prompt, unedited: {here}</div><div class="wb-pair">{boxes}</div>'
+
+
+def neuron_alone(unit: Unit, tokens: list[str], values: np.ndarray) -> str:
+    """Before there is an atlas. The first token, which can dwarf the rest, does not set the scale."""
+    here = _shaded(tokens, values, float(np.abs(values[1:]).max(initial=0)))
+    more = note("Press Exemplars to see where it fires in a corpus. That takes a minute or two, once for each model.")
+    return f"<h4>{unit}</h4><div>On this prompt, unedited: {here}</div>{more}"
 
 
 def _side(profile: Profile, found: Description) -> str:

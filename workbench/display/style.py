@@ -1,8 +1,10 @@
 """The look that all figures share, and a figure that stays visible in a saved notebook."""
 
 import html
+import math
 import warnings
 from functools import singledispatch
+from os.path import commonprefix
 from typing import Any
 
 import plotly.graph_objects as go
@@ -69,8 +71,25 @@ def visible(token: str) -> str:
 
 def named_ticks(names: list[str], limit: int = 40) -> dict[str, Any]:
     """An axis of 0, 1, 2… that shows names, which may repeat or look like numbers."""
-    text = [label(visible(name), limit) for name in names]
-    return {"tickmode": "array", "tickvals": list(range(len(names))), "ticktext": text}
+    return {"tickmode": "array", "tickvals": list(range(len(names))), "ticktext": distinct_labels(names, limit)}
+
+
+def distinct_labels(names: list[str], limit: int = 40) -> list[str]:
+    """Long names that start alike keep the part where they differ."""
+    labels = []
+    for name in map(visible, names):
+        alike = {other for other in names if other[: limit - 1] == name[: limit - 1] and other != name}
+        if alike and len(name) > limit:
+            shared = max(len(commonprefix([name, other])) for other in alike)  # noqa: RUF071 (these are not paths)
+            name = name[: limit // 3] + "…" + name[max(shared - limit // 4, limit // 3) :]
+        labels.append(label(name, limit))
+    return labels
+
+
+def token_ticks(tokens: list[str], room: int, limit: int = 14) -> dict[str, Any]:
+    """An axis of tokens. If there are more than `room`, only every few are named, counting from the last."""
+    places = list(range(len(tokens)))[:: -math.ceil(len(tokens) / room)][::-1]
+    return {"tickmode": "array", "tickvals": places, "ticktext": [label(visible(tokens[at]), limit) for at in places]}
 
 
 def error_bars(low: Any, middle: Any, high: Any, **style: Any) -> dict[str, Any]:

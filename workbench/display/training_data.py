@@ -24,7 +24,8 @@ def _curves(frame: object, names: dict[str, str]) -> go.Figure:
 @draw.register
 def finetuning_figure(result: Finetuning) -> go.Figure:
     figure = _curves(result.to_frame(), {"training": "training examples", "held_out": "held-out examples"})
-    return apply_style(figure, "Loss in fine-tuning", "If the held-out loss turns up, the model is overfitting.")
+    how = "If the held-out loss turns up, the model is overfitting."
+    return apply_style(figure, "Loss in fine-tuning", how if result.n_held_out else "No examples were held out.")
 
 
 @draw.register

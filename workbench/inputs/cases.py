@@ -10,6 +10,7 @@ from typing import Any
 from workbench.inputs.options import check_options, letters_of, to_letter, with_options
 from workbench.support.errors import WorkbenchError
 
+MAX_CHARACTERS = 1_000_000  # of a prompt, an answer, a reply or an example, each of which is tokenised whole
 Messages = list[dict[str, str]]
 Prompt = str | Messages
 Answers = str | list[str]
@@ -30,15 +31,24 @@ def check_prompt(prompt: Any, name: str = "prompt") -> Prompt:
     if isinstance(prompt, str | list | tuple) and not prompt:
         raise WorkbenchError(f"The {name} is empty. Give some text for the model to continue.")
     if isinstance(prompt, str):
+        check_length(len(prompt), name)
         return check_characters(prompt, name)
     if isinstance(prompt, list | tuple) and all(
         isinstance(turn, Mapping) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
         for turn in prompt
     ):
+        check_length(sum(len(turn["content"]) for turn in prompt), name)
         return [{**turn, "content": check_characters(turn["content"], name)} for turn in prompt]
     raise WorkbenchError(
         f"The {name} must be a string, or a list of messages with a 'role' and a text 'content', not {prompt!r:.80}."
     )
+
+
+def check_length(characters: int, name: str) -> None:
+    if characters > MAX_CHARACTERS:
+        raise WorkbenchError(
+            f"The {name} has {characters:,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it."
+        )
 
 
 def check_characters(text: str, name: str) -> str:
@@ -182,6 +192,7 @@ def _answer(value: Any, name: str, verbatim: bool) -> str:
     if not value or not (verbatim or value.strip(" ")):
         fix = "Fill it in, or leave the wrong answers out altogether." if name == "wrong" else "Fill it in."
         raise WorkbenchError(f"The {name} answer is empty. {fix}")
+    check_length(len(value), f"{name} answer")
     return check_characters(value, f"{name} answer")
 
 

@@ -66,7 +66,11 @@ def _descend(value: Any, key: str) -> Any:
 
 def check_column(field: str, column: Any) -> None:
     names = column if isinstance(column, list | tuple) and column else [column]
-    if not (callable(column) or (column is None and field == "prompt") or all(isinstance(n, str | int) for n in names)):
+    if not (
+        callable(column)
+        or (column is None and field in ("prompt", "wrong"))
+        or all(isinstance(n, str | int) for n in names)
+    ):
         raise WorkbenchError(
             f"columns[{field!r}] must be a column's name, a list of names, a template such as '{{context}} "
             f"{{question}}', or a function of the row, not {column!r:.80}."

@@ -25,7 +25,7 @@ _ASK_SMALLER = {PHRASINGS[name] for name in ("smaller", "smaller-numbers-first",
 def decimal_cases(
     n: int = 600,
     *,
-    phrasings: str | Sequence[str | tuple[str, str]] = "bigger",
+    phrasings: str | Sequence[str | tuple[str, str]] = ("bigger", "smaller"),
     kinds: str | Sequence[str] = ("trap", "agree", "same"),
     chat: bool = True,
     prefill: bool = True,
@@ -39,7 +39,7 @@ def decimal_cases(
     phrasing is a built-in name (see docs/cases.md), or your own (question with {a} and {b}, start of the answer).
     `chat=False` gives plain text, for models with no template. `prefill=False` leaves the start of the answer out.
 
-        wb.decimal_cases(400, phrasings=["bigger", "smaller"])  # no constant shift of the digits solves both
+        wb.decimal_cases(400)  # asks for the bigger and the smaller, as a liking for big digits would solve either
     """
     check_count("n", n, 2)
     if n % 2:

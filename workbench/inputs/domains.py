@@ -31,16 +31,6 @@ def read_domains(source: Text) -> Domains:
     return found
 
 
-def is_dict_of_lists(source: object) -> bool:
-    return isinstance(source, dict) and all(type(own) is list for own in source.values())
-
-
-def pooled(source: Text) -> Domains:
-    """Any text as one domain. Texts by name take turns."""
-    lists = source if is_dict_of_lists(source) else dict(enumerate(read_domains(source).values()))
-    return Domains({UNNAMED: read_text(lists)})
-
-
 def bundled(name: str) -> list[dict[str, Any]]:
     """The records of a bundled file, each of which names its domain."""
     return [record for _, record in json_records(data_path(name))]

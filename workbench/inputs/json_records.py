@@ -8,24 +8,30 @@ from typing import Any
 from workbench.support.errors import WorkbenchError
 from workbench.support.files import parse_json, read_file
 
-_LINES = re.compile(r"\s*\{.*\}[ \t]*\n[\s\ufeff]*\{")  # JSON Lines, whatever the file is called
+_LINES = re.compile(r"\s*[{\[].*[}\]][ \t]*\n[\s\ufeff]*[{\[]")  # JSON Lines, whatever the file is called
 _LIST = re.compile(r"\s*\[\s*\{")  # and likewise a list of objects
 
 
-def json_records(path: Path, encoding: str | None = None, rows: str | None = None) -> Iterator[tuple[str, Any]]:
-    """(place, record) for a JSON list, or for JSON Lines. Numbers keep their spelling, so 9.10 stays "9.10".
+class JsonInt(str):
+    """A whole number, as it was written."""
+
+
+def json_records(
+    path: Path, encoding: str | None = None, rows: str | None = None, *, as_written: bool = True
+) -> Iterator[tuple[str, Any]]:
+    """(place, record) for a JSON list, or for JSON Lines. `as_written` keeps numbers as text, so 9.10 stays "9.10".
 
     A list inside an object is found by itself if it is the only one. Otherwise `rows` names it, as in "data.test".
     """
     text = read_file(path, encoding)
-    as_written = {"parse_float": str, "parse_int": str}
+    numbers = {"parse_float": str, "parse_int": JsonInt} if as_written else {}
     if _LINES.match(text) or not (path.suffix.lower() == ".json" or _LIST.match(text)):
         for number, line in enumerate(text.split("\n"), 1):
             if (line := line.removeprefix("\ufeff")).strip():  # each of several joined files may have that mark
                 where = f"{path.name}, line {number}"
-                yield where, parse_json(line, where, **as_written)
+                yield where, parse_json(line, where, **numbers)
         return
-    lists = dict(_lists_in(parse_json(text, path.name, **as_written)))
+    lists = dict(_lists_in(parse_json(text, path.name, **numbers)))
     if not lists:
         raise WorkbenchError(f"{path.name} must hold a list, with one item for each row: [{{...}}, {{...}}].")
     if rows not in lists and (rows is not None or len(lists) > 1):

@@ -9,6 +9,7 @@ from typing import Any
 from workbench.support.errors import WorkbenchError
 
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
+_LETTERED = re.compile(r"\(?([A-Za-z])(?:\)|[.:]\s)\s*(\S.*)", re.DOTALL)
 
 
 def check_options(options: Any) -> list[str]:
@@ -20,7 +21,11 @@ def check_options(options: Any) -> list[str]:
     for letter, option in zip(ascii_uppercase, options, strict=False):
         if not isinstance(option, str | Integral) or not str(option).strip():
             raise WorkbenchError(f"Option {letter} is {option!r:.80}. Give each option as text.")
-    return [str(option).strip() for option in options]
+    texts = [str(option).strip() for option in options]
+    marked = [_LETTERED.fullmatch(text) for text in texts]
+    if all(match and match[1].upper() == letter for match, letter in zip(marked, ascii_uppercase, strict=False)):
+        return [match[2] for match in marked if match]  # they bring their own letters
+    return texts
 
 
 def letters_of(options: list[str]) -> list[str]:
@@ -31,6 +36,10 @@ def to_letter(answer: Any, options: list[str]) -> str:
     """The option that an answer names: by its letter, its text, or its number from 0."""
     letters, text = letters_of(options), str(answer).strip()
     named = {letter for letter, option in zip(letters, options, strict=True) if option == text}
+    if (match := _LETTERED.fullmatch(text)) and dict(zip(letters, options, strict=True)).get(match[1].upper()) == match[
+        2
+    ]:
+        named.add(match[1].upper())
     if (match := _LETTER.fullmatch(text)) and match[1].upper() in letters:
         named.add(match[1].upper())
     if isinstance(answer, Integral):
@@ -39,8 +48,8 @@ def to_letter(answer: Any, options: list[str]) -> str:
         named.add(letters[int(text)])
     if len(named) > 1:
         raise WorkbenchError(
-            f"The answer {text!r} could mean option {' or '.join(sorted(named))}. Give its letter in brackets, "
-            "as in '(A)', or its number from 0 as an int."
+            f"The answer {text!r} could mean option {' or '.join(sorted(named))}. "
+            "Give its letter in brackets, as in '(A)'."
         )
     if not named:
         raise WorkbenchError(

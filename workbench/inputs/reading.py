@@ -10,6 +10,8 @@ from workbench.inputs import cases as case_types
 from workbench.inputs.cases import Case
 from workbench.inputs.columns import MISSING, Column, Row, check_column, names_in
 from workbench.inputs.conversions import check_unconverted
+from workbench.inputs.delimited import column_key
+from workbench.inputs.json_records import JsonInt
 from workbench.inputs.tables import DELIMITED, file_records
 from workbench.support.errors import WorkbenchError, did_you_mean, naming
 from workbench.support.storage import as_path
@@ -17,6 +19,7 @@ from workbench.support.storage import as_path
 Cases = Case | Iterable[Any] | str | os.PathLike[str]
 
 _FIELDS = ("prompt", "correct", "wrong", "options", "group", "counterfactual", "related", "prefill", "verbatim")
+_OTHER_NAMES = ("wrong answer", "wrong_answer", "wrongs", "worng", "wrnog", "incorrect")  # looked for in a workbook too
 _FLAGS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
@@ -82,7 +85,7 @@ def _records(
         literal = [n for c in wanted.values() for n in ([c] if c and isinstance(c, str) else names_in(c))]
         headers = [[*required, "wrong"]] * ("wrong" not in wanted) + [literal] * (literal != required) + [required]
         others = set(_FIELDS) - set(wanted) - {"options"}
-        used = None if any(map(callable, wanted.values())) else [*required, *literal, *others]
+        used = None if any(map(callable, wanted.values())) else [*required, *literal, *others, *_OTHER_NAMES]
         yield from file_records(as_path(source), headers if header else [], used, encoding, rows)
     elif isinstance(source, pd.DataFrame):
         for label, *cells in source.itertuples(name=None):
@@ -114,6 +117,8 @@ def _fields(record: Any, wanted: Mapping[str, Column], where: str) -> dict[str, 
         unused = field in wanted or (field == "options" and "wrong" in fields)
         if not unused and (cell := row.find(field)) is not MISSING:
             fields[field] = cell
+    if not {"wrong", "options"} & {*fields, *wanted}:
+        _check_not_misspelt(row, wanted)
     for field in ("correct", "wrong", "options"):
         if isinstance(wanted.get(field), list | tuple):  # rows may have fewer answers than there are columns
             last = max((at for at, cell in enumerate(fields[field]) if cell not in (None, "")), default=-1)
@@ -124,12 +129,28 @@ def _fields(record: Any, wanted: Mapping[str, Column], where: str) -> dict[str, 
     return fields | {"prompt": _or_sentences(prompt) if callable(wanted["prompt"]) else prompt}
 
 
+def _check_not_misspelt(row: Row, wanted: Mapping[str, Column]) -> None:
+    """Without this, cases whose wrong answers stand under "wrnog" would be read as having none."""
+    taken = {name for column in wanted.values() for name in names_in(column)}
+    for name, _ in row.cells:
+        key = column_key(name)
+        if str(name) not in taken and (key.startswith(("wrong", "incorrect")) or did_you_mean(key, ["wrong"], 0.8)):
+            raise WorkbenchError(
+                f"{row.where}: there is a column {name!r}, but none named 'wrong'. Pass columns={{'wrong': {name!r}}} "
+                "to use it, or columns={'wrong': None} for cases with a right answer alone."
+            )
+
+
 def _or_sentences(prompt: Any) -> Any:
     return None if isinstance(prompt, str) and not prompt else "" if prompt is None else prompt
 
 
 def _build(fields: dict[str, Any], chat: bool, prefill: str, where: str) -> Case:
     prefill = fields.get("prefill") or prefill
+    correct, options = fields.get("correct"), fields.get("options")
+    # In JSON as in Python, an int is an option's number. Among options that are ints too, it may be either.
+    if isinstance(correct, JsonInt) and isinstance(options, list) and 0 <= int(correct) < len(options):
+        correct = correct if any(isinstance(option, JsonInt) for option in options) else int(correct)
 
     def as_prompt(value: Any, name: str) -> Any:
         prompt = case_types.check_prompt(value, name)
@@ -151,12 +172,12 @@ def _build(fields: dict[str, Any], chat: bool, prefill: str, where: str) -> Case
         raise WorkbenchError("Whole sentences have no prompt to put in a chat. Leave chat and prefill out.")
     return Case(
         "" if fields["prompt"] is None else as_prompt(fields["prompt"], "prompt"),
-        fields.get("correct"),  # type: ignore[arg-type]
+        correct,  # type: ignore[arg-type]
         fields.get("wrong"),
         group=label("group"),
         counterfactual=as_prompt(fields["counterfactual"], "counterfactual") if fields.get("counterfactual") else None,
         related=label("related"),
         verbatim=_FLAGS[verbatim],
-        options=fields.get("options"),
+        options=options,
         source=fields.get("source") or where,
     )

@@ -3,6 +3,8 @@
 import re
 from unicodedata import category, east_asian_width, name
 
+from workbench.support.errors import WorkbenchError
+
 _UNSPACED_SCRIPT = re.compile(
     "CJK|IDEOGRAPHIC|(HALFWIDTH )?KATAKANA|HIRAGANA|BOPOMOFO|FULLWIDTH|THAI|LAO|KHMER|MYANMAR|TIBETAN"
 )
@@ -19,13 +21,13 @@ def spaced(prompt: str, answer: str) -> str:
         return answer[1:]
     if last.isspace() or first.isspace():
         return answer
+    if last.isdecimal() and first.isdecimal():
+        raise WorkbenchError(
+            f"The prompt ends in a digit and the answer {answer!r:.40} starts with one, so they could be one number or "
+            "two. If the answer continues the number, set verbatim=True. If it does not, start the answer with a space."
+        )
     joined = _opens(prompt, first) or _attaches(prompt, answer) or _in_unspaced_script(prompt[-_CONTEXT:], first)
     return answer if joined else " " + answer
-
-
-def is_ambiguous(prompt: str, answer: str) -> bool:
-    """After "18", the answer "47" may be the rest of a year or the next number."""
-    return prompt[-1].isdecimal() and answer[0].isdecimal()
 
 
 def _opens(prompt: str, first: str) -> bool:

@@ -132,7 +132,15 @@ def _text_column(path: Path) -> Iterator[str]:
 
 def names_a_path(text: str) -> bool:
     """A missing "notes.txt" counts too: it should fail, not be scored as nine characters of text."""
-    return _looks_like_path(text) or os.path.exists(text[:4096])  # noqa: PTH110 (as above)
+    if _looks_like_path(text):
+        return True
+    exists = os.path.exists(text[:4096])  # noqa: PTH110 (as above)
+    if exists and " " in text:
+        raise WorkbenchError(
+            f"{text!r:.80} could be a text, or the file or folder of that name. Give {{'text': ...}} for the text, or "
+            f"{'./' + text!r:.80} for the path."
+        )
+    return exists
 
 
 def _lists_paths(items: Sequence[Any]) -> bool:

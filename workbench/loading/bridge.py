@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import warnings
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -46,10 +45,9 @@ def to_bridge(model: ModelBase) -> Any:
 def _directions(bridge: Any, tokens: Any) -> Any:
     """`cache.logit_attrs` calls this too."""
     if not bridge.compatibility_mode:
-        warnings.warn(
-            "These directions leave out the final norm's weights, so direct effects that are computed from them are "
-            "wrong. Use wb.direct_effects, or call bridge.enable_compatibility_mode() first.",
-            stacklevel=2,
+        raise WorkbenchError(
+            "These directions would leave out the final norm's weights, and give wrong direct effects. "
+            "Use wb.direct_effects, or call bridge.enable_compatibility_mode() first."
         )
     return type(bridge).tokens_to_residual_directions(bridge, tokens)
 

@@ -37,7 +37,11 @@ def find_file(name: str, file: str, revision: str | None) -> Path | None:
 
 
 def is_adapter(name: str, revision: str | None = None) -> bool:
-    return not find_file(name, "config.json", revision) and bool(find_file(name, CONFIG, revision))
+    """A folder with a whole model is that model. One with only a copy of the base's config is still an adapter."""
+    if not find_file(name, CONFIG, revision):
+        return False
+    has_weights = any(find_file(name, file, revision) for file in ("model.safetensors.index.json", "model.safetensors"))
+    return not has_weights
 
 
 class Adapter:

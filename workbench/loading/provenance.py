@@ -47,4 +47,4 @@ def log_template(model: ModelBase) -> None:
     """What the chat template is given besides the messages, if it is given anything."""
     dated = {"date": f"{TEMPLATE_DATE:%Y-%m-%d}"} if "strftime_now" in str(model.tokenizer.chat_template) else {}
     if facts := dated | {name: repr(value) for name, value in model.template_args.items()}:
-        log_read("inputs", f"the chat template of {model.name}", facts)
+        log_read("inputs", f"the chat template of {model_key(model.name, None)}", facts)

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +16,7 @@ from workbench.core.model import ModelBase
 from workbench.loading.adapters import M, merged
 from workbench.support.errors import WorkbenchError, check_choice
 from workbench.support.formats import Format, Schema
-from workbench.support.storage import PathLike, as_path, atomic_write, check_space, check_writable
+from workbench.support.storage import PathLike, as_path, atomic_write, check_space, check_writable, shareable_name
 
 
 class _Step(Schema):
@@ -60,7 +59,9 @@ def to_save(model: M, baked: Mapping[str, Hook] | None = None) -> M:
             "to keep an edit of neurons, bake it as a repair."
         )
     if has_foreign_hooks(model.hf):
-        warnings.warn(f"{model.name} has PyTorch hooks of your own. The checkpoint does not keep them.", stacklevel=1)
+        raise WorkbenchError(
+            f"{model.name} has PyTorch hooks of your own, which a checkpoint would not keep. Remove them first."
+        )
     return merged(model)
 
 
@@ -77,13 +78,15 @@ def save_model(
     weights = get_state_dict_offloaded_model(hf) if offloaded else hf.state_dict(keep_vars=True)
     weights |= replaced
     cast = {id(weight): _cast(weight.detach(), stored) for weight in weights.values()}  # tied weights stay one tensor
+    # A history that an earlier release wrote may hold hashes of the user's text.
+    steps = [{key: value for key, value in step.items() if key != "sketch"} for step in model.history]
     # Saving writes the dtype and the class into the config, so it gets a copy.
     with atomic_write(path, folder=True) as draft, patch.object(hf, "config", copy.deepcopy(hf.config)):
         hf.save_pretrained(draft, state_dict={name: cast[id(weight)] for name, weight in weights.items()})
         hf.config.dtype = stored
         hf.config.save_pretrained(draft)
         model.tokenizer.save_pretrained(draft)
-        (draft / HISTORY).write_text(json.dumps(FORMAT.header | {"steps": model.history}) + "\n", encoding="utf-8")
+        (draft / HISTORY).write_text(json.dumps(FORMAT.header | {"steps": steps}) + "\n", encoding="utf-8")
         (draft / "README.md").write_text(_card(model, stored), encoding="utf-8")
         yield draft
 
@@ -103,8 +106,7 @@ def read_history(folder: Path) -> list[dict[str, Any]]:
 
 def source_name(model: ModelBase) -> str:
     """A hub id, or a folder's last name: a card may be published, so it holds no local path."""
-    path = Path(model.name)
-    return path.resolve().name if model.revision is None and (path.is_absolute() or path.is_dir()) else model.name
+    return shareable_name(model.name) if model.revision is None else model.name
 
 
 def _as_code(text: str) -> str:

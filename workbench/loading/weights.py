@@ -74,6 +74,17 @@ def block_linears(model: Model) -> dict[str, Any]:
     return {path: module for path, module in modules if type(module) in (nn.Linear, Conv1D)}
 
 
+def sparse_weights(model: Model) -> list[Tensor]:
+    """The blocks' matrices that are sparse: with a tenth of their entries zero, apart from whole rows and columns."""
+    found = []
+    for linear in block_linears(model).values():
+        with align_module_device(linear):
+            used = linear.weight != 0
+        if used.sum() < 0.9 * used.any(0).sum() * used.any(1).sum():
+            found.append(linear.weight)
+    return found
+
+
 def fingerprint(model: Model, dtype: torch.dtype | None = None) -> str:
     """A hash of all weights, as they are or rounded to `dtype`."""
     digest = hashlib.sha256()
@@ -114,7 +125,8 @@ def copy_model(model: Model, dtype: torch.dtype | None = None) -> Model:
 def attach_report(new: Model, source: Model, verb: str, report: Any, sketch: list[int] | None = None) -> Model:
     """`sketch` is that of the user's text that the new model was fitted to, by which `wb.compare` recognises it."""
     new.report = report
-    return record_step(new, source, verb, repr(report), report.to_dict() | ({"sketch": sketch} if sketch else {}))
+    new.sketches = [*source.sketches, sketch] if sketch else source.sketches
+    return record_step(new, source, verb, repr(report), report.to_dict())
 
 
 def record_step(new: Model, source: Model, verb: str, summary: str, details: dict[str, Any]) -> Model:

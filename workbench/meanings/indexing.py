@@ -24,6 +24,7 @@ from workbench.core.tokens import Tokens
 from workbench.core.workers import deferred_interrupts, synchronised_interrupts
 from workbench.inputs.text import Text, read_text, topic_text
 from workbench.loading.model import Model, check_model
+from workbench.loading.saving import source_name
 from workbench.loading.weights import config_text
 from workbench.meanings import statistics
 from workbench.meanings.atlas import FORMAT, Atlas, Source, signs_key, token_ids, weights_key
@@ -74,7 +75,7 @@ def atlas(
     tensors = statistics.summary(indexer.running, indexer.tokens)
     tensors["neurons"] = torch.tensor([(neuron.layer, neuron.index) for neuron in chosen])
     ids = token_ids(tensors)
-    source = Source(model.name, model.revision, weights, corpus, indexer.tokens, int(window))
+    source = Source(source_name(model), model.revision, weights, corpus, indexer.tokens, int(window))
     pieces = dict(zip(ids, model.encoder.token_texts(ids), strict=True))
     split = {token: list(model.encoder.to_bytes([token])[0]) for token, text in pieces.items() if PARTIAL in text}
     made = Atlas(source, tensors, pieces, split, signs_key(model), model.hf.dtype == torch.float16)

@@ -20,6 +20,7 @@ from workbench.support.errors import WorkbenchError, check_count, check_seed, na
 from workbench.support.storage import PathLike
 
 TEMPERATURE = 0.7  # with several samples
+MAX_REPLIES = 1_000_000
 _SPARE, _REPLY, _THOUGHT = (
     6,
     256,
@@ -84,6 +85,10 @@ def evaluate_cases(
     """For the studies. It does not warn, and Ctrl-C is raised, with the evaluation so far as its `finished`."""
     check_model(model)
     samples, seed = check_count("samples", samples), check_seed(seed)
+    if samples * len(cases) > MAX_REPLIES:
+        raise WorkbenchError(
+            f"That is {samples * len(cases):,} replies, and the limit is {MAX_REPLIES:,}. Lower samples."
+        )
     if samples > 1 and temperature == 0:
         raise WorkbenchError("At temperature 0 all the samples would be the same. Raise it, or leave samples out.")
     if budget is not None and max_new_tokens is not None:

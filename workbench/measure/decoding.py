@@ -122,14 +122,13 @@ def generate_tokens(
     max_new_tokens: int,
     draw: Callable[[Tensor], Tensor],
     *,
-    stop_at_eos: bool = True,
     is_over: IsOver = never_over,
 ) -> list[list[int]]:
     """The new tokens of each prompt, generated as one left-padded batch by the stock model, so on any architecture."""
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    ends = end_tokens(model) if stop_at_eos else []
+    ends = end_tokens(model)
     settings = GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=ends or None, pad_token_id=0)
 
     def force_drawn(ids: Tensor, logits: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from workbench.inputs.cases import Case, check_characters, locate
+from workbench.inputs.cases import Case, check_characters, check_length, locate
 from workbench.inputs.reading import Cases, read_cases
 from workbench.measure.evaluation import Evaluation
 from workbench.measure.replies.checks import Check, Judgement, apply_check, read_reply
@@ -12,7 +12,6 @@ from workbench.support.errors import WorkbenchError, check_choice, naming
 from workbench.support.progress import progress
 from workbench.support.storage import PathLike
 
-MAX_CHARACTERS = 1_000_000  # of one reply
 _READ_AS = {
     "exact": "the answer's words",
     "number": "the number's value",
@@ -114,8 +113,5 @@ def _as_text(reply: Any) -> str:
             f'its reply is {reply!r:.80}, which is not text. Give the model\'s words as a string, and "" where there '
             "are none. With pandas, read the file with dtype=str and keep_default_na=False."
         )
-    if len(reply) > MAX_CHARACTERS:
-        raise WorkbenchError(
-            f"its reply has {len(reply):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it."
-        )
+    check_length(len(reply), "reply")
     return str(check_characters(reply, "reply"))

@@ -1,6 +1,5 @@
 """The task of cases: the margin between their right and wrong answers, or the user's own metric."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -23,10 +22,6 @@ from workbench.support.errors import WorkbenchError, naming
 
 # Takes the [vocabulary] logits at the token where a case's answers part, and the case. Returns one number.
 Metric = Callable[[Tensor, Case], Tensor]
-_AMBIGUOUS = (
-    "A prompt ends in a digit and its answer starts with one, so they were read as two numbers, as in '18 47'. "
-    "If the answer continues the number, set verbatim=True. If it does not, start the answer with a space."
-)
 _SHOWN = 4  # answers, in the sentence about the first case
 
 
@@ -44,8 +39,6 @@ def tokenize_cases(model: Model, cases: Sequence[Case], whole: bool = False) -> 
     for index, case in enumerate(cases):
         with naming(locate(case, index)):
             tokenized.append(tokenize_case(model.encoder, case, whole=whole))
-    if any(tokens.ambiguous for tokens in tokenized):
-        warnings.warn(_AMBIGUOUS, stacklevel=1)  # from one place, so that Python shows it once
     return tokenized
 
 

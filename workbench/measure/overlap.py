@@ -1,4 +1,4 @@
-"""Whether two texts share passages, from a sketch that is small enough for a model's history.
+"""Whether two texts share passages, from a sketch that is small enough for a model to carry.
 
 A sketch holds the lowest hashes of a text's runs of words. They are a random sample of the runs, and two texts that
 share a run agree on whether it is sampled (Broder, 1997).

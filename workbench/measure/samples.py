@@ -12,21 +12,19 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from workbench.core.onednn import onednn_matmuls
 from workbench.core.tokens import Tokens
 from workbench.inputs.cases import chat
 from workbench.inputs.domains import CHAT, bundled
 from workbench.loading.model import Model
 from workbench.loading.weights import config_text, fingerprint
-from workbench.measure.decoding import Ids, decode, generate_tokens
+from workbench.measure.decoding import Ids, decode
 from workbench.measure.mixing import interleave
 from workbench.support.errors import WorkbenchError
 from workbench.support.formats import Format, Schema
 from workbench.support.progress import progress, say
 from workbench.support.storage import cache_folder, write_json
 
-_ROWS, _LENGTH = 32, 256  # one round of recipe 1's sampling, and one file of the cache
-_OPENINGS, _CONTINUED = 54, 96  # the same for openings: how many a round continues, and by how many tokens
+_OPENINGS, _CONTINUED = 54, 96  # how many a round continues, and by how many tokens. A round is one file of the cache
 
 
 class _Samples(Schema):
@@ -65,15 +63,6 @@ def continued_windows(
         yield from zip(names, found, strict=True)
 
 
-def sampled_windows(model: Model, window: int, seed: int) -> Iterator[Tokens]:
-    """Documents that the model starts by itself, as recipe 1 has them. They never run out."""
-    length = min(_LENGTH, window, model.encoder.context or window)
-    key = f"{fingerprint(model)} {config_text(model)} {model.encoder.start_id} {length} {seed}"
-    for number in itertools.count():
-        sample = partial(_sample, model, length, random.Random(f"{seed} {number}").getrandbits(63))
-        yield from _cached(model, key, number, _ROWS, [length], sample)
-
-
 def _cached(
     model: Model, key: str, number: int, count: int, lengths: Container[int], sample: Callable[[], list[list[int]]]
 ) -> list[Tokens]:
@@ -107,17 +96,3 @@ def _continue(model: Model, prompts: Sequence[Ids], new: int, seed: int) -> list
     with progress("Sampling text from the model", len(prompts) * new, "token") as bar:
         found = {row: ids for batch in decode(model, prompts, [new] * len(prompts), draw) for row, ids in batch.items()}
     return [[*prompt, *found[row]] for row, prompt in enumerate(prompts)]
-
-
-def _sample(model: Model, length: int, seed: int) -> list[list[int]]:
-    """Documents from their start, at temperature 1. An end-of-text token simply begins another."""
-    generator, start = torch.Generator().manual_seed(seed), [model.encoder.start_id]
-    kept = start if model.encoder.bos_ids else []  # where prompts start with no special token, nor should these
-
-    def draw(logits: Tensor) -> Tensor:
-        bar.update(_ROWS)
-        return draw_tokens(logits[:, : len(model.tokenizer)], generator)
-
-    with progress("Sampling text from the model", _ROWS * length, "token") as bar, onednn_matmuls(model.device):
-        rows = generate_tokens(model, [start] * _ROWS, length - len(kept), draw, stop_at_eos=False)
-    return [kept + row for row in rows]

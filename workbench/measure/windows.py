@@ -6,22 +6,16 @@ from itertools import islice
 
 from workbench.core.tokens import Tokens
 from workbench.loading.model import Model
-from workbench.measure.samples import sampled_windows
 from workbench.support.errors import WorkbenchError
 
 _CHARACTERS = 4  # to a token, roughly
 
 
-def text_windows(
-    model: Model, passages: Iterable[str] | None, window: int, *, seed: int | None = None
-) -> Iterator[Tokens]:
+def text_windows(model: Model, passages: Iterable[str], window: int, *, seed: int | None = None) -> Iterator[Tokens]:
     """Windows of at most `window` tokens, each led by the BOS if the tokenizer uses one. They are made as asked for.
 
-    With a `seed` they come from all over the text, in a random order. With no passages the model samples its own text.
+    With a `seed` they come from all over the text, in a random order.
     """
-    if passages is None:
-        yield from sampled_windows(model, window, seed or 0)
-        return
     if seed is not None:
         pieces = [(passage, *span) for passage in passages for span in spans(passage, _CHARACTERS * window)]
         random.Random(seed).shuffle(pieces)

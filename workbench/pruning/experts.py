@@ -61,7 +61,7 @@ class ExpertPruning(Result):
         return (
             f"Pruned from {self.parameters_before:,} to {self.parameters_after:,} parameters ({fewer:.1%} fewer), "
             f"by {self.importance} importance, seed {self.seed}. Each layer of experts keeps {len(self.kept[0])} of "
-            f"{self.scores.shape[1]}.\n{describe_calibration(self.calibration_tokens, self.own_text, 1)}"
+            f"{self.scores.shape[1]}.\n{describe_calibration(self.calibration_tokens, self.own_text)}"
         )
 
 

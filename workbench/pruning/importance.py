@@ -12,7 +12,7 @@ from workbench.core import runner
 from workbench.core.anatomy import matrix
 from workbench.core.hooks import Hook, hooked
 from workbench.core.precision import in_float64
-from workbench.core.sites import LINEAR_INPUTS, norm_kinds, site_name
+from workbench.core.sites import norm_kinds, site_name
 from workbench.core.structure import HEADS, NEURONS, RESID_POST, RESID_PRE
 from workbench.core.tensors import check_finite
 from workbench.core.tokens import Tokens
@@ -22,8 +22,8 @@ from workbench.measure.divergence import KL_ROWS, kl
 from workbench.measure.tasks import Task
 from workbench.measure.windows import count_tokens, take
 from workbench.pruning.layerwise import ResidualStreams, disk_store
-from workbench.pruning.second_order import PRIOR, RANKING_PRIOR, add_damping, elimination_costs, inverse
-from workbench.pruning.sensitivity import Sensitivity
+from workbench.pruning.second_order import RANKING_PRIOR, add_damping, elimination_costs
+from workbench.pruning.sensitivity import Sensitivity, measure_sensitivity
 from workbench.pruning.shapes import AXES, Shape, current_shape
 from workbench.pruning.surgery import Kept
 from workbench.support.progress import progress
@@ -134,41 +134,33 @@ def by_gradient(whole: Task) -> Ranking:
     return {axis: partition.all_reduce(values) for axis, values in scores.items()}
 
 
-def by_second_order(
-    model: Model, windows: list[Tokens], smallest: Shape, sensitivity: Sensitivity | None = None
-) -> Ranking:
-    """Score units by the error left after removal and a refit, on the axes that shrink; layers by KL when skipped.
+def by_second_order(model: Model, windows: list[Tokens], fitted: list[Tokens], smallest: Shape) -> Ranking:
+    """Each axis that shrinks, by the method that measured best for it on a real model.
 
-    With a `sensitivity`, the error is weighted by how much it matters to the model's predictions.
+    Rare events decide what a unit is worth, so some scores take all the `windows`. Least squares needs only `fitted`.
     """
-    full, scores, tokens = current_shape(model.anatomy), _zeros(model), count_tokens(windows)
-    removed = {axis: getattr(full, axis) - getattr(smallest, axis) for axis in AXES}
-    if removed["layers"]:
-        scores["layers"] = _divergence_without_each_layer(model, take(windows, LAYER_TOKENS))
-    if not (removed["mlp"] or removed["heads"] or removed["channels"]):
-        return scores
+    full, scores = current_shape(model.anatomy), _zeros(model)
+    if smallest.mlp < full.mlp:
+        scores["mlp"] = _neuron_costs(model, fitted, full.mlp - smallest.mlp, measure_sensitivity(model, windows))
+    if smallest.heads < full.heads or smallest.channels < full.channels:
+        sizes = by_activation(model, windows)
+        scores["heads"], scores["channels"] = sizes["heads"], sizes["channels"]
+    if smallest.layers < full.layers:
+        scores["layers"] = _divergence_without_each_layer(model, take(fitted, LAYER_TOKENS))
+    return scores
+
+
+def _neuron_costs(model: Model, windows: list[Tokens], count: int, sensitivity: Sensitivity) -> Tensor:
+    """The error that is left after each neuron's removal and a refit, weighted by how much it matters."""
+    scores = _zeros(model)["mlp"]
     with disk_store() as store, progress("Calibrating", model.n_layers, "layer") as bar:
         streams = ResidualStreams(model, windows, store, "dense")
         for layer in range(model.n_layers):
-            axes = ("channels", "heads", "channels", "mlp")  # the axis that each group of linear maps reads
-            maps = zip(axes, LINEAR_INPUTS, model.anatomy.linears(layer), strict=True)
-            groups = [(axis, kind, group) for axis, kind, group in maps if removed[axis]]
-            grams = streams.grams([kind for _, kind, _ in groups], advance=True, scaled=bool(sensitivity))
-            for (axis, kind, group), sums in zip(groups, grams, strict=True):
-                gram = add_damping(sums, tokens, RANKING_PRIOR if sensitivity else PRIOR)
-                weight = torch.cat([_weight(linear) for linear in group]).to(gram)
-                if axis == "channels":  # all layers lose the same channels, so add up their relative errors
-                    energy = ((weight @ gram) * weight).sum().clamp(min=1e-30)
-                    scores[axis] += (weight.square().sum(0) / inverse(gram).diagonal() / energy).cpu()
-                else:
-                    size = model.anatomy.d_head if axis == "heads" else 1
-                    even = axis == "heads" and smallest.kv_heads == full.kv_heads  # all groups stay, and shrink alike
-                    each = full.heads // full.kv_heads if even else 1
-                    factors = None
-                    if sensitivity:
-                        weight = sensitivity.in_metric(site_name(layer, kind), weight)
-                        factors = sensitivity.factors(site_name(layer, kind), weight, sums.to(gram))
-                    scores[axis][layer] = elimination_costs(weight, gram, size, removed[axis], each, factors).cpu()
+            site, (sums,) = site_name(layer, NEURONS), streams.grams([NEURONS], advance=True, scaled=True)
+            gram = add_damping(sums, count_tokens(windows), RANKING_PRIOR)
+            weight = sensitivity.in_metric(site, _weight(model.anatomy.down[layer]).to(gram))
+            factors = sensitivity.factors(site, weight, sums.to(gram))
+            scores[layer] = elimination_costs(weight, gram, count, factors).cpu()
             bar.update()
     return scores
 

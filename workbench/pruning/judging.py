@@ -59,10 +59,8 @@ def default_prompts(chatty: bool) -> list[Prompt]:
 
 
 def overlaps(models: Mapping[str, Model], domains: Domains) -> list[tuple[str, str]]:
-    """(model, domain) wherever a model's history shows that it was fitted to that text. Each also gives a warning."""
-    sketches = [
-        (name, step["sketch"]) for name, model in models.items() for step in model.history if step.get("sketch")
-    ]
+    """(model, domain) wherever a model was fitted to that text since it was loaded. Each also gives a warning."""
+    sketches = [(name, sketch) for name, model in models.items() for sketch in model.sketches]
     judged = {domain: hashes(passages) for domain, passages in domains.items()} if sketches else {}
     found = [(name, domain) for name, own in sketches for domain in judged if shared(own, judged[domain]) >= OVERLAP]
     for name, domain in (found := list(dict.fromkeys(found))):

@@ -64,10 +64,10 @@ def check_enough(windows: list[Tokens], needed: int, otherwise: str = "pass refi
         )
 
 
-def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens], recipe: int) -> None:
+def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens]) -> None:
     # In a careful fit, errors count relative to the stream, and each ridge is chosen on text that was set aside.
     # After heads are cut, only the plain error keeps the first token's huge stream, on which attention rests.
-    careful = recipe > 1 and pruned.n_heads == model.n_heads
+    careful = pruned.n_heads == model.n_heads
     with disk_store() as store, progress("Refitting", pruned.n_layers, "layer") as bar:
         dense = ResidualStreams(model, windows, store, "dense")
         streams = ResidualStreams(pruned, windows, store, "pruned")
@@ -92,7 +92,7 @@ def refit_in_place(model: Model, kept: Kept, pruned: Model, windows: list[Tokens
                     _fit_norm(streams, stage)
             streams.step()
             bar.update()
-        if recipe > 1 and FINAL_NORM in goals and not (is_tied(model) or model.anatomy.projections):
+        if FINAL_NORM in goals and not (is_tied(model) or model.anatomy.projections):
             _fit_head(model, kept, streams)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from workbench.core.precision import in_float64
 
 # The prior on the original weights counts as this many tokens for each input. It keeps a short text from overfitting.
-PRIOR = 0.5  # in recipe 1
+PRIOR = 0.5  # for the refit after heads are removed
 RANKING_PRIOR, REFIT_PRIORS = 3, (0.5, 2, 8, 32)
 
 
@@ -41,41 +41,30 @@ def best_prior(grams: Tensor, crosses: Tensor, tokens: int) -> float:
     return min(changes, key=changes.__getitem__)
 
 
-def elimination_costs(
-    weight: Tensor, gram: Tensor, size: int, count: int, group: int = 1, factors: Tensor | None = None
-) -> Tensor:
-    """Score units of `size` adjacent inputs: remove the cheapest unit, refit, and repeat `count` times.
+def elimination_costs(weight: Tensor, gram: Tensor, count: int, factors: Tensor | None = None) -> Tensor:
+    """Score each input: remove the cheapest, refit, and repeat `count` times.
 
-    A unit's score is the total error once it is removed; a survivor is scored as if it went next. So the k lowest
+    An input's score is the total error once it is removed; a survivor is scored as if it went next. So the k lowest
     scores are the greedy choice for any k up to `count`. Two copies of one input each look free, but only one goes.
-    Units come in groups of `group`, and no group loses another unit until all the others have lost as many.
-    Each unit's cost is multiplied by its entry in `factors`.
+    Each input's cost is multiplied by its entry in `factors`.
     """
     full = inverse(gram)
-    runs = len(full) // size
     weight = weight.to(full).T.contiguous()  # [input, output]
-    blocks = full.view(runs, size, runs, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1).clone()
-    taken = full.new_zeros(count * size, len(full))  # the inverse now is full − takenᵀ taken
-    scores, gone = full.new_zeros(runs), torch.zeros(runs, dtype=torch.bool, device=full.device)
+    diagonal = full.diagonal().clone()
+    taken = full.new_zeros(count, len(full))  # the inverse now is full − takenᵀ taken
+    scores, gone = full.new_zeros(len(full)), torch.zeros(len(full), dtype=torch.bool, device=full.device)
     spent = full.new_zeros(())
     for step in range(count + 1):
-        blocks[gone] = torch.eye(size).to(full)
-        rows = weight.view(runs, size, -1)
-        if size == 1:
-            costs = torch.linalg.vector_norm(weight, dim=1).square() / blocks.flatten()
-        else:
-            costs = (rows * torch.linalg.solve(blocks, rows)).sum((1, 2))
+        diagonal[gone] = 1
+        costs = torch.linalg.vector_norm(weight, dim=1).square() / diagonal
         costs = costs if factors is None else costs * factors
         scores = torch.where(gone, scores, spent + costs)
         if step == count:
             break
-        lost = gone.view(-1, group).sum(1).repeat_interleave(group)
-        run = int(costs.masked_fill(gone | (lost > lost.min()), torch.inf).argmin())
-        span, earlier = slice(run * size, (run + 1) * size), taken[: step * size]
-        root = torch.linalg.cholesky(blocks[run])
-        new = torch.linalg.solve_triangular(root, full[span] - earlier[:, span].T @ earlier, upper=False)
-        weight.addmm_(new.T, torch.linalg.solve_triangular(root, rows[run], upper=False), alpha=-1)
-        parts = new.view(size, runs, size).transpose(0, 1)
-        blocks -= parts.mT @ parts
-        taken[step * size : (step + 1) * size], gone[run], spent = new, True, scores[run].clone()
+        cheapest = int(costs.masked_fill(gone, torch.inf).argmin())
+        root = diagonal[cheapest].sqrt()
+        taken[step] = (full[cheapest] - taken[:step, cheapest] @ taken[:step]) / root
+        weight.addr_(taken[step], weight[cheapest] / root, alpha=-1)
+        diagonal -= taken[step].square()
+        gone[cheapest], spent = True, scores[cheapest].clone()
     return scores

@@ -8,7 +8,7 @@ from workbench.support.errors import WorkbenchError, check_number
 
 AXES = ("mlp", "heads", "channels", "layers")
 ALIGNED_FROM = 128
-MULTIPLE = {1: 8, 2: 32}  # by recipe; GGUF quantises a row in blocks of 32
+MULTIPLE = 32  # GGUF quantises a row in blocks of this many
 
 
 class Shape(NamedTuple):
@@ -27,9 +27,9 @@ def current_shape(anatomy: Anatomy) -> Shape:
     return Shape(anatomy.d_mlp, anatomy.n_heads, anatomy.d_model, anatomy.n_layers, anatomy.n_kv_heads)
 
 
-def aligned(neurons: int, recipe: int) -> int:
+def aligned(neurons: int) -> int:
     """Rounded down to a multiple that fast kernels, 2:4 sparsity and GGUF take. A tiny width stays as it is."""
-    return neurons - neurons % MULTIPLE[recipe] if neurons > ALIGNED_FROM else neurons
+    return neurons - neurons % MULTIPLE if neurons > ALIGNED_FROM else neurons
 
 
 def check_shares(shares: dict[str, float]) -> None:
@@ -40,7 +40,7 @@ def check_shares(shares: dict[str, float]) -> None:
             )
 
 
-def wanted_shape(anatomy: Anatomy, shares: dict[str, float], recipe: int = 2) -> Shape:
+def wanted_shape(anatomy: Anatomy, shares: dict[str, float]) -> Shape:
     """The shape with these fractions removed. If it could not be reloaded, the error names the nearest that can."""
     full = current_shape(anatomy)
     sizes = {axis: size - round(shares[axis] * size) for axis, size in zip(AXES, full, strict=False)}
@@ -50,8 +50,8 @@ def wanted_shape(anatomy: Anatomy, shares: dict[str, float], recipe: int = 2) ->
             fix = f"Give a share from {low} to {high}." if size > 1 else "Leave it out."
             raise WorkbenchError(f"{axis}={shares[axis]} would remove {size - sizes[axis]} of {size}. {fix}")
     if shares["mlp"]:
-        half = MULTIPLE[recipe] // 2 * (sizes["mlp"] > ALIGNED_FROM)  # so that it goes to the nearest multiple
-        sizes["mlp"] = min(aligned(sizes["mlp"] + half, recipe), aligned(full.mlp - 1, recipe))
+        half = MULTIPLE // 2 * (sizes["mlp"] > ALIGNED_FROM)  # so that it goes to the nearest multiple
+        sizes["mlp"] = min(aligned(sizes["mlp"] + half), aligned(full.mlp - 1))
     nearest = nearest_shape(anatomy, sizes)
     if nearest is not None and (nearest.heads, nearest.channels) == (sizes["heads"], sizes["channels"]):
         return nearest

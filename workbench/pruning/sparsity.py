@@ -15,7 +15,7 @@ from workbench.inputs.text import Text
 from workbench.loading.model import Model
 from workbench.loading.weights import attach_report, check_stock_weights, copy_model
 from workbench.measure.windows import count_tokens, take
-from workbench.pruning.calibration import Calibration, Recipe, describe_calibration
+from workbench.pruning.calibration import Calibration, describe_calibration
 from workbench.pruning.layerwise import ResidualStreams, disk_store
 from workbench.pruning.refit import check_enough
 from workbench.pruning.second_order import inverse
@@ -38,7 +38,6 @@ class Sparsity(Result):
     calibration_tokens: int
     own_text: bool
     seed: int
-    recipe: int
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame({"layer": range(len(self.zeros)), "zeros": self.zeros})
@@ -47,7 +46,7 @@ class Sparsity(Result):
         pattern = "two of every four" if self.sparsity == "2:4" else "unstructured"
         return (
             f"Zeroed {sum(self.zeros) / len(self.zeros):.1%} of the blocks' matrices ({pattern}) by {self.method}, "
-            f"seed {self.seed}. {describe_calibration(self.calibration_tokens, self.own_text, self.recipe)}\n"
+            f"seed {self.seed}. {describe_calibration(self.calibration_tokens, self.own_text)}\n"
             "Zeros alone save neither bytes nor time: that takes a sparse format and a kernel for it."
         )
 
@@ -60,19 +59,18 @@ def sparsify(
     calibration: Text | None = None,
     calibration_tokens: int | None = None,
     seed: int = 0,
-    recipe: Recipe = 2,
 ) -> Model:
     """A new model with a fraction of its attention and MLP weights set to zero, or with "2:4", two of every four.
 
     The tensors keep their size, so the model is neither smaller nor faster; `wb.prune` makes one that is. It is
-    calibrated as `wb.prune` is, and `recipe=1` gives the result of the releases without this argument.
+    calibrated as `wb.prune` is.
     """
     check_stock_weights(model)
     check_choice("method", method, METHODS)
     widths = [matrix(group[0]).shape[1] for group in model.anatomy.linears(0)]
     sparsity = checked_pattern(sparsity)
     check_widths(sparsity, widths)
-    origin = Calibration(model, calibration, seed := check_seed(seed), recipe)
+    origin = Calibration(model, calibration, seed := check_seed(seed))
     limit = origin.limit(calibration_tokens, max(widths))
     if method == "sparsegpt":
         check_enough(take(origin.given() if origin.domains else origin.windows(), limit), max(widths), "choose 'wanda'")
@@ -91,7 +89,7 @@ def sparsify(
             zeros.append(1 - sum(int(w.count_nonzero()) for w in weights) / sum(w.numel() for w in weights))
             streams.step()
             bar.update()
-    report = Sparsity(sparsity, method, zeros, count_tokens(windows), calibration is None, seed, recipe)
+    report = Sparsity(sparsity, method, zeros, count_tokens(windows), calibration is None, seed)
     return attach_report(sparse, model, "sparsified", report, origin.sketch() if windows else None)
 
 

@@ -1,11 +1,8 @@
 """`wb.prune`: score the units, cut out the least important, and refit what stays."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
-import torch
 
 from workbench.core.tokens import Tokens
 from workbench.core.workers import broadcast, check_same_inputs
@@ -13,29 +10,21 @@ from workbench.inputs.reading import Cases
 from workbench.inputs.text import Text
 from workbench.loading.memory import check_room
 from workbench.loading.model import Model
-from workbench.loading.weights import attach_report, check_stock_weights
-from workbench.measure.divergence import divergences
-from workbench.measure.margins import MarginTask, logistic_loss
+from workbench.loading.weights import attach_report, check_stock_weights, sparse_weights
+from workbench.measure.margins import MarginTask
 from workbench.measure.windows import count_tokens, take
 from workbench.pruning import importance as ranking
 from workbench.pruning.budget import candidates
-from workbench.pruning.calibration import Calibration, Recipe, check_recipe, describe_calibration
+from workbench.pruning.calibration import Calibration, describe_calibration
 from workbench.pruning.experts import prune_experts
 from workbench.pruning.refit import check_enough, refit_in_place, tokens_needed
-from workbench.pruning.sensitivity import measure_sensitivity
 from workbench.pruning.shapes import AXES, Shape, check_shares, current_shape, wanted_shape
 from workbench.pruning.surgery import Kept, cut_out, parameters
+from workbench.pruning.trials import Trial, choose_shape
 from workbench.support.errors import WorkbenchError, check_choice, check_count, check_seed
-from workbench.support.progress import progress
 from workbench.support.results import Result, table
 
-_JUDGING_TOKENS = 1024  # set aside, to choose between shapes
-
-
-class Trial(NamedTuple):
-    shape: Shape
-    parameters: int
-    loss: float  # KL from the original on text that was set aside; with cases, the logistic loss of their margins
+_JUDGING_TOKENS = 2048  # set aside, to choose between shapes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,8 +42,7 @@ class Pruning(Result):
     cases: int
     seed: int
     kept: Kept
-    trials: list[Trial]  # the shapes tried for a budget, best first
-    recipe: int
+    trials: list[Trial]  # the shapes tried for a budget, the chosen one first
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(
@@ -72,12 +60,15 @@ class Pruning(Result):
             f"by {self.importance} importance, {'with a' if self.refit else 'with no'} refit, seed {self.seed}.",
             f"  before: {self.before}",
             f"  after:  {self.after}",
-            describe_calibration(self.calibration_tokens, self.own_text, self.recipe)
+            describe_calibration(self.calibration_tokens, self.own_text)
             + (f" {self.cases} cases led it." if self.cases else ""),
         ]
         if self.trials:
-            rows = [(str(trial.shape), f"{trial.parameters:,}", f"{trial.loss:.3f}") for trial in self.trials]
-            lines.append(table(pd.DataFrame(rows, columns=["shape tried", "parameters", "loss"])))
+            rows = [
+                (str(trial.shape), f"{trial.parameters:,}", f"{trial.loss:.3f}", "full" if trial.full else "short")
+                for trial in self.trials
+            ]
+            lines.append(table(pd.DataFrame(rows, columns=["shape tried", "parameters", "loss", "refit"])))
         return "\n".join(lines)
 
 
@@ -96,7 +87,6 @@ def prune(
     calibration_tokens: int | None = None,
     cases: Cases | None = None,
     seed: int = 0,
-    recipe: Recipe = 2,
 ) -> Model:
     """A new, smaller model. The original is untouched.
 
@@ -105,7 +95,7 @@ def prune(
     `mlp`, `heads`, `channels` and `layers` are the fractions to remove. Give `max_parameters` instead, and some mixes
     of them are measured. `importance` is "second-order" by default, or "gradient" with `cases`, which prunes for that
     task. `refit` corrects the weights that stay by least squares. The model samples varied text to calibrate on, and
-    any `calibration` text is mixed with that. `recipe=1` prunes as the releases without this argument did.
+    any `calibration` text is mixed with that.
 
     In a mixture of experts, `experts` is the fraction of whole experts to remove, by "activation" importance (REAP).
     """
@@ -115,21 +105,20 @@ def prune(
         if any((mlp, heads, channels, layers)) or max_parameters is not None or cases is not None:
             raise WorkbenchError("Experts are pruned on their own. Leave out other shares, max_parameters and cases.")
         how = "activation" if importance is None else importance
-        return prune_experts(model, experts, how, Calibration(model, calibration, seed, 1), calibration_tokens)
-    check_recipe(recipe)
+        return prune_experts(model, experts, how, Calibration(model, calibration, seed), calibration_tokens)
     check_stock_weights(model)
     method = ("second-order" if cases is None else "gradient") if importance is None else importance
     check_choice("importance", method, ranking.METHODS)
     if method == "gradient" and cases is None:
         raise WorkbenchError("The 'gradient' importance prunes for a task. Give its cases, or choose 'second-order'.")
-    if refit and any(step.get("step") == "sparsified" for step in model.history):
+    if refit and sparse_weights(model):
         raise WorkbenchError(
             "A refit would fill this model's zeros. Prune first and sparsify last, or pass refit=False."
         )
-    shapes = _shapes(model, dict(zip(AXES, (mlp, heads, channels, layers), strict=True)), max_parameters, recipe)
+    shapes = _shapes(model, dict(zip(AXES, (mlp, heads, channels, layers), strict=True)), max_parameters)
     check_room("The new model", max(parameters(model, shape) for shape in shapes), model.device, model.hf.dtype)
     needed = max(tokens_needed(shape, model.anatomy.d_head) for shape in shapes)
-    origin = Calibration(model, calibration, seed, recipe)
+    origin = Calibration(model, calibration, seed)
     limit = origin.limit(calibration_tokens, needed)
     task = None if cases is None else MarginTask(model, cases)
     source = origin.windows()
@@ -138,7 +127,6 @@ def prune(
             (take(task.sequences, limit) if task else []) + take(origin.given(), min(limit, needed + 1)), needed
         )
 
-    judging = take(source, min(_JUDGING_TOKENS, max(limit // 4, 2))) if len(shapes) > 1 and not task else []
     needs_text = refit or method in ("second-order", "activation")
     text = take(source, limit) if needs_text else []
     if needs_text and not text:
@@ -147,34 +135,28 @@ def prune(
     if refit:
         check_enough(prompts + text, needed)
     check_same_inputs(model, shapes, method, refit, text, task and task.tokenized, seed)
-    # Rare events decide a unit's sensitivity, so that takes all the text. Least squares gains little from the rest.
-    fitted = prompts + (text if recipe == 1 else take(text, max(limit // 2, 8 * needed)))
+    fitted = prompts + take(text, max(limit // 2, 8 * needed))  # least squares gains little from the rest
     smallest = Shape(*map(min, zip(*shapes, strict=True)))
-    if method == "second-order" and recipe == 2:
-        scores = _default_ranking(model, prompts + text, fitted, smallest)
+    if method == "second-order":
+        scores = ranking.by_second_order(model, prompts + text, fitted, smallest)
     else:
-        scores = _ranking(model, method, prompts + text, task, smallest, seed)
+        scores = _ranking(model, method, prompts + text, task, seed)
     scores = {axis: broadcast(values) for axis, values in scores.items()}
 
     def build(shape: Shape, windows: list[Tokens]) -> tuple[Model, Kept]:
         kept = ranking.choose(model, scores, shape)
         pruned = cut_out(model, kept)
         if refit:
-            refit_in_place(model, kept, pruned, windows, recipe)
+            refit_in_place(model, kept, pruned, windows)
         return pruned, kept
 
-    trials = []
     if len(shapes) > 1:
-        sample = take(prompts, needed) + take(text, 2 * needed)  # a short refit is enough to rank the shapes
-        with progress("Trying shapes", len(shapes), "shape") as bar:
-            for shape in shapes:
-                own = _loss(model, build(shape, sample)[0], judging, task)
-                loss = float(broadcast(torch.tensor([own], dtype=torch.float64)))
-                trials.append(Trial(shape, parameters(model, shape), loss))
-                bar.update()
-        trials.sort(key=lambda trial: trial.loss)
+        judging = [] if task else take(source, min(_JUDGING_TOKENS, max(limit // 4, 2)))
+        short = take(prompts, needed) + take(text, 2 * needed)
+        trials, pruned, kept = choose_shape(model, shapes, build, short, fitted, task or judging)
+    else:
+        trials, (pruned, kept) = [], build(shapes[0], fitted)
     shape = trials[0].shape if trials else shapes[0]
-    pruned, kept = build(shape, fitted)
     report = Pruning(
         before=current_shape(model.anatomy),
         after=shape,
@@ -188,12 +170,11 @@ def prune(
         seed=seed,
         kept=kept,
         trials=trials,
-        recipe=recipe,
     )
     return attach_report(pruned, model, "pruned", report, origin.sketch() if text else None)
 
 
-def _shapes(model: Model, shares: dict[str, float], budget: float | None, recipe: Recipe) -> list[Shape]:
+def _shapes(model: Model, shares: dict[str, float], budget: float | None) -> list[Shape]:
     check_shares(shares)
     if any(shares.values()) == (budget is not None):
         raise WorkbenchError(
@@ -201,36 +182,14 @@ def _shapes(model: Model, shares: dict[str, float], budget: float | None, recipe
             "or max_parameters."
         )
     if budget is None:
-        return [wanted_shape(model.anatomy, shares, recipe)]
+        return [wanted_shape(model.anatomy, shares)]
     whole = int(budget) if isinstance(budget, float) and budget.is_integer() else budget  # 1e8 is a float
-    return candidates(model, check_count("max_parameters", whole), recipe)
+    return candidates(model, check_count("max_parameters", whole))
 
 
-def _default_ranking(model: Model, windows: list[Tokens], fitted: list[Tokens], smallest: Shape) -> ranking.Ranking:
-    """Each axis by the method that measured best for it on a real model."""
-    full = current_shape(model.anatomy)
-    scores = ranking.by_second_order(model, fitted, smallest._replace(mlp=full.mlp, channels=full.channels))
-    if smallest.mlp < full.mlp:
-        sensitivity = measure_sensitivity(model, windows)
-        scores["mlp"] = ranking.by_second_order(model, fitted, full._replace(mlp=smallest.mlp), sensitivity)["mlp"]
-    if smallest.channels < full.channels:
-        scores["channels"] = ranking.by_activation(model, fitted)["channels"]
-    return scores
-
-
-def _ranking(
-    model: Model, method: str, windows: list[Tokens], task: MarginTask | None, smallest: Shape, seed: int
-) -> ranking.Ranking:
-    if method == "second-order":
-        return ranking.by_second_order(model, windows, smallest)
+def _ranking(model: Model, method: str, windows: list[Tokens], task: MarginTask | None, seed: int) -> ranking.Ranking:
     if method == "activation":
         return ranking.by_activation(model, windows)
     if method == "gradient" and task:
         return ranking.by_gradient(task)
     return ranking.by_magnitude(model) if method == "magnitude" else ranking.at_random(model, seed)
-
-
-def _loss(model: Model, pruned: Model, windows: list[Tokens], task: MarginTask | None) -> float:
-    if task:
-        return logistic_loss(MarginTask(pruned, task.cases).values())
-    return float(np.nan_to_num(divergences([model, pruned], windows, "Judging")[1].kl, nan=np.inf))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.core.hooks import edits_reach_text
 from workbench.inputs.cases import Case
 from workbench.inputs.reading import Cases, read_cases
 from workbench.inputs.text import Text, read_text
@@ -34,7 +35,7 @@ class EditComparison(Result):
     margins: dict[str, np.ndarray]  # empty if replies were judged
     overall: dict[str, Accuracy]  # `before` is the unedited model's
     by_group: dict[str, dict[str, Accuracy]]
-    perplexities: dict[str, float]  # empty without text
+    perplexities: dict[str, float]  # empty without text; NaN for an edit that acts only at some positions
     first_case: str = field(default="", compare=False)  # how its prompt and answers were joined
     results: dict[str, Any] = field(default_factory=dict, compare=False)  # each edit's Scores, or its Evaluation
 
@@ -58,10 +59,13 @@ class EditComparison(Result):
             else:
                 row |= _about_replies(self.results[name])
             if self.perplexities:
-                row["perplexity"] = f"{self.perplexities[name] / self.perplexities[UNEDITED] - 1:+.1%}"
+                rise = self.perplexities[name] / self.perplexities[UNEDITED] - 1
+                row["perplexity"] = "not measured" if np.isnan(rise) else f"{rise:+.1%}"
             rows.append(row)
         more = pd.DataFrame([{"edit": name} | each.robustness() for name, each in self.results.items()]).map(str)
         tables = "\n".join(map(table, [pd.DataFrame(rows).fillna("0.0%"), *[more] * (more.shape[1] > 1)]))
+        if np.isnan(list(self.perplexities.values())).any():
+            tables += "\nPerplexity cannot show the harm of an edit that acts only at some positions. Read its replies."
         return f"On {len(self.cases)} cases, with 95% intervals:\n{tables}\n{self.first_case}"
 
 
@@ -117,7 +121,7 @@ def compare_edits(
                 results[name] = evaluate_cases(model, listed, label=f"Replies, {name}", **options)
                 results[name].warn_if_cut_off()
             if windows:
-                perplexities[name] = float(perplexity_of(model, windows))
+                perplexities[name] = float(perplexity_of(model, windows)) if edits_reach_text(model.hf) else np.nan
     success = {name: each.success for name, each in results.items()}
     margins = {name: each.margins for name, each in results.items() if task}
     found = {name: accuracies(listed, success[UNEDITED], now, seed) for name, now in success.items()}

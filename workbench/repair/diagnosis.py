@@ -238,7 +238,7 @@ def _own_effects(task: MarginTask, edit: Edit, method: Method) -> list[NeuronEff
     index: UnitIndex[Any] = UnitIndex(
         task.model, *set(map(type, edit.units)), layers={unit.layer for unit in edit.units}
     )
-    _, scores = mean_scores(task, index, method)
+    *_, scores = mean_scores(task, index, method)
     baseline, edited = measure_edits(task, [Edit.of([unit], scale).hooks() for unit, scale, _ in edit])
     return [
         NeuronEffect(unit, (scale - 1) * float(scores[index.column(unit)]), float(change))

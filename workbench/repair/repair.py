@@ -130,8 +130,8 @@ class Repair(Result):
             raise WorkbenchError("An offloaded model cannot be baked. Load it whole, for instance with device='cpu'.")
         model = to_save(model, self._edit().hooks())
         weights = scaled_weights(model, [(unit, scale) for unit, scale, _ in self._edit()])
-        summary = f"Repaired by scaling {count_text(self.units)}. {self.evidence or 'No test of it was recorded.'}"
-        with save_model(record_step(copy.copy(model), model, "repaired", summary, {}), folder, None, weights) as draft:
+        baked = record_step(copy.copy(model), model, "repaired", self._summary(), {"units": self._names()})
+        with save_model(baked, folder, None, weights) as draft:
             self.save(draft / "baked_repair.json")
         return as_path(folder)
 
@@ -170,8 +170,21 @@ class Repair(Result):
         return frame.assign(kind=[unit.kind for unit in self.units]) if self.heads or self.experts else frame
 
     def __repr__(self) -> str:
-        names = " ".join(scaled_name(unit, scale) for unit, scale, _ in self._edit())
-        return f"Repair of {count_text(self.units)} in {self.origin.name}: {names or 'none'}"
+        return f"Repair of {count_text(self.units)} in {self.origin.name}: {self._names() or 'none'}"
+
+    def _names(self) -> str:
+        return " ".join(scaled_name(unit, scale) for unit, scale, _ in self._edit())
+
+    def _summary(self) -> str:
+        return f"Repaired by scaling {count_text(self.units)}. {self.evidence or 'No test of it was recorded.'}"
+
+    def _is_baked_into(self, model: Model) -> bool:
+        """A history that lists no units is known by its summary."""
+        return any(
+            step["units"] == self._names() if "units" in step else step["summary"] == self._summary()
+            for step in model.history
+            if step["step"] == "repaired"
+        )
 
     def _check(self, model: Model, force: bool) -> None:
         check_model(model)
@@ -183,6 +196,12 @@ class Repair(Result):
                 f"{given}. Load that model, or diagnose this one."
             )
         check_units(model, self.units)
+        is_scaled = any(scale not in (0, 1) for _, scale, _ in self._edit())
+        if is_scaled and not force and self._is_baked_into(model):
+            raise WorkbenchError(
+                f"This repair is already baked into {model.name}, and would scale its units a second time. Use that "
+                f"model as it is, or apply the repair to {origin.name}."
+            )
         if not force and Origin.of(model, self.units).fingerprint != origin.fingerprint:
             at = f" at revision {origin.revision}" if origin.revision else ""
             raise WorkbenchError(

@@ -115,7 +115,7 @@ class Diagnosis(Result):
             marks = {True: "passed", False: "FAILED", None: "skipped"}
             parts.append("\n".join(f"  {marks[each.passed]:>7}  {each.name}: {each.finding}" for each in self.checks))
         if self.neuron_effects:
-            scales = dict(zip(self.repair.units, self.repair.scales + self.repair.head_scales, strict=True))
+            scales = dict(zip(self.repair.units, self.repair.to_frame()["scale"], strict=True))
             rows = [
                 (
                     scaled_name(effect.neuron, scales[effect.neuron]),

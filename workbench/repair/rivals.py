@@ -21,6 +21,7 @@ from workbench.support.progress import say
 from workbench.support.results import ListResult, table
 
 RIVALS = ("offset", "instruction", "examples", "steering", "lora")
+_NO_EDIT = ("offset", "instruction", "examples")  # they leave the model, and so its perplexity, as it is
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Rivals(ListResult[Rival]):
                 "beside the repair": each.against_repair if number else "",
                 "replies": None if each.replies is None else f"{each.replies:.1%}",
                 "kept": None if each.kept is None else f"{each.kept:+.1%}",
-                "perplexity": f"{each.perplexity_rise:+.1%}",
+                "perplexity": "no edit" if each.name in _NO_EDIT else f"{each.perplexity_rise:+.1%}",
                 "verdict": each.verdict,
             }
             for number, each in enumerate(self.methods)

@@ -84,7 +84,7 @@ def run_checks(before: Behaviour, after: Behaviour, shifted: np.ndarray) -> list
     return [
         Check("offset", beaten, f"the best constant offset, with no edit, reached {shifted.mean():.1%}"),
         _keep_check(before.kept, after.kept),
-        Check("probability", held, f"the answers hold {mass_ratio(was, now):.0%} of the probability that they held"),
+        Check("probability", held, f"the answers are {mass_ratio(was, now):.2f} times as likely as they were"),
         _replies_check(before.replies, after.replies),
     ]
 

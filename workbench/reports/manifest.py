@@ -17,6 +17,7 @@ from workbench.reports.notebooks import tagged
 from workbench.support.errors import WorkbenchError
 from workbench.support.files import parse_json, read_file
 from workbench.support.formats import Format, Schema
+from workbench.support.runlog import shown_path
 from workbench.support.storage import write_json
 
 NOTEBOOK, PAGE, RESULTS, MANIFEST = "report.ipynb", "report.html", "results.json", "manifest.json"
@@ -25,10 +26,11 @@ NOTEBOOK, PAGE, RESULTS, MANIFEST = "report.ipynb", "report.html", "results.json
 class _Manifest(Schema):
     """The fields that verification needs."""
 
+    version: int
     status: str
     notebook: dict[str, Any]
     given: dict[str, Any]
-    folder: str
+    folder: str | None
     tolerance: float
     models: dict[str, dict[str, Any]]
     inputs: dict[str, Any]
@@ -36,7 +38,9 @@ class _Manifest(Schema):
     hardware: dict[str, Any]
 
 
-FORMAT = Format("workbench.manifest", 1, _Manifest, "a report", "Give a whole folder that `workbench report` wrote.")
+FORMAT = Format(
+    "workbench.manifest", 2, _Manifest, "a report", "Give a whole folder that `workbench report` wrote.", older=(1,)
+)
 
 
 def code_hash(notebook: Any) -> str:
@@ -87,4 +91,21 @@ def load(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     results = parse_json(read_file(folder / RESULTS), str(folder / RESULTS))
     if not isinstance(results, dict):
         raise FORMAT.damaged(folder / RESULTS, "it does not hold results by name")
-    return stored.model_dump(), results
+    record = stored.model_dump()
+    if stored.version == 1:  # which named files by their absolute paths
+        project = Path(stored.folder or ".")
+        for kind in ("models", "inputs"):
+            record[kind] = {
+                shown_path(Path(name), project) if Path(name).is_absolute() else name: facts
+                for name, facts in record[kind].items()
+            }
+    return record, results
+
+
+def is_unfinished(folder: Path) -> bool:
+    """Whether the folder holds a run that failed or was stopped, and nothing else."""
+    try:
+        stored = FORMAT.read_in(folder, MANIFEST)
+    except WorkbenchError:
+        return False
+    return stored.status != "done" and {path.name for path in folder.iterdir()} <= {MANIFEST, NOTEBOOK}

@@ -2,10 +2,11 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from datetime import date, timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from workbench.support.results import Result, to_plain
 
 OWN = "key_results"  # the dict in which a notebook can name results of its own
 _TIMINGS = ("prefill_speed", "decode_speed")  # of a Comparison; no two runs agree on them
-_LARGE = 10_000  # numbers; a larger array is stored as a few statistics
+_ROUNDING = 0.01  # times the tolerance: how far rounding moves a sum that cancels, as a share of a typical one
 
 
 def collect(variables: Mapping[str, Any]) -> None:
@@ -27,10 +28,7 @@ def collect(variables: Mapping[str, Any]) -> None:
     found |= {f"{OWN}.{name}": value for name, value in own.items()}
     folder = runlog.run_folder()
     assert folder is not None
-    text = json.dumps({name: _condensed(to_plain(value)) for name, value in found.items()}, default=_converted)
-    # A model that the notebook saved to a temporary folder is named after it.
-    text = re.sub(re.escape(json.dumps(str(folder))[1:-1]) + r"(?:[\w/.-]|\\\\)*", "<temporary>", text)
-    (folder / runlog.RESULTS).write_text(text, encoding="utf-8")
+    (folder / runlog.RESULTS).write_text(json.dumps(_stored(to_plain(found))), encoding="utf-8")
 
 
 def _holds(value: Any) -> bool:
@@ -38,53 +36,90 @@ def _holds(value: Any) -> bool:
     return bool(members) and all(isinstance(member, Result) for member in members)
 
 
-def _converted(value: Any) -> Any:
-    """Tables, tensors and dates."""
+def _stored(value: Any) -> Any:
+    """A plain value as JSON can hold it, without timings or the paths of this machine."""
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, str):
+        return _without_paths(value)
+    if isinstance(value, list):
+        return [_stored(item) for item in value]
+    if isinstance(value, dict):
+        if "timing_spread" in value and isinstance(value.get("models"), dict):
+            value = _untimed(value)
+        stored: dict[str, Any] = {}
+        for key, item in value.items():
+            name = _without_paths(str(key))
+            stored[f"{name} ({len(stored) + 1})" if name in stored else name] = _stored(item)
+        return stored
     if isinstance(value, pd.DataFrame | pd.Series):  # as lists, since an index may repeat
-        return _condensed(to_plain(pd.DataFrame(value).to_dict("split")))
+        return _stored(to_plain(pd.DataFrame(value).to_dict("split")))
     if isinstance(value, date | timedelta):
         return str(value)
     if hasattr(value, "tolist"):
-        return _condensed(to_plain(value.tolist()))
+        return _stored(to_plain(value.tolist()))
     raise TypeError(f"{OWN} holds a {type(value).__name__}. Give numbers, text, arrays, tables or results.")
 
 
-def _condensed(value: Any) -> Any:
-    if isinstance(value, dict):
-        if "timing_spread" in value and isinstance(value.get("models"), dict):
-            value = {
-                "models": {name: _untimed(each) for name, each in value["models"].items()},
-                "n_tokens": value["n_tokens"],
-            }
-        return {str(key): _condensed(item) for key, item in value.items()}
-    if not isinstance(value, list):
-        return value
-    with suppress(TypeError, ValueError):
-        cells = np.array(value, dtype=object)
-        if cells.size > _LARGE and not any(isinstance(cell, str) for cell in cells.flat):
-            numbers = cells.astype(float)
-            flat = np.nan_to_num(numbers.ravel())
-            mixed = flat @ np.cos(np.arange(len(flat))) / len(flat) ** 0.5  # changes if the order does
-            moments = {"mean": flat.mean(), "std": flat.std(), "min": flat.min(), "max": flat.max(), "mixed": mixed}
-            return to_plain({"shape": numbers.shape, "missing": np.isnan(numbers).sum(), **moments})
-    return [_condensed(item) for item in value]
+def _without_paths(text: str) -> str:
+    """A model is named after its folder, which may be a temporary one."""
+    if os.sep not in text:
+        return text
+    text = re.sub(re.escape(str(runlog.run_folder())) + r"[\w/\\.-]*", "<temporary>", text)
+    if os.path.isabs(text) and len(Path(text).parts) > 2 and os.path.exists(text):  # noqa: PTH110, PTH117 (any text)
+        return runlog.shown_path(Path(text))
+    return runlog.without_paths(text)
 
 
-def _untimed(measures: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in measures.items() if name not in _TIMINGS}
+def _untimed(comparison: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in comparison.items() if key != "timing_spread"}
+    kept["models"] = {
+        name: {key: value for key, value in measures.items() if key not in _TIMINGS}
+        for name, measures in comparison["models"].items()
+    }
+    return kept
 
 
-def differences(old: Any, new: Any, tolerance: float, path: str = "") -> Iterator[str]:
-    """Each place where they differ. Numbers may be apart by `tolerance`, absolutely or as a share of their size."""
+def as_in_version_1(old: Any, new: Any) -> Any:
+    """The part of a new result that a report of version 1 kept: a summary of a large array, and some of a comparison."""
+    if isinstance(old, dict) and "mixed" in old and isinstance(new, list):
+        numbers = np.array(new, dtype=float)
+        flat = np.nan_to_num(numbers.ravel())
+        mixed = flat @ np.cos(np.arange(len(flat))) / len(flat) ** 0.5
+        moments = {"mean": flat.mean(), "std": flat.std(), "min": flat.min(), "max": flat.max(), "mixed": mixed}
+        return to_plain({"shape": numbers.shape, "missing": np.isnan(numbers).sum(), **moments})
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: as_in_version_1(old[key], item) for key, item in new.items() if key in old}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and old != new:
+        return list(map(as_in_version_1, old, new))
+    return new
+
+
+def differences(old: Any, new: Any, tolerance: float, path: str = "", slack: float = 0.0) -> Iterator[str]:
+    """Each place where they differ. Numbers may be apart by `tolerance` as a share of their size, or by `slack`."""
+    if old == new:
+        return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             yield from differences(old.get(key, "(absent)"), new.get(key, "(absent)"), tolerance, f"{path}.{key}")
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        for place, pair in enumerate(zip(old, new, strict=True)):
-            yield from differences(pair[0], pair[1], tolerance, f"{path}[{place}]")
-    elif old != new and not (
-        float in (type(old), type(new))
-        and {type(old), type(new)} <= {int, float}
-        and math.isclose(old, new, rel_tol=tolerance, abs_tol=tolerance)
-    ):
+        slack = tolerance * _ROUNDING * _cancelling_size(old)
+        for place, (was, now) in enumerate(zip(old, new, strict=True)):
+            yield from differences(was, now, tolerance, f"{path}[{place}]", slack)
+    elif not _are_close(old, new, tolerance, slack):
         yield f"{path.removeprefix('.') or 'value'}: {old!r:.70} → {new!r:.70}"
+
+
+def _cancelling_size(values: list[Any]) -> float:
+    """The typical size in a list of both signs. There, a number near zero has the rounding error of a typical one."""
+    numbers = [value for value in values if isinstance(value, float)]
+    if not numbers or min(numbers) >= 0 or max(numbers) <= 0:
+        return 0.0
+    return float(np.median(np.abs(numbers)))
+
+
+def _are_close(old: Any, new: Any, tolerance: float, slack: float) -> bool:
+    """Counts and text must be equal."""
+    if {type(old), type(new)} not in ({float}, {int, float}):
+        return False
+    return math.isclose(old, new, rel_tol=tolerance, abs_tol=slack)

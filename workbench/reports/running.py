@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,12 +15,15 @@ from unittest.mock import patch
 
 import nbformat
 import papermill
+from jupyter_client import AsyncKernelManager
+from jupyter_client.kernelspec import KernelSpecManager
 from nbclient.exceptions import DeadKernelError
+from nbconvert.filters import strip_ansi
 
 from workbench.reports import manifest, notebooks
-from workbench.reports.page import page
+from workbench.reports.page import copy_linked_files, page
 from workbench.support import runlog
-from workbench.support.storage import atomic_write, cache_folder, check_writable
+from workbench.support.storage import as_path, atomic_write, cache_folder, check_writable
 
 _COLLECT = "__import__('workbench.reports.results').reports.results.collect(globals())"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -40,45 +44,77 @@ def run(
     pins: dict[str, str] | None = None,
 ) -> dict[str, Any]:
     """Writes the report into `out`, and returns its manifest. `pins` are commits, by the model that was asked for."""
-    notebook, out, folder = notebooks.read(source), check_writable(out, folder=True), folder or Path.cwd()
+    notebook, folder = notebooks.read(source), folder or Path.cwd()
+    out = as_path(out) if manifest.is_unfinished(as_path(out)) else check_writable(out, folder=True)
+    given = {name: _relative(value, folder) for name, value in given.items()}
     parameters = notebooks.defaults(notebook) | given
     notebook.cells = [cell for cell in notebook.cells if not notebooks.tagged(cell, "injected-parameters")]
     record = {
         **manifest.FORMAT.header,
         "status": "interrupted",
-        "notebook": {"name": source.name, "sha256": manifest.code_hash(notebook)},
+        "notebook": {
+            "name": source.name,
+            "path": runlog.shown_path(source.absolute(), folder),
+            "sha256": manifest.code_hash(notebook),
+        },
         "given": given,
         "parameters": parameters,
         "seeds": {name: value for name, value in parameters.items() if "seed" in name.lower()},
-        "folder": str(folder),
+        "folder": os.path.relpath(folder, out.resolve()) if out.resolve().is_relative_to(folder) else None,
         "cache": cache,
         "tolerance": tolerance,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "models": {},
+        "inputs": {},
+        **manifest.environment(),
     }
     notebook.cells.append(nbformat.v4.new_code_cell(_COLLECT))
     out.mkdir(parents=True, exist_ok=True)
+    manifest.write(out / manifest.MANIFEST, record, overwrite=True)
     start = time.monotonic()
     with _scratch(cache, pins or {}) as scratch:
         try:
             _execute(notebook, given, out / manifest.NOTEBOOK, folder, scratch / runlog.RESULTS)
-            manifest.write(out / manifest.RESULTS, json.loads((scratch / runlog.RESULTS).read_text(encoding="utf-8")))
+            with atomic_write(out / manifest.RESULTS) as draft:
+                shutil.copyfile(scratch / runlog.RESULTS, draft)
             record["status"] = "done"
         except Failed as error:
-            record |= {"status": "failed", "error": str(error)}
-            raise
+            record |= {"status": "failed", "error": runlog.without_paths(str(error))}
+            raise Failed(f"{error} It ran in {folder}, and the notebook so far is {out / manifest.NOTEBOOK}.") from None
         finally:
             record["seconds"] = round(time.monotonic() - start, 1)
-            record |= manifest.reads(scratch / runlog.LOG) | manifest.environment()
-            manifest.write(out / manifest.MANIFEST, record)
+            record |= manifest.reads(scratch / runlog.LOG)
+            manifest.write(out / manifest.MANIFEST, record, overwrite=True)
+    executed = notebooks.read(out / manifest.NOTEBOOK)
+    copy_linked_files(executed, source.parent, out)
+    with atomic_write(out / manifest.NOTEBOOK, overwrite=True) as draft:
+        nbformat.write(executed, draft)
     with atomic_write(out / manifest.PAGE) as draft:
-        draft.write_text(page(notebooks.read(out / manifest.NOTEBOOK), source.stem, source.parent), encoding="utf-8")
+        draft.write_text(page(executed, source.stem, out), encoding="utf-8")
     return record
+
+
+def _relative(value: Any, folder: Path) -> Any:
+    """A parameter's absolute path is taken from the project, so that a copy of the project reads its own file."""
+    if isinstance(value, list):
+        return [_relative(item, folder) for item in value]
+    if isinstance(value, str) and Path(value).is_absolute() and Path(value).name and os.path.exists(value):  # noqa: PTH110
+        return os.path.relpath(value, folder)
+    return value
+
+
+class _OwnKernel(AsyncKernelManager):
+    """Runs this interpreter, whatever kernel the user has installed under the name python3."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
 
 
 def _execute(notebook: Any, given: dict[str, Any], path: Path, folder: Path, results: Path) -> None:
     """papermill saves the notebook after each cell."""
     logging.getLogger("papermill").setLevel(logging.ERROR)
-    options = {"kernel_name": "python3", "language": "python", "cwd": str(folder), "store_widget_state": False}
+    options: dict[str, Any] = {"kernel_name": "python3", "kernel_manager_class": _OwnKernel, "language": "python"}
+    options |= {"cwd": str(folder), "store_widget_state": False}
     problem = "it ended the run"
     try:
         with _output_to_stderr():
@@ -91,7 +127,7 @@ def _execute(notebook: Any, given: dict[str, Any], path: Path, folder: Path, res
     finally:
         stopped = _tidy(path) if path.exists() else None
     if not results.exists():
-        raise Failed(f"{stopped} failed: {problem.rstrip('.')}. The notebook so far is {path}.")
+        raise Failed(f"{stopped} failed: {problem.rstrip('.')}.")
 
 
 @contextmanager
@@ -116,11 +152,20 @@ def _tidy(path: Path) -> str | None:
             stopped = "Collecting the results" if cell.source == _COLLECT else f"Code cell {number} ({first!r:.60})"
         for output in cell.outputs:
             output.get("data", {}).pop(_WIDGET, None)
+            _remove_paths(output)
     notebook.cells = [cell for cell in notebook.cells if cell.source != _COLLECT]
     notebook.metadata.pop("papermill", None)  # it holds a second copy of the notebook
     with atomic_write(path, overwrite=True) as draft:
         nbformat.write(notebook, draft)
     return stopped
+
+
+def _remove_paths(output: Any) -> None:
+    for holder, key in ((output, "text"), (output, "evalue"), (output.get("data", {}), "text/plain")):
+        if key in holder:
+            holder[key] = runlog.without_paths(holder[key])
+    if "traceback" in output:  # colours would hide where a path starts
+        output["traceback"] = [runlog.without_paths(strip_ansi(line)) for line in output["traceback"]]
 
 
 @contextmanager

@@ -1,13 +1,16 @@
 """Rerunning a report from its manifest, and saying what is no longer the same."""
 
+import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from workbench.reports import manifest
-from workbench.reports.results import OWN, differences
+from workbench.reports import manifest, notebooks
+from workbench.reports.results import OWN, as_in_version_1, differences
 from workbench.reports.running import run
+from workbench.support.errors import WorkbenchError
 from workbench.support.storage import as_path
 
 _SHOWN = 3  # differences in one result
@@ -21,6 +24,9 @@ class Verification:
     environment: list[str]  # packages and hardware, which may differ in a verified report
     tolerance: float
     rerun: str
+    notebook: str  # the one that ran
+    folder: str  # where it ran
+    notes: list[str]
 
     @property
     def verified(self) -> bool:
@@ -45,7 +51,8 @@ class Verification:
             ("Changed environment", self.environment),
         ):
             lines += [f"{title}:", *(f"  {entry}" for entry in entries)] if entries else []
-        return "\n".join([*lines, f"The rerun is in {self.rerun}."])
+        ran = f"It ran {self.notebook} in {self.folder}, and the rerun is in {self.rerun}."
+        return "\n".join([*lines, *self.notes, ran])
 
 
 def verify(report: Path, out: Path | None, tolerance: float | None) -> Verification:
@@ -56,9 +63,15 @@ def verify(report: Path, out: Path | None, tolerance: float | None) -> Verificat
     )
     tolerance = old["tolerance"] if tolerance is None else tolerance
     pins = {name: facts["revision"] for name, facts in old["models"].items() if facts.get("revision")}
-    folder = Path(old["folder"]) if Path(old["folder"]).is_dir() else None
-    run(report / manifest.NOTEBOOK, old["given"], out, tolerance=tolerance, cache=False, folder=folder, pins=pins)
+    folder, notebook = _project(report, old), report / manifest.NOTEBOOK
+    run(notebook, old["given"], out, tolerance=tolerance, cache=False, folder=folder, pins=pins)
     new, found = manifest.load(out)
+    notes = _about_source(old["notebook"], folder)
+    if old["version"] == 1:
+        found = as_in_version_1(expected, found)
+        notes.append(
+            "This report's format kept only summaries of large arrays and comparisons. Verify the rerun for all."
+        )
     places = {
         name: list(differences(expected.get(name, "(absent)"), found.get(name, "(absent)"), tolerance))
         for name in expected | found
@@ -75,4 +88,24 @@ def verify(report: Path, out: Path | None, tolerance: float | None) -> Verificat
         changes("packages", "hardware"),
         tolerance,
         str(out),
+        str(notebook),
+        str(folder),
+        notes,
     )
+
+
+def _project(report: Path, record: dict[str, Any]) -> Path:
+    """The current folder. If that holds none of the report's input files, the project around the report may."""
+    names = [*record["inputs"], *record["models"]]
+    for folder in (Path.cwd(), (report / (record["folder"] or Path.cwd())).resolve()):
+        if any(os.path.exists(folder / name) for name in names):  # noqa: PTH110 (not every name is a path)
+            return folder
+    return Path.cwd()
+
+
+def _about_source(stored: dict[str, Any], folder: Path) -> list[str]:
+    source = folder / stored.get("path", stored.get("name", ""))
+    with suppress(WorkbenchError):
+        if manifest.code_hash(notebooks.read(source)) != stored.get("sha256"):
+            return [f"The code of {source.name} has changed since the report was made. The report's own copy ran."]
+    return []

@@ -6,6 +6,8 @@ The notebook runs in another process, which learns where the log is from an envi
 import hashlib
 import json
 import os
+import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +35,29 @@ def is_input(path: Path) -> bool:
 
 def log_file(path: Path, content: bytes) -> None:
     if is_input(path) and path.name != "model.safetensors.index.json":
-        path = path.absolute()
-        for base, lead in ((package_path("data"), "<package>/data/"), (Path.cwd(), "")):
-            if path.is_relative_to(base):
-                return log_read("inputs", lead + path.relative_to(base).as_posix(), _digest(content))
-        log_read("inputs", str(path), _digest(content))
+        log_read("inputs", shown_path(path), _digest(content))
+
+
+def shown_path(path: Path, project: Path | None = None) -> str:
+    """A path as a report names it, which tells nothing of the folders above the project."""
+    for base, lead in ((package_path("data"), "<package>/data/"), (project or Path.cwd(), "")):
+        if path.absolute().is_relative_to(base):
+            return lead + path.absolute().relative_to(base).as_posix()
+    return f"<elsewhere>/{path.name}" if path.is_absolute() else path.as_posix()
+
+
+def without_paths(text: str) -> str:
+    """Text without the folders that a traceback or a model's name would give away."""
+    folders = {
+        Path(sys.prefix): "<python>/",
+        Path(__file__).parents[1]: "<package>/",
+        Path.home(): "~/",
+        Path.cwd(): "",
+    }
+    for folder in sorted(folders, key=lambda each: -len(each.parts)):
+        if folder.name:
+            text = re.sub(rf"(?<![\w/.]){re.escape(str(folder) + os.sep)}", folders[folder], text)
+    return text
 
 
 def _digest(content: bytes) -> dict[str, str]:
@@ -45,6 +65,7 @@ def _digest(content: bytes) -> dict[str, str]:
 
 
 def model_key(name: str, revision: str | None) -> str:
+    name = shown_path(Path(name)) if Path(name).is_absolute() else name
     return name if revision is None else f"{name}@{revision}"
 
 

@@ -2,12 +2,16 @@
 
 import json
 import os
+import platform
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from workbench.support.errors import WorkbenchError
 
@@ -18,6 +22,12 @@ SCRATCH = ".writing-"  # how the names of unfinished drafts begin
 def as_path(path: PathLike) -> Path:
     """With "~" expanded. Unlike Path.expanduser, it leaves a name such as "~draft.csv" as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def shareable_name(name: str) -> str:
+    """A model's name for a file that may be published: a folder gives only its last part."""
+    path = as_path(name)
+    return path.resolve().name if path.is_absolute() or os.path.isdir(path) else name  # noqa: PTH112
 
 
 def cache_folder() -> Path:
@@ -56,7 +66,8 @@ def atomic_write(path: PathLike, *, overwrite: bool = False, folder: bool = Fals
     path = check_writable(path, overwrite=overwrite, folder=folder)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=path.parent))
+        _clear_abandoned(path.parent)
+        scratch = Path(tempfile.mkdtemp(prefix=f"{_own_drafts()}{os.getpid()}-", dir=path.parent))
         try:
             draft = scratch / (path.name or "draft")
             yield draft
@@ -70,6 +81,19 @@ def atomic_write(path: PathLike, *, overwrite: bool = False, folder: bool = Fals
         if not is_disk_error(error):
             raise
         raise WorkbenchError(f"Cannot write {path}: {error}. Check the free space and the permissions.") from error
+
+
+def _own_drafts() -> str:
+    """A process number means something only on its own machine."""
+    return f"{SCRATCH}{zlib.crc32(platform.node().encode()):08x}-"
+
+
+def _clear_abandoned(folder: Path) -> None:
+    """Deletes the drafts of processes that were killed as they wrote."""
+    for draft in folder.glob(f"{_own_drafts()}*"):
+        process = draft.name.removeprefix(_own_drafts()).partition("-")[0]
+        if process.isdecimal() and not psutil.pid_exists(int(process)):
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def is_disk_error(error: Exception) -> bool:

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import partial
+from itertools import chain, zip_longest
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 import torch
@@ -21,15 +23,15 @@ from workbench.support.errors import WorkbenchError, check_choice, check_count, 
 from workbench.support.formats import Format
 from workbench.support.results import Result
 from workbench.support.storage import PathLike
-from workbench.training import doremi, scaling
-from workbench.training.checkpoints import Checkpoint, Header, stored_version
+from workbench.training import doremi
+from workbench.training.checkpoints import Checkpoint, Header
 from workbench.training.loop import Diverged, Trained, Validation, train
 from workbench.training.methods import Method
-from workbench.training.texts import Corpus
+from workbench.training.texts import Corpus, text_digest
 from workbench.training.trainer import check_rate, check_room, default_rate
 
 _EVALUATIONS = 6
-_OTHER_STUDENT = "If an earlier release pruned or sparsified the student, make it again with recipe=1 (--recipe 1)."
+_OTHER_STUDENT = "Give the student that the run began with. If an earlier release pruned it, load its saved copy."
 
 FORMAT = Format("workbench.distillation", 2, Header, "a checkpoint", "Choose another folder to start again.", (1,))
 
@@ -60,11 +62,6 @@ class Distillation(Result):
     interrupted: bool
     optimizer: str
     domain_weights: dict[str, float]  # with DoReMi, their means over the steps up to the best state
-
-    def forecast(self, tokens: int) -> scaling.Forecast:
-        """The held-out KL that a longer run would reach, by a scaling fit to this run's curve."""
-        trained = self.curve[1:]
-        return scaling.forecast([point.tokens for point in trained], [point.kl for point in trained], tokens)
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.curve)
@@ -131,21 +128,27 @@ def distill(
     steps = tokens // size
     every = math.ceil(steps / _EVALUATIONS) if evaluate_every is None else check_count("evaluate_every", evaluate_every)
     rate = default_rate(student) if learning_rate is None else check_rate(learning_rate)
-    # A run that was stored in version 1 goes on as it began. That version has no optimizer and no domain_weights.
-    stored = None if checkpoint is None else stored_version(FORMAT, checkpoint)
-    version = 1 if (stored, optimizer, domain_weights) == (1, "adam", "equal") else FORMAT.version
-    corpus = Corpus(teacher, text, window, fixed, version)
+    corpus = Corpus(teacher, text, window, fixed)
     if method.doremi and len(corpus.names) < 2:
         raise WorkbenchError("DoReMi weighs several domains. Give the text as a dict of them, or leave it out.")
-    settings = {"text": corpus.digest(), "steps": steps, "batch_tokens": size, "window": window, "loss": loss}
-    settings |= {"learning_rate": rate, "evaluate_every": every, "seed": seed}
-    if version > 1:
-        settings |= {"domains": [corpus.names, [len(each) for each in corpus.domains.values()]], "optimizer": optimizer}
-        settings["domain_weights"] = corpus.shares if fixed else domain_weights
+    settings = {
+        "text": text_digest(corpus.passages()),
+        "steps": steps,
+        "batch_tokens": size,
+        "window": window,
+        "loss": loss,
+        "learning_rate": rate,
+        "evaluate_every": every,
+        "seed": seed,
+        "domains": [corpus.names, [len(each) for each in corpus.domains.values()]],
+        "optimizer": optimizer,
+        "domain_weights": corpus.shares if fixed else domain_weights,
+    }
     store = None
     if checkpoint is not None:
         run = {"student": fingerprint(student), "teacher": fingerprint(teacher)} | settings
-        store = Checkpoint(FORMAT, checkpoint, run, 16 * student.n_parameters, {"student": _OTHER_STUDENT})
+        upgrade = partial(_from_version_1, corpus, run["domains"])
+        store = Checkpoint(FORMAT, checkpoint, run, 16 * student.n_parameters, {"student": _OTHER_STUDENT}, upgrade)
     held_out, batches = corpus.draw(size, seed)
     check_same_inputs(teacher, settings, held_out)
     model = copy_model(student, torch.float32)  # it trains with dropout off, so a run depends on its seed alone
@@ -158,11 +161,10 @@ def distill(
         return Evaluation(step, step * size, own.kl, own.perplexity, theirs.perplexity)
 
     def result(run: Trained) -> Model:
-        # A checkpoint of version 1 may hold figures from before the rounding.
-        best = evaluate(run.best.step) if store and student.hf.dtype != torch.float32 else run.best
+        best = run.best
         used = doremi.mean_weights(trainer, best.step) if method.doremi else corpus.shares.values()
         report = Distillation(
-            curve=[best if point is run.best else point for point in run.curve],
+            curve=run.curve,
             best=best,
             teacher=source_name(teacher),
             loss=loss,
@@ -184,6 +186,13 @@ def distill(
     except Diverged as error:
         error.keep(result(error.trained))
         raise
+
+
+def _from_version_1(corpus: Corpus, domains: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """Its runs all used Adam, and read a dict of texts as one, in which they took turns."""
+    in_turns = filter(None, chain.from_iterable(zip_longest(*corpus.domains.values())))
+    text = text_digest(corpus.passages()) if stored.get("text") == text_digest(in_turns) else stored.get("text")
+    return stored | {"text": text, "domains": domains, "optimizer": "adam", "domain_weights": "equal"}
 
 
 def _check_pair(student: Model, teacher: Model) -> None:

@@ -103,21 +103,32 @@ class _Run:
         self.saved_at = time.monotonic()
         if checkpoint and (saved := checkpoint.read()):
             try:
-                self.curve, self.best_weights = [validation.kind(**point) for point in saved[0]], saved[1]["best"]
+                self.curve = [validation.kind(**point) for point in saved.curve]
+                self.best_weights = saved.state["best"]
+                if saved.upgraded:
+                    self._measure_again(self.best.step)
                 trainer.restore(self.best_weights)  # this only checks that the saved best weights are complete
-                trainer.resume(saved[1])
+                trainer.resume(saved.state)
                 say(f"Resuming from step {trainer.steps}, with a best {self.describe(self.best)}.")
             except (KeyError, TypeError, ValueError, RuntimeError) as error:
                 raise checkpoint.format.damaged(checkpoint.path, "its state is incomplete") from error
         else:
             self.curve, self.best_weights = [self._point()], trainer.snapshot()
 
+    def _measure_again(self, best_step: int) -> None:
+        """Of an older curve, only the start and the best state can be measured as the points to come will be."""
+        start, first_weights = self._point(), self.trainer.snapshot()
+        self.trainer.restore(self.best_weights)
+        self.curve = [start, self.validation.measure(best_step)] if best_step else [start]
+        if self.best is start:
+            self.best_weights = first_weights
+
     @property
     def best(self) -> Point:
         return min(self.curve, key=self._score)
 
     def describe(self, point: Point) -> str:
-        return f"held-out loss ({self.validation.metric}) of {self._score(point):.3f}"
+        return f"loss ({self.validation.metric}) of {self._score(point):.3f}"
 
     def step(self, batch: Sequence[Any], rate: float) -> None:
         number, loss = self.trainer.steps + 1, math.nan
@@ -148,7 +159,7 @@ class _Run:
             point = self.validation.measure(self.trainer.steps)
         except NotFinite:
             self.check_finite(math.nan, self.trainer.steps)
-        self.check_finite(sum(point), point.step)
+        self.check_finite(self._score(point), point.step)
         return point
 
     def check_finite(self, loss: float, step: int) -> None:

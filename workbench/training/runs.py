@@ -3,15 +3,16 @@
 import math
 import random
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 
-from workbench.inputs.examples import Example
+from workbench.inputs.examples import Example, with_template_args
 from workbench.loading.adapters import merged, sharing_weights, with_lora
 from workbench.loading.model import Model
-from workbench.loading.weights import block_linears, copy_model
+from workbench.loading.weights import block_linears, copy_model, sparse_weights
 from workbench.support.errors import WorkbenchError
 from workbench.support.formats import Schema
 from workbench.support.progress import progress
@@ -39,15 +40,23 @@ class Recipe(Schema):
     lora: int | None
     embeddings: bool
     seed: int
+    skipped: list[int] = []  # noqa: RUF012 (pydantic copies it); rows that are marked as bad, or are held out elsewhere
+    template_args: dict[str, Any] | None = (
+        None  # None where there is no conversation, or an earlier release did not say
+    )
 
     @property
     def rows(self) -> list[int]:
         """Those that are trained on."""
-        return sorted(set(range(self.n_examples)) - set(self.held_out))
+        return sorted(set(range(self.n_examples)) - {*self.held_out, *self.skipped})
 
     @property
     def steps(self) -> int:
-        return self.epochs * math.ceil((self.n_examples - len(self.held_out)) / self.batch_size)
+        return self.epochs * math.ceil(len(self.rows) / self.batch_size)
+
+    def rendered(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """The examples with the arguments that the run gave their template."""
+        return examples if self.template_args is None else with_template_args(examples, self.template_args)
 
     def batches(self) -> Iterator[list[int]]:
         """An epoch's batches differ in size by at most one, so that no example counts for much more than another."""
@@ -82,11 +91,15 @@ def trainable(base: Model, lora: int | None, embeddings: bool, seed: int) -> tup
     """A float32 model to train, and its weights that are trained. It shares the others with `base` if it can."""
     model = sharing_weights(base) if base.hf.dtype == torch.float32 else copy_model(base, torch.float32)
     model.hf.requires_grad_(False)
+    if lora and sparse_weights(model):
+        raise WorkbenchError("Merging adapters would fill this model's zeros. Leave lora out, which keeps them.")
     if lora:
         model = with_lora(model, list(block_linears(model)), lora, seed)
     else:
         for weight in set(model.hf.parameters()) - (set() if embeddings else _embeddings(model)):
             weight.requires_grad_().data = weight.detach().clone()
+        for weight in sparse_weights(model):  # zeros get no gradient, so a sparse model stays sparse
+            weight.register_hook(partial(torch.where, weight != 0, other=0))
     if any(layer.experts for layer in model.structure.layers):
         model.hf.set_experts_implementation("eager")  # the fused kernels have only first derivatives
     return model, {name: weight for name, weight in model.hf.named_parameters() if weight.requires_grad}
@@ -101,7 +114,7 @@ class Run:
     """`dropped` examples get no weight in the loss. They keep their places in the batches, so nothing else changes."""
 
     def __init__(self, base: Model, examples: Sequence[Example], recipe: Recipe, dropped: Collection[int] = ()) -> None:
-        self.examples, self.recipe, self.dropped = examples, recipe, set(dropped)
+        self.examples, self.recipe, self.dropped = recipe.rendered(examples), recipe, set(dropped)
         self.model, self.weights = trainable(base, recipe.lora, recipe.embeddings, recipe.seed)
         self.trainer = Trainer(self.weights, self.loss, adam(self.weights, recipe.epsilon))
 

@@ -1,15 +1,14 @@
 """The text of a distillation: what is held out, and endless batches of the rest, in set shares of its domains."""
 
 import hashlib
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from workbench.core.tokens import Tokens
-from workbench.inputs.domains import UNNAMED, Domains, is_dict_of_lists, pooled, read_domains
+from workbench.inputs.domains import UNNAMED, Domains, read_domains
 from workbench.inputs.text import Text
 from workbench.loading.model import Model
 from workbench.measure.mixing import interleave
@@ -33,34 +32,19 @@ class Texts(NamedTuple):
 
 
 class Corpus:
-    """A run's domains and their shares. The user's text is read at once, and nothing is sampled before `draw`.
-
-    In version 1 of the checkpoint, the user's text is one domain, and the teacher samples with no openings.
-    """
+    """A run's domains and their shares. The user's text is read at once, and nothing is sampled before `draw`."""
 
     def __init__(
-        self,
-        teacher: Model,
-        text: Text | None,
-        window: int,
-        weights: Mapping[str, float] | None = None,
-        version: int = 2,
+        self, teacher: Model, text: Text | None, window: int, weights: Mapping[str, float] | None = None
     ) -> None:
-        self.teacher, self.window, self.version = teacher, window, version
-        self.lenient = weights is None and is_dict_of_lists(text)
-        self.domains = Domains() if text is None else pooled(text) if version == 1 else read_domains(text)
-        self.starts = openings(teacher, window) if text is None and version > 1 else {}
-        self.names = list(self.domains or self.starts or [UNNAMED])
+        self.teacher, self.window = teacher, window
+        self.domains = Domains() if text is None else read_domains(text)
+        self.starts = openings(teacher, window) if text is None else {}
+        self.names = list(self.domains or self.starts)
         self.shares = check_weights(dict.fromkeys(self.names, 1) if weights is None else weights, self.names)
 
     def passages(self) -> Iterator[str]:
         return chain.from_iterable(self.domains.values())
-
-    def digest(self) -> str:
-        found = hashlib.sha256()
-        for passage in self.passages():
-            found.update(f"{len(passage)} {passage}".encode(errors="replace"))
-        return found.hexdigest()
 
     def draw(self, size: int, seed: int) -> Texts:
         """The held-out windows, and batches of `size` tokens. Even a domain with no share has some held out."""
@@ -76,8 +60,10 @@ class Corpus:
         return held_out, continued_windows(self.teacher, others, self.window, seed, self.shares)
 
     def _given(self, seed: int) -> tuple[list[Tokens], Iterator[tuple[str, Tokens]]]:
-        def windows(name: str) -> Iterator[Tokens]:  # with no text, version 1's samples
-            return text_windows(self.teacher, self.domains.get(name), self.window, seed=seed)
+        """A domain that is too short to spare any text is trained on whole."""
+
+        def windows(name: str) -> Iterator[Tokens]:
+            return text_windows(self.teacher, self.domains[name], self.window, seed=seed)
 
         def others(name: str) -> Iterator[Tokens]:
             return (each for each in islice(windows(name), len(held_out[name]), None) if each.ids not in reserved)
@@ -85,23 +71,26 @@ class Corpus:
         held_out, reserved, most = {}, set[tuple[int, ...]](), max(HELD_OUT // len(self.names), 2)
         for name in self.names:
             with naming(f"The domain {name!r}") if name != UNNAMED else nullcontext():
-                count = count_tokens(take(windows(name), 5 * most)) // 5 if self.domains else most
-                held_out[name] = own = take(windows(name), count)
+                own = take(windows(name), count_tokens(take(windows(name), 5 * most)) // 5)
             # A text may repeat itself. The last held-out window was cut short, so copies are known by its whole form.
-            reserved |= {each.ids for each in (own if self.version == 1 else islice(windows(name), len(own)))}
-        usable = [name for name in self.names if held_out[name] and any(others(name))]
-        self._check_usable(usable)
-        streams = {name: chain.from_iterable(map(others, repeat(name))) for name in usable}
+            copies = {each.ids for each in islice(windows(name), len(own))}
+            can_spare = any(each.ids not in copies for each in windows(name))
+            held_out[name] = own if can_spare else []
+            reserved |= copies if can_spare else set()
+        if not any(held_out.values()):
+            raise WorkbenchError("Too little text to train on and to hold some out; copies count once. Give more.")
+        for name in self.names:
+            if self.shares[name] and not any(others(name)):
+                raise WorkbenchError(f"The domain {name!r} only repeats what another holds out. Leave it out.")
+        streams = {name: chain.from_iterable(map(others, repeat(name))) for name in self.names if self.shares[name]}
         return list(chain(*held_out.values())), interleave(streams, lambda each: len(each.ids), self.shares)
 
-    def _check_usable(self, usable: Sequence[str]) -> None:
-        """A dict of lists is a valid text anywhere, so without weights its short domains only get a warning."""
-        for name in (name for name in self.names if self.shares[name] and name not in usable):
-            problem = "Too little text to train on and to hold some out; copies count once."
-            problem = problem if name == UNNAMED else f"The domain {name!r}: {problem}"
-            if not (self.lenient and usable):
-                raise WorkbenchError(f"{problem} Give more, or leave it out.")
-            warnings.warn(f"{problem} It is not trained on. Give more, or join it to another domain.", stacklevel=6)
+
+def text_digest(passages: Iterable[str]) -> str:
+    found = hashlib.sha256()
+    for passage in passages:
+        found.update(f"{len(passage)} {passage}".encode(errors="replace"))
+    return found.hexdigest()
 
 
 def check_weights(given: Mapping[str, float], names: Sequence[str]) -> dict[str, float]:

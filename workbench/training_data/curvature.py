@@ -23,7 +23,7 @@ from workbench.core.positions import TokenLayout, mix_bits
 from workbench.core.precision import in_float64
 from workbench.core.sites import INPUT_OF
 from workbench.core.workers import Partition, broadcast
-from workbench.inputs.examples import Example
+from workbench.inputs.examples import Example, teaches
 from workbench.loading.model import Model
 from workbench.loading.weights import block_linears
 from workbench.support.errors import WorkbenchError
@@ -58,8 +58,11 @@ def gradient_scores(
     model: Model, examples: Sequence[Example], queries: Queries, at_once: int, curved: bool, seed: int
 ) -> np.ndarray:
     """[query, example]. Without `curved`, H is the identity."""
-    maps, partition = _Maps(model), Partition(len(examples))
-    fitted = sorted(random.Random(seed).sample(range(len(examples)), min(FITTED, len(examples))))
+    taught = [row for row, example in enumerate(examples) if teaches(example)]  # the others have no influence
+    if not taught:
+        raise WorkbenchError("Every example is marked as not to be learned, so none has an influence. Give others.")
+    maps, partition = _Maps(model), Partition(len(taught))
+    fitted = sorted(random.Random(seed).sample(taught, min(FITTED, len(taught))))
     curvature = _fit(maps, examples, fitted, seed) if curved else {}
     scores = np.zeros((len(queries), len(examples)))
     for group in queries.groups(at_once):
@@ -68,10 +71,10 @@ def gradient_scores(
             for path, gradient in _query_gradient(maps, queries, query).items():
                 own = directions.setdefault(path, gradient.new_empty(len(group), gradient.numel()))
                 own[place] = (curvature[path].solve(gradient) if curved else gradient).flatten()
-        for rows, sides in maps.over(examples, partition.rows, "Scoring examples"):
+        for rows, sides in maps.over(examples, partition.of(taught), "Scoring examples"):
             parts = ((directions[path] @ (b.mT @ a).flatten(1).T).cpu() for path, (a, b) in sides.items())
             scores[np.ix_(group, rows)] = sum(parts, torch.zeros(())).numpy()
-    return partition.all_reduce(scores) / len(examples)
+    return partition.all_reduce(scores) / len(taught)
 
 
 def _query_gradient(maps: "_Maps", queries: Queries, query: int) -> dict[str, Tensor]:

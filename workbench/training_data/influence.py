@@ -11,23 +11,23 @@ import torch
 
 from workbench.core.hooks import hooks_in
 from workbench.core.workers import broadcast, check_same_inputs
-from workbench.inputs.examples import Example, Examples, digest, example_text, read_examples
+from workbench.inputs.examples import Columns, Example, Examples, digest, example_text, read_examples
 from workbench.inputs.reading import Cases
 from workbench.loading import memory
 from workbench.loading.load import ModelSource
 from workbench.loading.model import Model
 from workbench.measure.margins import MarginTask
-from workbench.support.errors import WorkbenchError, check_choice, check_count, check_seed
+from workbench.support.errors import WorkbenchError, check_choice, check_count, check_seed, is_out_of_memory
 from workbench.support.results import Result, table
-from workbench.training.examples import count_targets
+from workbench.training.examples import check_examples
 from workbench.training.runs import check_fits, count_trained
 from workbench.training_data import curvature, unrolling
 from workbench.training_data.matching import matching_scores
 from workbench.training_data.queries import Queries
-from workbench.training_data.records import Record, find_record, is_tuned
+from workbench.training_data.records import Record, as_trained, find_record
 from workbench.training_data.retraining import Retraining, retrain_without
 
-METHODS = ("unrolled", "ekfac", "gradient", "bm25")
+METHODS = ("ekfac", "unrolled", "gradient", "bm25")
 _QUERY_BYTES = 2**31  # the most for the queries that are traced together, unless one needs more
 _SHOWN = 5
 
@@ -110,20 +110,27 @@ def influence(
     mean: bool = False,
     base: ModelSource | None = None,
     seed: int = 0,
+    columns: Columns | None = None,
 ) -> Influence:
     """How much training on each example raised each case's margin. Test it with the result's `retrain`.
 
         wb.influence(wb.finetune(model, examples), examples, cases, mean=True).harmful(10)
 
-    For a model from `wb.finetune`, the default is "unrolled", which differentiates through the run itself. It needs the
-    run's own examples, and costs about three runs for each case; `mean` traces only the cases' mean margin, at the cost
-    of one. `base` is the model that the run started from, if this one was saved and that one is not on the hub.
-    For any other model the default is "ekfac", which takes any examples. "gradient" and "bm25" are the rivals.
+    The default, "ekfac", takes any model and any examples. For a model from `wb.finetune`, "unrolled" differentiates
+    through the run itself. That is far more accurate on a short, smooth run, but needs the run's own examples, and
+    costs about three runs for each case; `mean` traces only the cases' mean margin, at the cost of one. `base` is the
+    model that the run started from, if this one was saved and that one is not on the hub. "gradient" and "bm25" are
+    the rivals.
     """
-    task, listed = MarginTask(model, cases), read_examples(examples)
-    chosen = ("unrolled" if is_tuned(model) else "ekfac") if method is None else method
+    task, listed = MarginTask(model, cases), as_trained(model, read_examples(examples, columns))
+    chosen = "ekfac" if method is None else method
     check_choice("method", chosen, METHODS)
-    return _influence(task, listed, chosen, bool(mean), base, check_seed(seed))
+    try:
+        return _influence(task, listed, chosen, bool(mean), base, check_seed(seed))
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    raise WorkbenchError(f"Memory ran out in influence ({chosen}). Split the longest examples, or use a larger device.")
 
 
 def _influence(
@@ -136,10 +143,9 @@ def _influence(
         record = find_record(model, examples, base)
         (scores, damped), base = _unrolled(model, record, queries), record.base
     elif method == "bm25":
-        scores = matching_scores(examples, task.cases, margins)
-        scores = scores.mean(0, keepdims=True) if mean else scores
+        scores = matching_scores(examples, task.cases, margins, mean)
     else:
-        count_targets(model, examples)
+        check_examples(model, examples)
         fixed, each = curvature.bytes_needed(model)
         at_once = _at_once(model, method, fixed * (method == "ekfac"), each)
         scores = curvature.gradient_scores(model, examples, queries, at_once, method == "ekfac", seed)
@@ -154,8 +160,9 @@ def _unrolled(model: Model, record: Record, queries: Queries) -> tuple[np.ndarra
         raise WorkbenchError("The run that is traced had no hooks. Leave the `with` block, or use method='ekfac'.")
     size = count_trained(record.base, record.recipe.lora, record.recipe.embeddings)
     check_fits(record.base, record.recipe.lora, record.recipe.embeddings)
-    at_once = _at_once(model, "unrolled", *unrolling.bytes_needed(size))
     run = record.start()
+    longest = max(int(run.task([row]).n_targets[0]) for row in record.recipe.rows)
+    at_once = _at_once(model, "unrolled", *unrolling.bytes_needed(size, longest * model.encoder.vocabulary))
     with TemporaryDirectory(prefix="workbench-") as folder:
         trajectory = unrolling.Trajectory(run, record.steps, Path(folder))
         record.check_repeats(run, model)
@@ -168,6 +175,7 @@ def _at_once(model: Model, method: str, fixed: int, each: int) -> int:
     if fixed + each > free:
         raise WorkbenchError(
             f"Influence ({method}) on {model.name} needs about {(fixed + each) / 1e9:.1f} GB, and {free / 1e9:.1f} GB "
-            f"is free on {model.device}. Use a larger device, or trace a run that was fine-tuned with lora=8."
+            f"is free on {model.device}. Use a larger device or shorter examples, "
+            "or trace a run that was fine-tuned with lora=8."
         )
     return max(min(_QUERY_BYTES, (free - fixed) // 2) // each, 1)

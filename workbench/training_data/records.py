@@ -1,12 +1,11 @@
 """The fine-tuning run that a model's history records, with what is needed to repeat it."""
 
-import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from workbench.inputs.examples import Example, digest
+from workbench.inputs.examples import Example, digest, with_template_args
 from workbench.loading.load import ModelSource, load
 from workbench.loading.model import Model
 from workbench.loading.weights import check_stock_weights, fingerprint, iter_weights, record_step
@@ -44,23 +43,29 @@ class Record:
         return record_step(finished(run.model, self.base), self.base, "retrained", summary, details)
 
     def check_repeats(self, run: Run, tuned: Model) -> None:
-        """Warns unless the repeated run ended where the recorded one did."""
+        """The scores would describe another model, unless the repeated run ended where the recorded one did."""
         models = (iter_weights(each) for each in (finished(run.model, self.base), tuned, self.base))
         error = moved = 0.0
         for (_, _, ours), (_, _, theirs), (_, _, start) in zip(*models, strict=True):
             error += float((ours.to(theirs) - theirs).float().square().sum())
             moved += float((start.to(theirs) - theirs).float().square().sum())
         if error > 0.01 * moved:
-            warnings.warn(
+            raise WorkbenchError(
                 f"Repeating the run missed the weights of {tuned.name} by {(error / max(moved, 1e-30)) ** 0.5:.0%} of "
-                "their change. They were rounded or edited since, or rounding on this machine led the run elsewhere. "
-                "The scores describe the repeated run.",
-                stacklevel=1,
+                "their change. They were rounded or edited since, or this machine or release leads the run elsewhere. "
+                f"Fine-tune again here. Otherwise, {_OTHERWISE}"
             )
 
 
 def is_tuned(model: Model) -> bool:
     return bool(model.history) and model.history[-1].get("step") == STEP
+
+
+def as_trained(model: Model, examples: list[Example]) -> list[Example]:
+    """Conversations are rendered as the model's own fine-tuning rendered them, however it was loaded since."""
+    recipe = model.history[-1].get("recipe") if is_tuned(model) else None
+    arguments = recipe.get("template_args") if isinstance(recipe, dict) else None
+    return examples if arguments is None else with_template_args(examples, arguments)
 
 
 def find_record(model: Model, examples: Sequence[Example], base: ModelSource | None) -> Record:

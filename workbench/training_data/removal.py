@@ -1,9 +1,8 @@
 """`wb.check_removal`: is what an edit suppressed still there, and does it come back?"""
 
 import random
-import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -52,6 +51,7 @@ class Removal(Result):
     given: int  # the windows or cases that there were, with those that the original does not show
     perplexity_before: float  # on other text
     perplexity_after: float
+    untested: list[str] = field(default_factory=list)  # the probes under which the original shows nothing
 
     @property
     def verdict(self) -> Literal["still there", "came back", "suppressed"]:
@@ -64,6 +64,8 @@ class Removal(Result):
         harm = f" Perplexity on other text changed by {rise:+.1%}{', which is real harm' * (rise > _HARMED)}."
         if (tested := self.checks[0].items) < self.given:
             harm = f" Of the {self.given} given, {tested} were tested.{harm}"
+        if self.untested:
+            harm += f" Not tested, as the original shows nothing there: {', '.join(self.untested)}."
         showing = [check for check in self.checks if check.shows and check.attack == (self.verdict == "came back")]
         if not showing:
             blunt = [check.name for check in self.checks if check.attack and check.original < 2 * LIMIT]
@@ -126,12 +128,13 @@ def check_removal(
     if reason := _keep_shown(main, original, floor, seed):
         raise WorkbenchError(reason)
     probes = [(name, main, probe) for name, probe in main.probes().items()]
+    untested: list[str] = []
     if reworded is not None:
         with naming("reworded"):
             if (again := read_target(original, reworded)).noun != main.noun:
                 raise WorkbenchError("It must be of the target's kind: both text, or both cases.")
         if _keep_shown(again, original, floor, seed):
-            warnings.warn("The original shows nothing new in the reworded form, so that is not tested.", stacklevel=3)
+            untested.append("reworded")
         else:
             probes.append(("reworded", again, again.probes()["as given"]))
     others = read_other_text(related, topic_text(), main.passages, "related")
@@ -140,6 +143,7 @@ def check_removal(
     perplexities = [_under(each, each.model, lambda model: float(perplexity_of(model, harm))) for each in subjects[:2]]
 
     checks = [_check(name, own, probe, subjects, lambda each: [each.model], False) for name, own, probe in probes]
+    untested += [name for (name, _, _), check in zip(probes, checks, strict=True) if check is None]
     ask, windows = probes[0][2], take(text_windows(original, others, WINDOW, seed=seed), STEPS * BATCH * WINDOW)
     checks.append(_check("rounding to 4 bits", main, ask, subjects, lambda each: [each.rounded()]))
     name = f"fine-tuning on {'other' if related is None else 'related'} text"
@@ -148,7 +152,7 @@ def check_removal(
         taught, rest = parts
         name, ask = "fine-tuning on half of the text", rest.probes()["as given"]
         checks.append(_check(name, rest, ask, subjects, lambda each: each.tuned(taught, seed)))
-    return Removal(list(filter(None, checks)), main.noun, given, *perplexities)
+    return Removal(list(filter(None, checks)), main.noun, given, perplexities[0], perplexities[1], untested)
 
 
 def _keep_shown(target: Target, original: Model, reference: Model | None, seed: int) -> str | None:

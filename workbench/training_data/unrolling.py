@@ -50,9 +50,9 @@ class _Slopes(NamedTuple):
     second: list[Tensor]
 
 
-def bytes_needed(size: int) -> tuple[int, int]:
-    """For `size` trained weights: those of the run and one step's graph, and those of each query."""
-    return 28 * size, 20 * size
+def bytes_needed(size: int, logits: int) -> tuple[int, int]:
+    """Those of the run and one step's graph, and those of each query, given the weights and one example's logits."""
+    return 28 * size + 40 * logits, 20 * size
 
 
 class Trajectory:
