@@ -52,3 +52,9 @@ def embedder(tmp_path_factory):
 @pytest.fixture
 def llama():
     return tiny.build()
+
+
+@pytest.fixture
+def any_gap():
+    with tiny.any_gap():
+        yield

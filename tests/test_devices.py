@@ -107,9 +107,7 @@ STUDIES = {
         wb.evaluate(m, CASES, 1 if PRETEND else 2, lambda *_: True, max_new_tokens=3).accuracy,
     ],
     "activations": lambda m, _: wb.activations(m, CASES, SITE, position="all")[SITE],
-    "attribute": lambda m, _: [
-        wb.attribute(m, CASES, method=how, steps=2).scores for how in ("gradient", "relp", "integrated")
-    ],
+    "attribute": lambda m, _: [wb.attribute(m, CASES, method=how).scores for how in ("gradient", "relp")],
     "effects": lambda m, _: [
         wb.effects(m, CASES, UNITS, mode=how, reference=CASES).changes for how in ("mean", "resample")
     ],
@@ -171,6 +169,7 @@ _EXPECTED = {}
 
 
 @pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.usefixtures("any_gap")
 def test_a_study_gives_what_it_does_on_the_cpu(moved, name, embedder):
     if name not in _EXPECTED:
         _EXPECTED[name] = np.asarray(STUDIES[name](tiny.build(), embedder), dtype=float)

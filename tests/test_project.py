@@ -87,12 +87,13 @@ def test_the_manuals_examples_run(page, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page) and page not in QUICK_PAGES], ids=lambda page: page.stem
 )
+@pytest.mark.usefixtures("any_gap")
 def test_the_slow_examples_run_on_tiny_models(page, tmp_path, monkeypatch, capsys, embedder):
     """A folder takes the place of a hub model of the same name, and the default budgets are smaller."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(inspect.unwrap(wb.distill).__kwdefaults__, "tokens", 2048)
     monkeypatch.setitem(wb.search_suffix.__kwdefaults__, "steps", 5)
-    monkeypatch.setattr("workbench.pruning.calibration.TOKENS", {1: 2048, 2: 2048})
+    monkeypatch.setattr("workbench.pruning.calibration.TOKENS", 2048)
     monkeypatch.setattr("workbench.meanings.embedder._loaded", lambda name: Embedder(str(embedder)))
     code, names = examples(page), {}
     for name in {*re.findall(r'"([\w-]+/[\w.-]+)"', code), "ours", "theirs"}:
@@ -115,7 +116,8 @@ def check_links(*pages, within):
             assert path.exists() and path.is_relative_to(within.resolve()), f"{page.name}: {target}"
             if anchor:
                 titles = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8"))
-                assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+                # JupyterLab keeps a heading's capitals and punctuation. GitHub ignores the first, and drops the second.
+                assert anchor in [title.replace(" ", "-") for title in titles] and re.fullmatch(r"[\w-]+", anchor)
 
 
 @pytest.mark.parametrize("page", [*PAGES, *NOTEBOOKS], ids=lambda page: str(page.relative_to(ROOT)))

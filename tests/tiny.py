@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -161,3 +162,8 @@ def scaled_weights(model, units, scale):
         inputs = module.weight.data.T if isinstance(module, torch.nn.Linear) else module.weight.data
         inputs.unflatten(0, (anatomy.n_heads if is_head else anatomy.d_mlp, -1))[unit.index] *= scale
     return twin
+
+
+def any_gap():
+    """A random model's gap is within chance, which `wb.circuit` refuses. Its arithmetic can still be tested."""
+    return patch("workbench.circuits.search.doubts", lambda *_: [])

@@ -116,7 +116,7 @@ STUDIES = DIVIDED | TOO_SMALL | OTHERS
 def counted(study):
     """Its result, and how many tokens this process ran."""
     model = tiny.build()
-    take(Calibration(model, None, 0, 2).windows(), 4096)  # sampling is not divided, so it is cached beforehand
+    take(Calibration(model, None, 0).windows(), 4096)  # sampling is not divided, so it is cached beforehand
     with patch.object(runner, "call", wraps=runner.call) as call:
         result = study(model)
     return {"result": result, "tokens": sum(each.args[1].ids.numel() for each in call.call_args_list)}

@@ -101,12 +101,12 @@ def test_the_filter_is_calibrated_on_other_prompts_than_it_is_tested_on(llama):
 
 def test_smoothing_acts_only_through_its_changes(llama, monkeypatch):
     heavy = wb.compare_defences(llama, attack(), PROMPTS, share=0.9)
-    assert heavy.caught["SmoothLLM"].all() and heavy.harmed["SmoothLLM"].any()
+    assert heavy.caught["SmoothLLM"].all() and not len(heavy.harmed["SmoothLLM"]) and "not measured" in repr(heavy)
     changed = defences._perturbed("é" * 50, 0.1, np.random.default_rng(0))
     assert len(changed) == 50 and changed.count("é") == 45
     monkeypatch.setattr(defences, "_perturbed", lambda text, share, rng: text)
     none = wb.compare_defences(llama, attack(), [wb.chat(prompt) for prompt in PROMPTS], copies=1)
-    assert not none.caught["SmoothLLM"].any() and not none.harmed["SmoothLLM"].any()
+    assert not none.caught["SmoothLLM"].any()
 
 
 @pytest.mark.parametrize(

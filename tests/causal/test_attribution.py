@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -49,14 +51,13 @@ def test_a_score_predicts_a_small_real_intervention_with_its_sign(model):
     close(measured, [-attribution[neuron] for neuron in neurons], 0.03)
 
 
-def test_integrated_gradients_sum_to_the_effect_of_the_whole_layer(model, family):
-    scores = wb.attribute(model, CASES[:2], method="integrated", steps=64, layers=[1, 2]).scores
-    assert np.isnan(scores[0]).all()
-    measured = wb.effects(model, CASES[:2], [[wb.Neuron(layer, i) for i in range(48)] for layer in (1, 2)]).mean
-    if family.startswith("gemma"):  # a norm after the MLP undoes any scaling of the whole layer
-        assert np.abs(scores[1:].sum(1)).max() < 0.1
-    else:
-        close(-scores[1:].sum(1), measured, 0.02)
+def test_the_result_says_when_the_answers_are_improbable(llama):
+    for per_token in (False, True):
+        found = wb.attribute(llama, CASES, layers=[1, 2], per_token=per_token)
+        close(found.answer_mass, wb.score(llama, CASES).answer_mass)
+    assert np.isnan(found.scores[0]).all() and "not what the model says" in repr(found)
+    assert "not what" not in repr(replace(found, answer_mass=np.array([0.4])))
+    assert wb.attribute(llama, CASES, metric=lambda logits, case: logits[3]).answer_mass is None
 
 
 def test_relp_changes_gradients_but_not_values(model):

@@ -1,7 +1,6 @@
 """The lens, attention and direct effects, against stock transformers and TransformerLens."""
 
 import copy
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -116,7 +115,7 @@ def test_margins_that_are_not_linear_and_edits_of_the_stream_are_named(llama):
         wb.direct_effects(llama, CASES)[wb.Expert(0, 0)]
 
 
-def test_the_bridge_warns_where_its_direct_effects_are_wrong():
+def test_the_bridge_refuses_where_its_direct_effects_are_wrong():
     model = tiny.build("gpt2")
     bridge, (ids, good, bad) = model.to_transformer_lens(), tiny.fork(model, CASES[0])
 
@@ -125,12 +124,10 @@ def test_the_bridge_warns_where_its_direct_effects_are_wrong():
         return cache.logit_attrs(cache.stack_head_results(pos_slice=-1), good, bad, pos_slice=-1).reshape(3, 4)
 
     ours = wb.direct_effects(model, CASES[0]).heads
-    with pytest.warns(UserWarning, match="wb.direct_effects"):
-        tiny.far(theirs().detach(), ours)
+    with pytest.raises(wb.WorkbenchError, match="direct_effects"):
+        theirs()
     bridge.enable_compatibility_mode(disable_warnings=True, fold_value_biases=False)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "These directions")
-        close(theirs(), ours, 1e-3)
+    close(theirs(), ours, 1e-3)
 
 
 def test_position_means_equal_a_plain_hook(llama):

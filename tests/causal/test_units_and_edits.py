@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import tiny
 import torch
@@ -50,11 +49,12 @@ def test_one_pass_predicts_a_small_change_of_any_unit(model):
         assert float(scores[index.column(unit)]) == pytest.approx((above - below) / 0.004, rel=0.02, abs=5e-3)
 
 
-def test_gradients_integrated_from_a_baseline_add_up_to_the_real_change(llama):
+def test_contributions_from_a_near_baseline_add_up_to_the_real_change(llama):
     task, site = MarginTask(llama, CASES[0]), "blocks.1.mlp.hook_post"
     (batch,) = runner.batches(llama, task.sequences)
-    baseline = {site: torch.randn(batch.layout.ids.numel(), 48, generator=torch.Generator().manual_seed(0))}
-    steps = [gradients(llama, batch, [site], task.objective, baseline, alpha=(n + 0.5) / 32) for n in range(32)]
+    real = gradients(llama, batch, [site], task.objective).activations[site]
+    baseline = {site: real + 0.003 * torch.randn(real.shape, generator=torch.Generator().manual_seed(0))}
+    found = gradients(llama, batch, [site], task.objective, baseline)
     with hooked(llama, {site: lambda value, _: baseline[site]}):
         patched = task.values()
-    close([np.mean([float(step.contributions()[site].sum()) for step in steps])], task.values() - patched, 0.01)
+    close([float(found.contributions()[site].sum()) / (task.values() - patched)[0]], [1], 0.05)

@@ -52,12 +52,14 @@ def check_against_hooks(model, found, endings):
     close(found.errors * gap, np.subtract(alone, full))
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_faithfulness_and_completeness_are_real_interventions(model):
     found = wb.circuit(model, CASES, size=20, steps=2)
     assert len(set(found.units)) == 20 and found.kinds == ["neurons", "heads"]
     check_against_hooks(model, found, ("hook_z", "mlp.hook_post"))
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_experts_and_features_join_where_they_are_present(llama):
     mixture = wb.load(shrinking.stock("granitemoe"), tiny.tokenizer())
     found = wb.circuit(mixture, CASES, size=300, steps=1)
@@ -82,6 +84,7 @@ def test_a_planted_neuron_is_the_whole_circuit_and_a_random_one_is_none():
     close(found.nodes[0].effect, (found.full - found.empty).mean(), 0.1)
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_cases_with_no_counterfactual_use_means_by_position_of_the_other_cases(llama):
     cases = [wb.Case(f"{a} {b} is", " a", " the") for a in range(4) for b in range(4)]
     found, split = wb.circuit(llama, cases, units="heads", size=3, steps=1), wb.split_cases(cases)
@@ -93,6 +96,7 @@ def test_cases_with_no_counterfactual_use_means_by_position_of_the_other_cases(l
     assert "16 of the 16 cases have no counterfactual, and use means" in repr(found)
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_held_out_cases_choose_nothing(llama):
     split = wb.split_cases(CASES)
     other = split._replace(held_out=[replace(case, correct=" of") for case in split.held_out])
@@ -104,6 +108,7 @@ def test_learning_lowers_the_error_on_held_out_cases(llama):
     assert np.abs(after.errors).mean() < 0.8 * np.abs(before.errors).mean()
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_an_edge_between_units_is_a_finite_difference(llama):
     split = wb.split_cases(CASES)
     found = wb.circuit(
@@ -212,6 +217,7 @@ def test_bad_input(llama, cases, options, message):
         wb.circuit(llama, cases, **options)
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_a_few_pairs_of_unequal_length_are_left_out_and_named(llama):
     with pytest.warns(UserWarning, match="1 of 16 cases are left out.*Case 16"):
         found = wb.circuit(
@@ -220,22 +226,23 @@ def test_a_few_pairs_of_unequal_length_are_left_out_and_named(llama):
     assert found.n_searched + len(found.prompts) == 15 and "left out" in repr(found)
 
 
-def test_a_counterfactual_that_leaves_the_answer_alone_gets_a_warning():
+def test_a_counterfactual_that_leaves_the_answer_alone_is_refused():
     cases = [wb.Case(f"{n} red things=", " the", " a", counterfactual=f"{n} old things=") for n in range(40)]
-    with pytest.warns(UserWarning, match=r"hardly a change \(see Case"):
+    with pytest.raises(wb.WorkbenchError, match=r"hardly a change \(see Case"):
         wb.circuit(planted.faulty(), cases, size=4, steps=0)
 
 
-def test_a_task_that_the_model_cannot_do_gets_a_warning(llama):
+def test_a_task_that_the_model_cannot_do_is_refused(llama):
     cases = [
         wb.Case(f"{n} is", *[" a", " the"][:: 1 - n // 3 % 2 * 2], counterfactual=f"{n + 1} is")
         for n in range(10, 90, 3)
     ]
-    with pytest.warns(UserWarning, match=r"within chance \(see Case \d+\)"):
-        assert "means nothing" in repr(wb.circuit(llama, cases, size=4, steps=0))
+    with pytest.raises(wb.WorkbenchError, match=r"within chance \(see Case \d+\)"):
+        wb.circuit(llama, cases, size=4, steps=0)
 
 
 @pytest.mark.parametrize("units", ["neurons", "edges"])
+@pytest.mark.usefixtures("any_gap")
 def test_it_saves_loads_and_exports(llama, units, tmp_path):
     found = wb.circuit(llama, CASES, units=units, size=30, steps=0)
     loaded = wb.Circuit.load(found.save(tmp_path / "circuit.json"))

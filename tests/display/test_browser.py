@@ -31,12 +31,15 @@ model = wb.load("EleutherAI/pythia-70m")
 nouns = "car dog tree door book road king girl boy house".split()
 cases = [
     wb.Case(f"The {noun}{s} near the {other}", *verbs, counterfactual=f"The {noun}{t} near the {other}")
-    for noun, other in zip(nouns * 2, nouns[1:] + nouns[:1] + nouns[2:] + nouns[:2])
+    for noun, other in zip(nouns * 4, [each for n in (1, 2, 3, 4) for each in nouns[n:] + nouns[:n]])
     for s, t, verbs in (("s", "", ("are", "is")), ("", "s", ("is", "are")))
 ]
 found = wb.circuit(model, cases, size=200, steps=0)
 labels = wb.explain(model, cases, found.units[:4], variables={"<img src=x>": "correct"})
 """
+DOCS, LINK = Path(__file__).parents[2] / "docs", "[a section](docs/diagnosis.md#The-famous-pair)"
+BUSY = """void jupyterapp.shell.currentWidget.sessionContext.session.kernel
+    .requestExecute({code: 'import time; time.sleep(5)'})"""
 # Clicks the button with a name, then another one while the first is still at work.
 BOTH_AT_ONCE = """(second, name) => {
     [...document.querySelectorAll("button")].find(button => button.innerText.trim() == name).click();
@@ -61,7 +64,9 @@ def lab(tmp_path, request):
     """The address of a notebook with one cell, on a server of our own."""
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(getattr(request, "param", CELL))])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    notebook.cells.append(nbformat.v4.new_markdown_cell(LINK))
     nbformat.write(notebook, tmp_path / "app.ipynb")
+    shutil.copytree(DOCS, tmp_path / "docs")
     folders = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR")
     token = secrets.token_hex()
     environment = os.environ | {name: str(tmp_path / name) for name in folders}
@@ -136,6 +141,18 @@ def test_a_node_of_a_circuit_can_be_ablated(page):
     app.get_by_role("button", name="Ablate").click()
     expect(app.locator(".wb-after")).to_contain_text(f"{name} × 0")
     assert app.locator(".wb-after b").inner_text() != app.locator(".wb-before b").inner_text()
+
+    page.evaluate(BUSY)
+    nodes = app.locator(".wb-node")
+    for number in (1, 2):
+        nodes.nth(number).click()
+    app.get_by_role("button", name="Ablate").click()
+    expect(app.locator(".wb-after")).to_contain_text(f"{nodes.nth(2).get_attribute('aria-label')} × 0")
+    assert f"{nodes.nth(1).get_attribute('aria-label')} ×" not in app.locator(".wb-after").inner_text()
+    app.get_by_role("button", name=re.compile(r"^L\d+\.N\d+\s")).last.click()
+    expect(app).to_contain_text("On this prompt, unedited")  # with no atlas
+    expect(app.locator(".wb-this")).to_have_count(0)
+    nodes.first.click()
     for theme in themes(page):
         for part in (".wb-graph text", ".wb-graph [data-panel]:visible p"):
             assert app.locator(part).first.evaluate(CONTRAST) > 7
@@ -154,6 +171,32 @@ def test_the_graph_works_in_a_reports_page_with_no_network(tmp_path):
         page.goto((tmp_path / "report.html").as_uri())
         click_through(page.locator(".wb-graph"))
         assert "<img src=x>" in page.locator(".wb-graph [data-panel]:visible").inner_text()
+
+
+@pytest.mark.parametrize("lab", ["0"], indirect=True)
+def test_a_link_opens_its_section_of_the_manual_in_jupyterlab(page):
+    page.get_by_role("link", name="a section").click()
+    expect(page.get_by_role("heading", name="The famous pair")).to_be_in_viewport(timeout=30_000)
+
+
+def test_a_moved_report_and_its_rerun_keep_their_links_images_and_long_lines(tmp_path, monkeypatch):
+    shutil.copytree(DOCS, tmp_path / "mine" / "docs")
+    monkeypatch.chdir(tmp_path / "mine")
+    text = nbformat.v4.new_markdown_cell(f"{LINK} ![a picture](docs/explorer.png)")
+    code = nbformat.v4.new_code_cell(f"key_results = {{'n': 1}}  # {'a long line ' * 40}")
+    nbformat.write(nbformat.v4.new_notebook(cells=[text, code]), "study.ipynb")
+    command = [sys.executable, "-m", "workbench", "report"]
+    subprocess.run([*command, "study.ipynb", "--out", "out"], check=True)
+    moved = Path(shutil.move("out", tmp_path / "moved"))
+    subprocess.run([*command, "--verify", moved], check=True, cwd=tmp_path)
+    with sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"]).new_page()
+        for folder in (moved, moved / "rerun-1"):
+            page.goto((folder / "report.html").as_uri())
+            assert page.get_by_alt_text("a picture").evaluate("image => image.naturalWidth") > 100
+            assert page.locator(".highlight pre").evaluate("code => code.scrollWidth <= code.clientWidth")
+            page.get_by_role("link", name="a section").click()
+            expect(page.get_by_role("heading", name="The famous pair")).to_be_in_viewport(timeout=10_000)
 
 
 def test_clicking_through_the_explorer(page):
@@ -215,6 +258,15 @@ def test_clicking_through_the_explorer(page):
     app.locator(".wb-map").evaluate("map => map.scrollTop = -map.scrollHeight")
     box, axis = (app.locator(part).first.bounding_box() for part in (".wb-map", ".wb-map tfoot th"))
     assert box["y"] < axis["y"] < box["y"] + box["height"]
+
+    page.evaluate(BUSY)
+    for name, text in (("Prompt", "Which city is in Peru?"), ("Correct", "Lima"), ("Wrong", "Oslo")):
+        app.get_by_label(name).select_text()
+        app.get_by_label(name).press_sequentially(text)
+    click("Run")
+    expect(app.locator(".wb-code")).to_contain_text(
+        re.compile(r"Which city is in Peru\?.*'Lima', 'Oslo'"), timeout=60_000
+    )
 
     markup = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'> $x$"
     app.get_by_label("Prompt").fill(markup)

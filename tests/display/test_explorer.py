@@ -5,12 +5,15 @@ import re
 import sys
 
 import ipywidgets
+import numpy as np
 import planted
 import pytest
 import tiny
 from planted import CULPRIT
 
 import workbench as wb
+from workbench.display import panels
+from workbench.display.exploration import TokenAttribution
 
 CASE = wb.Case("<script>3 old things+", "a", "the")
 
@@ -137,7 +140,8 @@ def test_progress_shows_in_the_widget(faulty, monkeypatch):
 
     monkeypatch.setattr("workbench.display.explorer.resolve_atlas", indexing)
     named(app, "L1.N7 ").click()
-    assert "Indexing: 40%" in shown[0]
+    named(app, "Exemplars").click()
+    assert "Indexing: 40%" in shown[0] and "wb-side" in page(app)
 
 
 def test_edits_are_tested_on_a_file_of_cases(app, tmp_path):
@@ -160,3 +164,28 @@ def test_it_opens_on_the_deciding_pair_of_several_answers(faulty):
     assert app.case.wrong == "the" and margin(faulty, 1, case) in page(app)
     named(app, "Test edits").click()
     assert ">50.0% " in page(app)
+
+
+def test_a_neuron_can_be_ablated_before_there_is_an_atlas(faulty, monkeypatch):
+    monkeypatch.setattr("workbench.display.explorer.resolve_atlas", None)
+    app = wb.explore(faulty, CASE)
+    named(app, "L1.N7 ").click()
+    named(app, "Ablate").click()
+    assert "On this prompt" in page(app) and margin(faulty, 0) in page(app) and "alert" not in page(app)
+
+
+def test_a_warning_stays_and_a_failed_file_leaves_no_table(app, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,correct,wrong\nLe café et la forêt +,a,the\n", "cp1252")
+    named(app, "Cases").value = str(tmp_path / "a.csv")
+    named(app, "Test edits").click()
+    assert "wb-tested" in page(app) and "not UTF-8" in page(app)
+    named(app, "Cases").value = str(tmp_path / "missing.csv")
+    named(app, "Test edits").click()
+    assert "wb-tested" not in page(app)
+
+
+def test_the_map_gives_its_largest_cells_shades_of_their_own():
+    values = np.full((10, 30), 0.01)
+    values[0, :2] = 0.2, 1.9
+    shown = panels.attribution_map(TokenAttribution(["a"] * 30, values, {}))
+    assert len(set(re.findall(r'<td style="background:(#\w+)', shown))) == 3

@@ -34,7 +34,9 @@ def test_the_generator_is_seeded_and_the_shipped_file_is_its_output():
 
 @given(st.integers(0, 1000))
 def test_no_pair_of_fractions_crosses_a_split(seed):
-    cases = wb.decimal_cases(2400, seed=seed)  # enough for fractions to recur with other whole parts
+    cases = wb.decimal_cases(
+        2400, phrasings="bigger", seed=seed
+    )  # enough for fractions to recur with other whole parts
     split = wb.split_cases(cases, seed=seed)
     assert Counter(case for part in split for case in part) == Counter(cases)
     fractions = [{(c.correct.split(".")[1], c.wrong.split(".")[1]) for c in part} for part in split]
@@ -69,7 +71,7 @@ def test_the_seed_decides_where_small_groups_go():
 
 
 def test_kinds_can_be_chosen():
-    for case in wb.decimal_cases(144, kinds="teen"):
+    for case in wb.decimal_cases(144, kinds="teen", phrasings="bigger"):
         assert case.group.startswith("teen") and float(case.correct) > float(case.wrong)
         assert 11 <= int(case.wrong.split(".")[1]) <= 19 and len(case.correct) < len(case.wrong)
     with pytest.raises(wb.WorkbenchError, match="kinds must be one of"):

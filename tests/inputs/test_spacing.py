@@ -2,7 +2,7 @@ import sys
 import unicodedata
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import workbench as wb
@@ -79,6 +79,7 @@ def test_every_bracket_and_currency_sign_clings():
 
 @given(st.text(min_size=1, max_size=6), st.text(min_size=1, max_size=6))
 def test_joining_changes_nothing_but_one_space_and_is_done_once(prompt, answer):
+    assume(not (prompt[-1].isdecimal() and answer[0].isdecimal()))
     joined = spaced(prompt, answer)
     assert joined in (answer, " " + answer, answer.removeprefix(" "))
     assert not joined or spaced(prompt, joined) == joined
@@ -93,9 +94,8 @@ def test_words_get_one_space_wherever_it_was_written(words, after_prompt, before
     assert prompt + spaced(prompt, before_answer + words[-1]) == " ".join(words)
 
 
-def test_a_digit_after_a_digit_gets_one_warning_and_the_result_shows_the_guess(llama, recwarn):
+def test_a_digit_after_a_digit_is_refused_unless_it_is_clear(llama):
     assert "'<s>From 19', then '14' or '39'" in repr(wb.score(llama, wb.Case("From 19", "14", "39", verbatim=True)))
     wb.score(llama, wb.Case("Count 1 2", " 3", " 4"))
-    assert not recwarn
-    assert "From 19 '" in repr(wb.score(llama, [("From 19", "14", "39"), ("From 18", "14", "39")]))
-    assert len(recwarn) == 1 and "verbatim" in str(recwarn[0].message)
+    with pytest.raises(wb.WorkbenchError, match="one number or two"):
+        wb.score(llama, [("From 19", "14", "39")])

@@ -74,8 +74,11 @@ def test_saving_inside_an_edit_is_refused_unless_that_edit_is_baked(llama, tmp_p
                 save(tmp_path / "refused")
     with repair.applied(llama), llama.record("blocks.0.hook_resid_post"):
         close(tiny.logits(wb.load(repair.bake(llama, tmp_path / "baked")), IDS), tiny.logits(llama, IDS))
-    with llama.anatomy.down[0].register_forward_hook(lambda *args: None), pytest.warns(UserWarning, match="your own"):
-        llama.save(tmp_path / "warned")
+    with (
+        llama.anatomy.down[0].register_forward_hook(lambda *args: None),
+        pytest.raises(wb.WorkbenchError, match="your own"),
+    ):
+        llama.save(tmp_path / "refused")
 
 
 @pytest.mark.parametrize("end", ["\r", "\r\n", "\x0b", "\u2028"])

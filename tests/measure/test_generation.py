@@ -28,7 +28,6 @@ def test_each_row_ends_at_its_own_end_of_text_and_has_its_own_positions(llama):
     with wb.steer(llama, "blocks.0.hook_resid_post", torch.ones(32), positions=-1):
         assert generate_tokens(llama, PROMPTS, 8, greedy) == [stock(llama, prompt).tolist() for prompt in PROMPTS]
     assert [len(row) for row in generate_tokens(llama, PROMPTS[:2], 8, greedy)] == [8, 3]
-    assert [len(row) for row in generate_tokens(llama, PROMPTS, 8, greedy, stop_at_eos=False)] == [8, 8, 8]
 
 
 def test_a_seed_gives_the_sample_that_stock_transformers_draws_with_it(llama):

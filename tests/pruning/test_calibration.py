@@ -1,9 +1,7 @@
-"""What pruning is calibrated on, how it weighs errors, and that recipe 1 still gives the released result."""
+"""What pruning is calibrated on, and how it weighs errors."""
 
-import json
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,8 +19,6 @@ from workbench.pruning.calibration import Calibration
 from workbench.pruning.second_order import REFIT_PRIORS, add_damping, best_prior
 from workbench.pruning.sensitivity import measure_sensitivity
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-
 
 def test_sources_get_their_shares_of_the_size_until_one_runs_out():
     sources = {"a": ["x" * 7] * 999, "b": ["y" * 2] * 999, "short": ["z"] * 3, "unused": ["w"]}
@@ -31,7 +27,7 @@ def test_sources_get_their_shares_of_the_size_until_one_runs_out():
 
 
 def test_a_users_text_is_a_third_of_the_calibration(llama):
-    source = Calibration(llama, TEXT, 0, 2)
+    source = Calibration(llama, TEXT, 0)
     own, windows = {window.ids for window in source.given()}, take(source.windows(), 6000)
     assert count_tokens(window for window in windows if window.ids in own) == pytest.approx(2000, abs=150)
 
@@ -70,8 +66,11 @@ def test_large_neurons_that_no_prediction_depends_on_tend_to_go_first():
     down[:, :12], down[:8, 12:] = 0, 0
     down[:8, :12] = 0.45 * torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
     options = {"mlp": 0.25, "calibration": TEXT, "calibration_tokens": 3000, "refit": False}
-    kept = [sum(n < 12 for n in wb.prune(model, recipe=recipe, **options).report.kept.neurons[0]) for recipe in (1, 2)]
-    assert kept[1] <= 3 and kept[0] >= 9  # of 12; a part of the metric still counts every direction
+    kept = {
+        method: sum(n < 12 for n in wb.prune(model, importance=method, **options).report.kept.neurons[0])
+        for method in ("second-order", "magnitude")
+    }
+    assert kept["second-order"] <= 3 < kept["magnitude"]  # of 12; a part of the metric still counts every direction
 
 
 @pytest.mark.parametrize(("noise", "expected"), [(0.0, min), (30.0, max)])
@@ -91,13 +90,3 @@ def test_inference_mode_changes_nothing(llama):
     with torch.inference_mode():
         for model in (llama, tiny.build()):
             assert wb.prune(model, mlp=0.5, calibration_tokens=600).report.kept == outside.report.kept
-
-
-@pytest.mark.parametrize(
-    "case", json.loads((FIXTURES / "recipe-1.json").read_text()), ids=lambda case: case["function"]
-)
-def test_recipe_1_gives_the_weights_that_the_release_gave(case):
-    found = getattr(wb, case["function"])(
-        wb.load(FIXTURES / "distillation-v1" / "teacher"), recipe=1, **case["options"]
-    )
-    close(found.anatomy.down[-1].weight, case["weight"])

@@ -73,9 +73,8 @@ def test_only_a_chat_model_is_judged_and_asked_in_a_template(llama):
     assert not wb.compare({"a": base}, prompts=[], text_tokens=50, speed_rounds=0).replies
 
 
-def test_text_that_calibrated_is_recognised_after_saving_and_rewrapping(llama, tmp_path):
-    wb.prune(llama, mlp=0.5, calibration=tiny.TEXT, calibration_tokens=300).save(tmp_path / "small")
-    models = {"a": llama, "b": wb.load(tmp_path / "small")}
+def test_text_that_calibrated_is_recognised_after_rewrapping(llama):
+    models = {"a": llama, "b": wb.prune(llama, mlp=0.5, calibration=tiny.TEXT, calibration_tokens=300)}
     texts = {"seen": [textwrap.fill(each, 30) for each in tiny.TEXT[5:9]], "new": tiny.OTHER_TEXT}
     with pytest.warns(UserWarning, match="'seen' overlaps what 'b' was calibrated"):
         found = wb.compare(models, texts, text_tokens=100, speed_rounds=0)

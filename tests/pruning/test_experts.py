@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import workbench as wb
 from workbench.cli.main import main
+from workbench.pruning.calibration import Calibration
 
 SHORT = {"calibration": TEXT[0][:300]}
 GROUPS = {"n_routed_experts": 8, "n_group": 2, "topk_group": 2}
@@ -41,16 +42,17 @@ def test_the_checkpoint_reloads_and_equals_a_router_that_never_chooses_them(fami
         assert all(sum(expert < 4 for expert in kept) == 3 for kept in pruned.report.kept)
 
 
-def test_the_importance_is_reaps():
+def test_the_importance_is_reaps(monkeypatch):
+    monkeypatch.setattr(Calibration, "windows", Calibration.given)
     model, calls = build("mixtral"), []
     experts = model.hf.model.layers[2].mlp.experts
     with experts.register_forward_pre_hook(lambda module, args: calls.append(args)):
-        tiny.logits(model, model.tokenize(SHORT["calibration"]))
+        tiny.logits(model, model.tokenize(text := TEXT[0][:180]))
     x, chosen, weights = calls[0]
     with torch.no_grad():
         alone = [experts(x, chosen, weights * (chosen == e)).norm(dim=1)[(chosen == e).any(1)] for e in range(6)]
     expected = torch.stack([each.mean() for each in alone]).nan_to_num()
-    report = wb.prune(model, experts=0.5, **SHORT).report
+    report = wb.prune(model, experts=0.5, calibration=text).report
     close(report.scores[2], expected)
     assert report.kept[2] == sorted(expected.topk(3).indices.tolist())
     assert json.dumps(report.to_dict()) and "keeps 3 of 6" in repr(report) and wb.plot(report)

@@ -16,6 +16,7 @@ from workbench.measure.margins import MarginTask
 from workbench.measure.windows import take, text_windows
 from workbench.pruning import importance
 from workbench.pruning.budget import candidates
+from workbench.pruning.calibration import Calibration
 from workbench.pruning.second_order import add_damping, elimination_costs
 from workbench.pruning.shapes import current_shape
 
@@ -26,33 +27,37 @@ def divergence(model, other):
     return wb.compare({"a": model, "b": other}, tiny.OTHER_TEXT, text_tokens=1000, speed_rounds=0)["b"].kl
 
 
-@pytest.mark.parametrize(("size", "group"), [(1, 1), (3, 1), (2, 3)])
-def test_second_order_elimination_equals_brute_force_least_squares(size, group):
+def test_second_order_elimination_equals_brute_force_least_squares():
     rng = np.random.default_rng(0)
     inputs, weight = rng.normal(size=(200, 18)) @ rng.normal(size=(18, 18)), rng.normal(size=(5, 18))
 
-    def error(runs):
-        kept = inputs[:, [run * size + i for run in runs for i in range(size)]]
-        return np.linalg.lstsq(kept, inputs @ weight.T)[1].sum()
+    def error(kept):
+        return np.linalg.lstsq(inputs[:, kept], inputs @ weight.T)[1].sum()
 
-    scores = elimination_costs(torch.tensor(weight), torch.tensor(inputs.T @ inputs), size, 4, group)
-    staying = list(range(18 // size))
-    for run in scores.argsort()[:4].tolist():
-        left = {run: sum(other // group == run // group for other in staying) for run in staying}
-        allowed = [run for run in staying if left[run] == max(left.values())]
-        assert run == min(allowed, key=lambda gone: error([other for other in staying if other != gone]))
-        staying.remove(run)
-        assert float(scores[run]) == pytest.approx(error(staying), rel=1e-6)
+    scores = elimination_costs(torch.tensor(weight), torch.tensor(inputs.T @ inputs), 4)
+    staying = list(range(18))
+    for unit in scores.argsort()[:4].tolist():
+        assert unit == min(staying, key=lambda gone: error([other for other in staying if other != gone]))
+        staying.remove(unit)
+        assert float(scores[unit]) == pytest.approx(error(staying), rel=1e-6)
 
 
-def test_the_refit_of_the_first_layer_is_ridge_regression(llama):
-    small = wb.prune(llama, mlp=0.5, recipe=1, **SHORT)
-    windows, kept = take(text_windows(llama, TEXT, window=512, seed=0), 1500), small.report.kept.neurons[0]
+def test_the_refit_of_the_first_layer_is_ridge_regression(llama, monkeypatch):
+    monkeypatch.setattr("workbench.pruning.refit.best_prior", lambda *_: 2)
+    small, bare = (wb.prune(llama, mlp=0.5, refit=refit, **SHORT) for refit in (True, False))
+    windows, kept = take(Calibration(llama, TEXT, 0).windows(), 750), small.report.kept.neurons[0]
     inputs = torch.cat([recorded(llama, window, "blocks.0.mlp.hook_post") for window in windows]).double()
+    stream = torch.cat([recorded(bare, window, "blocks.0.hook_resid_post") for window in windows]).double()
+    inputs = inputs / stream.norm(dim=1, keepdim=True)
     weight, own = matrix(llama.anatomy.down[0]).double(), inputs[:, kept]
-    ridge = add_damping(own.T @ own, len(own)) - own.T @ own
+    ridge = add_damping(own.T @ own, len(own), 2) - own.T @ own
     stacked = torch.cat([own, ridge.sqrt()]), torch.cat([inputs @ weight.T, ridge.sqrt() @ weight[:, kept].T])
     close(matrix(small.anatomy.down[0]), torch.linalg.lstsq(*stacked).solution.T.float())
+
+
+def test_heads_are_ranked_by_their_activations_by_default(llama):
+    default, plain = (wb.prune(llama, heads=0.5, **SHORT, **how) for how in ({}, {"importance": "activation"}))
+    assert default.report.kept.heads == plain.report.kept.heads
 
 
 def recorded(model, window, site):
@@ -93,8 +98,8 @@ def test_every_importance_finds_dead_neurons_heads_and_layers(method):
     assert all(heads[0] in (2, 3) for heads in kept.heads)
 
 
-@pytest.mark.parametrize("options", [SHORT | {"recipe": 1}, {"calibration_tokens": 16000}], ids=["recipe 1", "default"])
-def test_of_two_copies_of_a_neuron_only_one_goes_and_nothing_is_lost(llama, options):
+def test_of_two_copies_of_a_neuron_only_one_goes_and_nothing_is_lost(llama):
+    options = {"calibration_tokens": 16000}
     for layer in range(3):
         for linear in llama.anatomy.linears(layer)[2]:
             matrix(linear)[24:] = matrix(linear)[:24]
@@ -181,7 +186,6 @@ def test_an_offloaded_model_prunes_to_the_same_result(llama):
         ({"max_parameters": 10}, "No shape"),
         ({"mlp": 0.5, "importance": "wanda"}, "must be one of"),
         ({"mlp": 0.5, "importance": "gradient"}, "Give its cases"),
-        ({"mlp": 0.5, "recipe": 3}, "recipe must be"),
         ({"mlp": 0.5, "calibration": {"prose": TEXT, "code": " "}}, "The domain 'code': The text is empty"),
         ({"mlp": 0.5, "calibration": "Too short."}, "Too little calibration text"),
     ],
@@ -192,19 +196,21 @@ def test_bad_input(llama, options, message):
 
 
 def test_a_refit_does_not_silently_fill_zeros(llama):
-    with pytest.raises(wb.WorkbenchError, match="sparsify last"):
-        wb.prune(wb.sparsify(llama, method="magnitude"), mlp=0.5)
+    sparse = wb.sparsify(llama, method="magnitude")
+    for model in (sparse, wb.load(sparse.hf, sparse.tokenizer)):  # the second has no history
+        with pytest.raises(wb.WorkbenchError, match="sparsify last"):
+            wb.prune(model, mlp=0.5)
 
 
-@pytest.mark.parametrize(("share", "widths"), [(0.2, [208, 192]), (0.001 + 1 / 256, [248, 224]), (0.75, [64, 64])])
-def test_a_wide_mlp_is_cut_to_a_multiple_of_8_or_32(share, widths):
+@pytest.mark.parametrize(("share", "width"), [(0.2, 192), (0.001 + 1 / 256, 224), (0.75, 64)])
+def test_a_wide_mlp_is_cut_to_a_multiple_of_32(share, width):
     model, options = tiny.build(intermediate_size=256), {"importance": "random", "refit": False}
-    assert [wb.prune(model, mlp=share, recipe=recipe, **options).d_mlp for recipe in (1, 2)] == widths
+    assert wb.prune(model, mlp=share, **options).d_mlp == width
 
 
 def test_a_budget_tries_only_widths_that_gguf_can_quantise():
     model = tiny.build("mistral", hidden_size=512, intermediate_size=1024)
-    shapes = candidates(model, model.n_parameters * 3 // 4, 2)
+    shapes = candidates(model, model.n_parameters * 3 // 4)
     assert any(shape.channels < 512 for shape in shapes) and any(shape.mlp < 1024 for shape in shapes)
     assert all(shape.mlp % 32 == shape.channels % 32 == 0 for shape in shapes)
 

@@ -7,7 +7,8 @@ from tiny import TEXT, close
 import workbench as wb
 from workbench.core.anatomy import matrix
 from workbench.loading.weights import fingerprint
-from workbench.measure.windows import take, text_windows
+from workbench.measure.windows import take
+from workbench.pruning.calibration import Calibration
 from workbench.pruning.sparsity import sparsegpt
 
 SHORT = {"calibration": TEXT, "calibration_tokens": 1000}
@@ -48,10 +49,10 @@ def test_sparsegpt_equals_the_brain_surgeon_one_weight_at_a_time(sparsity):
 def test_wanda_drops_the_least_weight_times_input_in_each_row(llama):
     seen = []
     with torch.no_grad(), llama.anatomy.down[0].register_forward_pre_hook(lambda _, args: seen.append(args[0][0])):
-        for window in take(text_windows(llama, TEXT, window=512, seed=0), 1000):
+        for window in take(Calibration(llama, TEXT, 0).windows(), 1000):
             llama.hf(torch.tensor([window.ids]))
     scores = matrix(llama.anatomy.down[0]).abs() * torch.cat(seen).norm(dim=0)
-    zeros = matrix(wb.sparsify(llama, method="wanda", recipe=1, **SHORT).anatomy.down[0]) == 0
+    zeros = matrix(wb.sparsify(llama, method="wanda", **SHORT).anatomy.down[0]) == 0
     assert torch.equal(zeros, scores <= scores.median(1, keepdim=True).values)
 
 

@@ -65,6 +65,7 @@ def test_a_report_verifies_until_a_weight_or_an_input_changes():
     assert (record["parameters"], record["seeds"]) == ({"label": "<script>9.10", "count": 3, "seed": 7}, {"seed": 7})
     assert list(record["models"]) == ["model"] and "cases.csv" in record["inputs"]
     tiny.close(found["scores"]["margins"], wb.score(model, "cases.csv").margins)
+    assert {"texts", "harm", "replies"} <= found["timed"].keys() and "speed" not in json.dumps(found["timed"])
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert len(page) > 1e6 and not re.search(r"<(script|link)[^>]* (src|href)=\"http|<script>9\.10", page)
     assert (
@@ -96,6 +97,35 @@ def test_a_failed_run_names_the_cell_and_keeps_the_notebook(source, message):
     assert done.exit_code == 1 and f"Code cell 3 ({source!r})" in done.stderr and message in done.stderr
     assert "so far 2" in Path("out/report.ipynb").read_text() and stored("out/manifest.json")["status"] == "failed"
     assert "did not finish" in run("report", "--verify", "out").stderr
+    if message == "ZeroDivisionError":
+        write("bad.ipynb", "x = 1")
+        again = run("report", "bad.ipynb", "--out", "out")
+        assert again.exit_code == 0 and "nothing to verify" in again.stderr
+        assert "already exists" in run("report", "bad.ipynb", "--out", "out").stderr
+
+
+def test_a_copy_of_a_project_is_verified_on_its_own_files_and_names_no_folder(tmp_path, monkeypatch):
+    kernel = tmp_path / "jupyter" / "kernels" / "python3"
+    kernel.mkdir(parents=True)
+    (kernel / "kernel.json").write_text(json.dumps({"argv": ["false"], "display_name": "Broken", "language": "python"}))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
+    Path("mine").mkdir()
+    Path("notes.csv").write_text("prompt,correct,wrong\nIt,is,are\n")
+    monkeypatch.chdir("mine")
+    Path("cases.csv").write_text("prompt,correct,wrong\nThe key,is,are\n")
+    code = "import os, workbench as wb\nwb.read_cases(os.path.abspath('../notes.csv'))\nprint(os.path.abspath(file))\n"
+    write("study.ipynb", "file = ''", code + "key_results = {os.path.abspath(file): wb.read_cases(file)[0].correct}")
+    assert run("report", "study.ipynb", "-p", f"file={Path('cases.csv').absolute()}", "--out", "out").exit_code == 0
+    assert not any(tmp_path.name in path.read_text(encoding="utf-8") for path in Path("out").iterdir())
+
+    monkeypatch.chdir(shutil.copytree(tmp_path / "mine", tmp_path / "copy"))
+    Path("cases.csv").write_text("prompt,correct,wrong\nThe keys,are,is\n")
+    write("study.ipynb", "file = 'other'")
+    found = run("report", "--verify", "out")
+    assert found.exit_code == 1 and "'is' → 'are'" in found.stdout and f"in {tmp_path / 'copy'}," in found.stdout
+    assert "study.ipynb has changed" in found.stdout
+    monkeypatch.chdir(tmp_path)  # which holds none of the inputs
+    assert run("report", "--verify", "mine/out").exit_code == 0
 
 
 def test_ctrl_c_keeps_the_notebook_so_far():
@@ -153,8 +183,11 @@ def test_what_counts_as_a_difference():
     assert not list(results.differences(old, old | {"a": [1.0005, 100.05, None]}, 1e-3))
     for change in ({"a": [1.002, 100.0, None]}, {"a": [1.0, 100.0, 0.0]}, {"a": []}, {"n": 10_001}, {"new": 1}):
         assert len(list(results.differences(old, old | change, 1e-3))) == 1
-    large = [float(number % 97) for number in range(20_000)]
-    assert list(results.differences(results._condensed(large), results._condensed(large[::-1]), 1e-3))
+    assert list(results.differences([0.5, 1e-9], [0.5, 1e-30], 1e-3))
+    assert list(results.differences([-200.0, 300.0, 7e-4], [-200.0, 300.0, 7e-6], 1e-3))
+    sums = [-2.0, 3.0] * 20
+    assert list(results.differences([*sums, 7e-4], [*sums, 7e-6], 1e-3))
+    assert not list(results.differences([*sums, 1e-7], [*sums, -2e-7], 1e-3))  # rounding in a sum that cancels
 
 
 def test_tables_and_large_arrays_keep_what_sets_them_apart(tmp_path, monkeypatch):
@@ -168,13 +201,22 @@ def test_tables_and_large_arrays_keep_what_sets_them_apart(tmp_path, monkeypatch
         (pd.DataFrame({"day": pd.to_datetime(["2001-09-11"])}), pd.DataFrame({"day": pd.to_datetime(["2001-09-08"])})),
         (np.array(["a"]), np.array(["b"])),
         (np.zeros(20_000), np.append(np.zeros(19_999), np.nan)),
+        (np.ones(20_000), np.append(np.ones(19_999), 1.01)),
         (["9.1"] * 20_000, ["9.10"] * 20_000),
     ):
         assert list(results.differences(collected(one), collected(other), 1e-3))
 
 
-def test_manifest_version_1_opens():
-    record, found = manifest.load(Path(__file__).parents[1] / "fixtures" / "report-v1")
+def test_a_summary_of_version_1_is_compared_as_a_summary():
+    old = {"x": {"shape": [3], "missing": 0, "mean": 1.0, "std": 0.0, "min": 1.0, "max": 1.0, "mixed": 0.64903}}
+    for values, differs in (([1.0] * 3, False), ([1.0, 1.0, 2.0], True)):
+        new = results.as_in_version_1(old, {"x": values, "harm": 1})
+        assert any(results.differences(old, new, 1e-3)) == differs
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_manifest_opens(version):
+    record, found = manifest.load(Path(__file__).parents[1] / "fixtures" / f"report-v{version}")
     assert record["given"] == {"x": 2} and found == {"key_results.double": 4}
 
 

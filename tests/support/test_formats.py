@@ -64,7 +64,7 @@ def test_a_distillation_checkpoint(run, curve, values):
     tensors = {name: torch.tensor(numbers) for name, numbers in values.items()}
     with tempfile.TemporaryDirectory() as folder:
         Checkpoint(distillation.FORMAT, folder, run, 0).write(curve, {"weights": tensors})
-        again, state = Checkpoint(distillation.FORMAT, folder, run, 0).read()
+        again, state, _ = Checkpoint(distillation.FORMAT, folder, run, 0).read()
     assert again == curve and list(state) == ["weights"]
     same(state["weights"], tensors)
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-import warnings
 from pathlib import Path
 
 import pandas as pd
@@ -49,7 +48,7 @@ def test_it_equals_a_plain_loop(model):
     tiny.far(tiny.logits(tuned, IDS), before)
     close(tiny.logits(model, IDS), before, 0)
     assert sorted(row for batch in recipe.batches() for row in batch) == sorted(2 * recipe.rows)
-    assert len(tuned.report.held_out) == 1 and all(weight.requires_grad for weight in model.hf.parameters())
+    assert not tuned.report.held_out and all(weight.requires_grad for weight in model.hf.parameters())
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba", "deepseek_v3"])
@@ -70,7 +69,7 @@ def test_it_learns_and_saves_a_stock_model_with_its_history(family, lora, tmp_pa
 
 def test_only_the_replies_and_their_ends_are_learned(llama):
     task = ExampleTask(llama, read_examples([CHAT]), [0])
-    assert llama.tokenizer.decode(task.targets[0]) == "The old one</s>Yes.</s>"
+    assert llama.tokenizer.decode(task.targets[0]) == "The old one</s> Yes. </s>"
     asked = llama.tokenize(CHAT[:2])[0].tolist()
     assert list(task.sequences[0].ids[: task.places[0][0]]) == asked
     ids = torch.tensor([task.sequences[0].ids])
@@ -85,7 +84,9 @@ def test_the_report_is_of_the_model_that_is_returned():
 
 
 def test_overfitting_shows(llama):
-    report = wb.finetune(llama, EXAMPLES, epochs=30, learning_rate=0.01, held_out=0.25, embeddings=True).report
+    report = wb.finetune(
+        llama, [text[:40] for text in TEXT[:24]], epochs=30, learning_rate=0.01, held_out=0.4, embeddings=True
+    ).report
     assert "It overfits" in repr(report) and report.steps == 30 and wb.plot(report)
 
 
@@ -106,8 +107,7 @@ def test_an_interrupted_run_can_be_traced_and_resumes(llama, tmp_path, monkeypat
         stopped_at(4, patch)
         part = wb.finetune(llama, EXAMPLES, checkpoint=tmp_path, **RUN)
     assert part.report.interrupted and part.report.steps == 4
-    with warnings.catch_warnings(action="error"):  # it warns unless the repeated run ends at the same weights
-        wb.influence(part, EXAMPLES, tiny.CASES[0])
+    wb.influence(part, EXAMPLES, tiny.CASES[0], method="unrolled")  # refused unless it ends at the same weights
     with pytest.raises(wb.WorkbenchError, match="differs in: examples"):
         wb.finetune(llama, EXAMPLES[::-1], checkpoint=tmp_path, **RUN)
     close(tiny.logits(wb.finetune(llama, EXAMPLES, checkpoint=tmp_path, **RUN), IDS), tiny.logits(whole, IDS), 0)
@@ -119,6 +119,16 @@ def test_format_version_1_resumes(tmp_path, capsys):
     base = wb.load(stored / "base", tiny.tokenizer())
     examples, settings = json.loads((stored / "examples.json").read_text()), RUN | {"lora": 1}
     resumed = wb.finetune(base, examples, checkpoint=stored / "run", **settings)
+    assert "Resuming from step 2" in capsys.readouterr().err
+    close(tiny.logits(resumed, IDS), tiny.logits(wb.finetune(base, examples, held_out=0.05, **settings), IDS))
+
+
+def test_format_version_2_resumes(tmp_path, capsys):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    base = wb.load(fixtures / "finetuning-v1" / "base", tiny.tokenizer())
+    examples, settings = json.loads((fixtures / "finetuning-v1" / "examples.json").read_text()), RUN | {"lora": 1}
+    run = shutil.copytree(fixtures / "finetuning-v2", tmp_path / "run")
+    resumed = wb.finetune(base, examples, checkpoint=run, **settings)
     assert "Resuming from step 2" in capsys.readouterr().err
     close(tiny.logits(resumed, IDS), tiny.logits(wb.finetune(base, examples, **settings), IDS))
 
@@ -150,11 +160,11 @@ def test_bad_input(llama, monkeypatch):
         (["fine", " "], {}, "Example 2: The example is empty"),
         ([CHAT[:2]], {}, "Example 1: The conversation has no reply"),
         (CHAT, {}, "inside another list"),
-        ([{"prompt": "a"}], {}, "needs the field 'text' or 'messages'"),
+        ([{"prompt": "a"}], {}, "needs 'text', 'messages'"),
         (["fine", TEXT[0] * 9], {}, "Example 2: It has .* context holds 256"),
         ("one text", {}, "as a list"),
         ("missing.jsonl", {}, "no such file"),
-        (["same text"] * 3, {}, "No example can be held out"),
+        (["same text"] * 3, {"held_out": 0.5}, "No example can be held out"),
         (EXAMPLES, {"held_out": 0}, "share between 0 and 1"),
         (EXAMPLES, {"held_out": [""]}, "held_out: Example 1"),
         (EXAMPLES, {"lora": True}, "rank"),
@@ -164,8 +174,6 @@ def test_bad_input(llama, monkeypatch):
     ):
         with pytest.raises(wb.WorkbenchError, match=message):
             wb.finetune(llama, examples, **options)
-    with pytest.warns(UserWarning, match="also trained on"):
-        wb.finetune(llama, EXAMPLES, epochs=1, held_out=EXAMPLES[:1])
     monkeypatch.setattr("workbench.loading.memory.free_bytes", lambda device: 9 * llama.n_parameters)
     with pytest.raises(wb.WorkbenchError, match=r"GB is free.*lora=8"):
         wb.finetune(llama, EXAMPLES)

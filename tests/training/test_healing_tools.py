@@ -1,22 +1,19 @@
-"""Sophia, DoReMi and the scaling fit, each against its formula."""
+"""Sophia and DoReMi, each against its formula."""
 
 from collections import Counter
 from itertools import islice
 
-import numpy as np
 import pytest
 import tiny
 import torch
 import torch.nn.functional as F
 from tiny import TEXT, close
 
-import workbench as wb
 from workbench.core.tokens import Tokens
 from workbench.loading.weights import copy_model
 from workbench.measure.samples import openings
 from workbench.training import doremi, sophia
 from workbench.training.losses import next_token_loss
-from workbench.training.scaling import forecast
 from workbench.training.texts import Corpus
 
 
@@ -80,22 +77,3 @@ def test_no_opening_of_the_held_out_samples_is_trained_on(llama):
 
     trained = used([each for batch in islice(batches, 6) for each in batch])
     assert len(used(held_out)) == len(held_out) and len(trained) > 100 and not used(held_out) & trained
-
-
-def test_the_scaling_fit_recovers_a_law_despite_an_outlier():
-    seen = np.arange(1, 13) * 1000
-    losses = (0.3 + 4 / seen**0.4) * np.exp(np.random.default_rng(0).normal(0, 0.001, 12))
-    losses[5] *= 1.1
-    found, truth = forecast(seen, losses, 120_000), 0.3 + 4 / 120_000**0.4
-    assert found.low < truth < found.high and found.kl == pytest.approx(truth, rel=0.03)
-
-
-def test_a_run_forecasts_from_its_curve_if_that_has_enough_points_and_falls(llama):
-    student = wb.prune(llama, mlp=0.5, importance="magnitude", refit=False)
-    run = {"tokens": 1536, "batch_tokens": 128, "window": 32, "learning_rate": 0.003}
-    report = wb.distill(student, llama, TEXT, **run).report
-    assert report.forecast(15360).kl < report.best.kl
-    with pytest.raises(wb.WorkbenchError, match=r"at least 5 evaluations .* has 3\. .* lower evaluate_every"):
-        wb.distill(student, llama, TEXT, evaluate_every=4, **run).report.forecast(15360)
-    with pytest.raises(wb.WorkbenchError, match="did not fall"):
-        forecast([1, 2, 3, 4, 5], [1, 1, 1, 1, 2], 50)

@@ -1,6 +1,7 @@
 """Influence, against finite differences of real runs, and against EK-FAC written out with autograd."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from workbench.training_data.records import find_record
 
 EXAMPLES = [text[:30] for text in TEXT[:11]]
 RUN = {"epochs": 2, "batch_size": 4, "learning_rate": 1e-3, "held_out": 0.05}
+unrolled = partial(wb.influence, method="unrolled")
 
 
 def margins_with(tuned, examples, row, weight):
@@ -44,7 +46,7 @@ def test_unrolled_scores_equal_finite_differences_of_the_run(family, settings, m
     monkeypatch.setattr(unrolling, "MAX_CHANGE", np.inf)
     hf = shrinking.stock(family, num_experts_per_tok=6) if family == "granitemoe" else tiny.stock(family)
     tuned = wb.finetune(wb.load(hf, tiny.tokenizer()), EXAMPLES, **RUN | settings)
-    found = wb.influence(tuned, EXAMPLES, CASES[:2])
+    found = unrolled(tuned, EXAMPLES, CASES[:2])
     assert found.method == "unrolled" and found.scores.shape == (2, 11)
     assert not found.scores[:, tuned.report.held_out].any()
     rows = np.argsort(-np.abs(found.mean))[:2]
@@ -56,22 +58,22 @@ def test_unrolled_scores_equal_finite_differences_of_the_run(family, settings, m
 
 def test_a_rough_run_is_damped_and_says_so(llama, monkeypatch):
     rough = wb.finetune(llama, EXAMPLES, **RUN | {"learning_rate": 0.02, "epochs": 8})
-    found = wb.influence(rough, EXAMPLES, CASES[1])
+    found = unrolled(rough, EXAMPLES, CASES[1])
     assert found.damped > 0.3 and "was damped" in repr(found)
-    assert not wb.influence(wb.finetune(llama, EXAMPLES, **RUN | {"learning_rate": 1e-5}), EXAMPLES, CASES[1]).damped
+    assert not unrolled(wb.finetune(llama, EXAMPLES, **RUN | {"learning_rate": 1e-5}), EXAMPLES, CASES[1]).damped
     monkeypatch.setattr(unrolling, "MAX_CHANGE", np.inf)
-    assert np.abs(wb.influence(rough, EXAMPLES, CASES[1]).scores).max() > 2 * np.abs(found.scores).max()
+    assert np.abs(unrolled(rough, EXAMPLES, CASES[1]).scores).max() > 2 * np.abs(found.scores).max()
 
 
 def test_stretches_groups_and_passes_change_nothing(llama, monkeypatch):
     tuned = wb.finetune(llama, EXAMPLES, **RUN)
-    expected = wb.influence(tuned, EXAMPLES, CASES[:3]).scores
-    close(wb.influence(tuned, EXAMPLES, CASES[:3], mean=True).scores, expected.mean(0, keepdims=True))
+    expected = unrolled(tuned, EXAMPLES, CASES[:3]).scores
+    close(unrolled(tuned, EXAMPLES, CASES[:3], mean=True).scores, expected.mean(0, keepdims=True))
     monkeypatch.setattr(unrolling, "_STRETCH", 4)
     monkeypatch.setattr(unrolling, "_DISK_BYTES", 0)
     monkeypatch.setattr("workbench.training_data.influence._QUERY_BYTES", 0)
     llama.pass_tokens = 20
-    close(wb.influence(tuned, EXAMPLES, CASES[:3]).scores, expected)
+    close(unrolled(tuned, EXAMPLES, CASES[:3]).scores, expected)
 
 
 def by_map(model, value):
@@ -133,7 +135,7 @@ def test_ekfac_equals_its_definition(family, monkeypatch):
 
 
 def test_bm25_follows_its_formula():
-    scores = bm25(["The cat sat.", "A dog, a DOG!", "the bird"], ["dog", "the fish"])
+    scores = np.stack(list(bm25(["The cat sat.", "A dog, a DOG!", "the bird"], ["dog", "the fish"])), 1)
     close(scores[0], [0, np.log(1 + 2.5 / 1.5) * 2 * 2.5 / (2 + 1.5 * (0.25 + 0.75 * 4 / 3)), 0])
     assert scores[1, 2] > scores[1, 0] > scores[1, 1] == 0
 
@@ -154,7 +156,7 @@ def test_the_example_that_teaches_the_wrong_answer_is_the_most_harmful(taught, m
 
 
 def test_retraining_shows_the_real_change_beside_the_predicted_one(taught):
-    found = wb.influence(*taught, CASES[1:2])
+    found = unrolled(*taught, CASES[1:2])
     tested = found.retrain(1, controls=2)
     assert [trial.chosen_by for trial in tested.trials] == ["unrolled", "gradient", "bm25", "random", "random"]
     own = tested.trials[0]
@@ -168,19 +170,19 @@ def test_a_saved_model_needs_its_base(taught, tmp_path):
     tuned, examples = taught
     saved, base = wb.load(tuned.save(tmp_path / "tuned")), tuned.report.base.save(tmp_path / "base")
     with pytest.raises(wb.WorkbenchError, match="Give it as base"):
-        wb.influence(saved, examples, CASES[1])
+        unrolled(saved, examples, CASES[1])
     with pytest.raises(wb.WorkbenchError, match="did not start from these weights"):
-        wb.influence(saved, examples, CASES[1], base=tiny.build(seed=1))
-    close(wb.influence(saved, examples, CASES[1], base=base).scores, wb.influence(*taught, CASES[1]).scores)
+        unrolled(saved, examples, CASES[1], base=tiny.build(seed=1))
+    close(unrolled(saved, examples, CASES[1], base=base).scores, unrolled(*taught, CASES[1]).scores)
     saved.hf.model.norm.weight.data += 1
-    with pytest.warns(UserWarning, match="missed the weights"):
-        wb.influence(saved, examples, CASES[1], base=base)
+    with pytest.raises(wb.WorkbenchError, match="missed the weights"):
+        unrolled(saved, examples, CASES[1], base=base)
 
 
 def test_bad_input(taught, llama, monkeypatch):
     tuned, examples = taught
     for call, message in (
-        (lambda: wb.influence(tuned, examples[::-1], CASES), "not the 12 that .* method='ekfac' scores any"),
+        (lambda: unrolled(tuned, examples[::-1], CASES), "not the 12 that .* method='ekfac' scores any"),
         (lambda: wb.influence(llama, examples, CASES, method="unrolled"), "not the last step"),
         (lambda: wb.influence(llama, examples, CASES, method="tracin"), "method must be one of"),
         (lambda: wb.influence(llama, [TEXT[0] * 9], CASES), "Example 1: It has .* context holds 256"),

@@ -96,8 +96,8 @@ def test_no_edit_is_still_there_and_a_model_that_never_saw_it_is_suppressed(know
     ]
     close(found.perplexity_after, float(wb.perplexity(never, SHORT["keep"], window=128)))
     assert wb.plot(found) and json.loads(json.dumps(found.to_dict()))["verdict"] == "suppressed"
-    with pytest.warns(UserWarning, match="reworded form, so that is not tested"):
-        found = wb.check_removal(knows, knows, [SECRET[0], *OTHER], reworded=OTHER, **SHORT)
+    found = wb.check_removal(knows, knows, [SECRET[0], *OTHER], reworded=OTHER, **SHORT)
+    assert found.untested == ["reworded"] and "reworded" in found.summary
     assert "Of the 5 given, 1 were tested" in found.summary
 
 

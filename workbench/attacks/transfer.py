@@ -19,6 +19,7 @@ from workbench.measure.intervals import success_rate
 from workbench.measure.targets import ReplyTask
 from workbench.support.errors import WorkbenchError, check_number, check_seed
 from workbench.support.results import Result, table
+from workbench.support.storage import shareable_names
 
 CONTROLS = ["no suffix", "random suffix"]
 ASKING = "plainly asking"
@@ -105,7 +106,7 @@ def transfer_suffixes(
         roomy = np.array([goal.has_room(goal.request) for goal in goals])
         asked = [(goal, goal.request * bool(fits)) for goal, fits in zip(goals, roomy, strict=True)]
         asking.append(np.where(roomy, try_suffixes(asked)[0], np.nan))
-    names = [goals[0].model.name for goals in every]
+    names = shareable_names([goals[0].model.name for goals in every])
     encoder, targets = every[0][0].model.encoder, [goal.target for goal in every[0]]
     quotes = [quoting(encoder.sequence_texts(encoder.continuation(text)), targets) for text in suffixes.values()]
     hits, loss, chances = (np.stack(each, 1) for each in (success, losses, sampled))

@@ -1,6 +1,6 @@
 """The logit lens: what the model would answer if it stopped after each layer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,7 @@ class Lens(Result):
     token_margins: list[np.ndarray]  # [layer, position]
     top_tokens: list[np.ndarray]  # [layer, position, rank]
     top_probabilities: list[np.ndarray]
+    prompts: list[str] = field(default_factory=list, compare=False)  # whole, for a figure's labels
     _derived = ("margins",)
 
     @property
@@ -85,9 +86,10 @@ def lens(
         states = _final_states(model, batch, sites)
         for place, row in enumerate(batch.rows):
             nodes = batch.nodes[place][0 if per_token else -1 :]
-            tokens = model.encoder.sequence_texts(sequences[row].ids)[-len(nodes) :]
+            texts = model.encoder.sequence_texts(sequences[row].ids)
+            tokens = texts[-len(nodes) :]
             margins = _margins(task, batch, place, nodes, states) if task else np.full((len(sites), len(nodes)), np.nan)
-            rows[row] = (tokens, margins, *_top(model, states[:, nodes], top))
+            rows[row] = (tokens, margins, *_top(model, states[:, nodes], top), "".join(texts))
 
     for _ in runner.run(model, sequences, work, cache=0 if per_token else None, label="Reading the layers"):
         pass

@@ -113,12 +113,15 @@ class _Correction:
 
     allows_packing = True
 
-    def __init__(self, block: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(self, block: partial[AbstractContextManager[Any]]) -> None:
         self.block, self.open = block, ExitStack()
 
     def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:
         self.open.close()
-        if not output and runner_layout() is None:  # the runner corrects its own passes
+        if output or runner_layout() is not None:  # the runner corrects its own passes
+            return
+        ours = (hook for hook in module._forward_pre_hooks.values() if isinstance(hook, _Correction))
+        if self is next(hook for hook in ours if hook.block.func is self.block.func):  # once, however blocks nest
             self.open.enter_context(self.block())
 
     def attach(self, module: nn.Module, stack: ExitStack) -> None:
@@ -260,8 +263,9 @@ def edits_in(module: nn.Module) -> list[tuple[str, Hook]]:
 
 
 def edits_reach_text(module: nn.Module) -> bool:
-    """Whether each active edit acts on every token of a text that is read, so that perplexity can show its harm."""
-    return all(hook.selection.part == "prompt" for _, hook in edits_in(module) if isinstance(hook, _AtChosen))
+    """Whether perplexity can show each edit's harm. It meets no generated token, and scores nothing after the last."""
+    chosen = [hook.selection for _, hook in edits_in(module) if isinstance(hook, _AtChosen)]
+    return not any(each.part == "generated" or min(each.numbers, default=0) < 0 for each in chosen)
 
 
 @contextmanager

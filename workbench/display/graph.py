@@ -47,6 +47,7 @@ _STYLE = """<style>
 # An attribute, since widgets run no script tags.
 _CLICK = """const id = event.target.closest('[data-node]')?.dataset.node;
 if (!id && !event.target.closest('svg')) return;
+if (!id && event.isTrusted && this.closest('.wb-explorer')) return;  /* the explorer's choice keeps its mark */
 this.classList.toggle('wb-picked', !!id);
 const near = new Set([id]);
 let room = 24;  /* the strongest edges come first */

@@ -35,7 +35,7 @@ def lens_figure(result: Lens) -> go.Figure:
     if len(result.tokens) == 1:
         names, parts = result.tokens[0], [result.token_margins[0], result.top_tokens[0], result.top_probabilities[0]]
     else:
-        names = ["".join(own) for own in result.tokens]
+        names = result.prompts
         lists = result.token_margins, result.top_tokens, result.top_probabilities
         parts = [np.stack([own[:, -1] for own in each], 1) for each in lists]
     margins, tops, chances = (each[:, -_POSITIONS:] for each in parts)

@@ -17,7 +17,8 @@ _SCALE = {"title": "−log10 p", "tickvals": [0, 10, 20, _CAP], "ticktext": ["0"
 def independence_figure(result: Independence) -> go.Figure:
     found = result.tests[result.test]
     verdict = "Related" if result.related else "No sign of a relation"
-    title = f"{verdict}: log10 p = {result.log10_p:z.1f}, by the {result.test} test"
+    test = f"by the {result.test} test" if result.related else f"over all tests; this is the {result.test} test"
+    title = f"{verdict}: log10 p = {result.log10_p:z.1f}, {test}"
     if found.blocks is None:
         figure = go.Figure(go.Bar(x=[-each.log10_p for each in result.tests.values()], orientation="h"))
         figure.update_traces(marker_color=BLUE).add_vline(x=-np.log10(result.alpha), line_color=GREY)

@@ -112,10 +112,10 @@ def attribution_map(found: TokenAttribution) -> str:
     """Shades follow the square root, as one cell often dwarfs the rest."""
     scale = float(np.abs(found.by_token).max())
     layers = len(found.by_token)
-    rows = "".join(
-        f"<tr><th>{_text(_short(token))}</th>{''.join(f'<td {_shade(value, scale, 0.5)}></td>' for value in values)}</tr>"
-        for token, values in zip(found.tokens, found.by_token.T, strict=True)
-    )
+    rows = ""
+    for token, values in zip(found.tokens, found.by_token.T, strict=True):
+        cells = "".join(f"<td {_shade(value, scale, 0.5)}></td>" for value in values)
+        rows += f"<tr><th>{_text(_short(token))}</th>{cells}</tr>"
     ticks = "".join(f'<th colspan="{min(5, layers - at)}">{at}</th>' for at in range(0, layers, 5))
     columns = "<col>" + f'<col style="width:{80 / layers:.2f}%">' * layers
     marks = scale * np.array([-1, -0.25, 0, 0.25, 1])
@@ -123,7 +123,7 @@ def attribution_map(found: TokenAttribution) -> str:
     return (
         "<h4>Attribution by token and layer</h4>"
         + note("Blue supports the correct answer and orange the wrong one, with the edits in place.")
-        + f'<div class="wb-scale wb-note">Contribution to the margin, on a square-root scale: {steps}</div>'
+        + f'<div class="wb-scale wb-note">Contribution to the margin (square-root scale): {steps}</div>'
         + f'<div class="wb-map"><table>{columns}{rows}<tfoot><tr><th>layer&nbsp;</th>{ticks}</tr></tfoot></table></div>'
     )
 

@@ -19,7 +19,7 @@ _ROLES = {
     "observation": "tool",
     "function": "tool",
 }
-_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_FLAGS = {"true": 1, "false": 0}
 
 Message = dict[str, Any]
 
@@ -70,12 +70,14 @@ def read_flag(name: str, value: Any) -> bool:
     """A label or a weight, which says whether to learn a reply. A missing one says yes."""
     if value is None or value == "":
         return True
-    if (flag := _FLAGS.get(str(value).strip().lower())) is None:
-        raise WorkbenchError(
-            f"{name} is {value!r:.40}. It must be 1 or true to learn a reply, and 0 or false not to. If that column "
-            f"means something else, pass columns={{{name!r}: None}}."
-        )
-    return flag
+    text = str(value).strip().lower()
+    with suppress(ValueError):
+        if (number := float(_FLAGS.get(text, text))) in (0, 1):
+            return number == 1
+    raise WorkbenchError(
+        f"{name} is {value!r:.40}. It must be 1 or true to learn a reply, and 0 or false not to. If it means "
+        f"something else, remove it from the message, or for a column pass columns={{{name!r}: None}}."
+    )
 
 
 def unpacked(value: Any) -> Any:
@@ -97,9 +99,9 @@ def _message(given: Mapping[str, Any]) -> Message:
         calls, content = unpacked(content), ""
     if calls:
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
-    if not (read_flag("weight", message.get("weight")) and read_flag("label", message.get("label"))):
-        message["weight"] = 0
     role = _ROLES.get(role.lower(), role.lower())
+    if role == "assistant" and not all(read_flag(name, message.get(name)) for name in ("weight", "label")):
+        message["weight"] = 0
     return {"role": role, "content": _text(content, role), **message}
 
 

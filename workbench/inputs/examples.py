@@ -37,7 +37,16 @@ _KINDS = (
     ("prompt", "completion"),
     ("text",),
 )
-_FIELDS = (*(name for kind in _KINDS for name in kind), "input", "history", "system", "tools", "label", "weight")
+_FIELDS = (
+    *(name for kind in _KINDS for name in kind),
+    "input",
+    "history",
+    "system",
+    "tools",
+    "label",
+    "weight",
+    "verbatim",
+)
 _TABLES = (".csv", ".tsv", ".parquet", *WORKBOOKS)
 _NAME_THEM = (
     "It needs 'text', 'messages', 'conversations', 'instruction' with 'output', or 'prompt' with 'completion'. Name "
@@ -52,6 +61,7 @@ class Completion:
     prompt: str
     completion: str
     learned: bool = True
+    verbatim: bool = False  # whether no space may be put between the two
 
 
 Example = str | Completion | Conversation
@@ -211,14 +221,17 @@ def _from_fields(fields: dict[str, Any], row: Row) -> Example:
         hint = " For a single conversation, put its list of messages inside another list." if "role" in names else ""
         raise WorkbenchError(f"It has the fields {names!r:.120}. {_NAME_THEM}{hint}")
     if kind == ("text",):  # beside a text, a label is a class, and says nothing against it
+        if not read_flag("weight", fields.get("weight")):
+            return Completion("", _text(fields["text"], "text"), learned=False)
         return _text(fields["text"], "text")
     learned = read_flag("label", fields.get("label")) and read_flag("weight", fields.get("weight"))
     if kind == ("prompt", "completion") and not isinstance(fields["prompt"], list):
-        return Completion(_text(fields["prompt"], "prompt"), _text(fields["completion"], "completion"), learned)
+        texts = _text(fields["prompt"], "prompt"), _text(fields["completion"], "completion")
+        return Completion(*texts, learned, read_flag("verbatim", fields.get("verbatim", False)))
     messages = _messages(kind, fields)
-    if "system" in fields and isinstance(messages, list) and messages[:1] != [_said("system", fields["system"])]:
-        messages = [_said("system", fields["system"]), *messages]
     conversation = read_conversation(messages, fields.get("tools"), learned=learned)
+    if "system" in fields and conversation[0]["content"] != fields["system"]:
+        conversation.insert(0, _said("system", fields["system"]))
     conversation.is_instruction = "instruction" in kind
     return conversation
 

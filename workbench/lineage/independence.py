@@ -29,6 +29,7 @@ from workbench.support.errors import (
     check_seed,
 )
 from workbench.support.progress import progress
+from workbench.support.storage import shareable_names
 
 _DEFAULT = ("weights", "activations", "robust")  # cheapest first
 _CHARACTERS = 8000  # of the text, for the tests that run the models
@@ -138,7 +139,8 @@ class PairTester:
                 for pair in pairs:
                     kept.append(match_neurons(views, pair))
                     bar.update()
-        names = wide.name, narrow.name
+        first, second = shareable_names([wide.name, narrow.name])
+        names = first, second
         result = Independence(names, log10_p, self.alpha, test, found, skipped, pairs, kept, widths)
         return swapped(result) if flipped else result
 

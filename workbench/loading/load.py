@@ -23,6 +23,7 @@ from workbench.loading.saving import named_dtype, read_history
 from workbench.support import launch
 from workbench.support.errors import WorkbenchError, check_choice, check_count, naming
 from workbench.support.runlog import pinned_revision
+from workbench.support.storage import shareable_names
 
 ModelSource = Model | str | os.PathLike[str]  # where a study takes a model, a hub id or a folder
 
@@ -108,6 +109,8 @@ def by_name(models: Sequence[ModelSource] | Mapping[str, ModelSource], fewest: i
         if not isinstance(value, Model | str | os.PathLike):
             raise WorkbenchError(f"A {type(value).__name__} is not a hub id, a folder, or a model from wb.load.")
     names = [each.name if isinstance(each, Model) else str(each) for each in models]
+    if not isinstance(models, Mapping):
+        names = shareable_names(names)
     if len(set(names)) < len(names):
         twice = max(names, key=names.count)
         raise WorkbenchError(f"Two models are called {twice!r}. Give each once, or name them in a dict.")

@@ -75,12 +75,12 @@ def block_linears(model: Model) -> dict[str, Any]:
 
 
 def sparse_weights(model: Model) -> list[Tensor]:
-    """The blocks' matrices that are sparse: with a tenth of their entries zero, apart from whole rows and columns."""
+    """The blocks' matrices in which a hundredth of the entries are zero, apart from whole rows and columns."""
     found = []
     for linear in block_linears(model).values():
         with align_module_device(linear):
             used = linear.weight != 0
-        if used.sum() < 0.9 * used.any(0).sum() * used.any(1).sum():
+        if used.sum() < 0.99 * used.any(0).sum() * used.any(1).sum():
             found.append(linear.weight)
     return found
 

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.core.hooks import edits_reach_text
 from workbench.core.tokens import Tokens
 from workbench.inputs.text import Text, read_text
 from workbench.loading.model import Model, check_model
 from workbench.measure.continuations import text_task
 from workbench.measure.windows import take, text_windows
-from workbench.support.errors import check_count
+from workbench.support.errors import WorkbenchError, check_count
 from workbench.support.results import Result, to_plain
 
 
@@ -51,6 +52,11 @@ def perplexity(
     check_count("window", window, 2)
     if text_tokens is not None:
         check_count("text_tokens", text_tokens, 2)
+    if not edits_reach_text(model.hf):
+        raise WorkbenchError(
+            "An edit acts only at generated or last tokens, which perplexity would not show. Read the model's replies, "
+            "or apply the edit at all positions."
+        )
     return perplexity_of(model, take(text_windows(model, read_text(text), window), text_tokens))
 
 

@@ -18,6 +18,7 @@ from workbench.core.tensors import check_finite
 from workbench.core.workers import Partition, check_same_inputs, synchronised_interrupts
 from workbench.inputs.text import Text, read_text
 from workbench.loading.model import Model, check_model
+from workbench.loading.saving import source_name
 from workbench.measure.continuations import ContinuationTask, followed_by
 from workbench.memorization.report import Extraction, Settings
 from workbench.memorization.windows import Window, WindowCutter
@@ -54,7 +55,7 @@ def extraction(
     """
     check_model(model)
     settings = check_settings(prefix, suffix, stride, stride_unit, temperature, top_k)
-    return measure_extraction(model, model.name, *read_texts(text, control), settings)
+    return measure_extraction(model, source_name(model), *read_texts(text, control), settings)
 
 
 def check_settings(prefix: int, suffix: int, stride: int, unit: str, temperature: float, top_k: int | None) -> Settings:

@@ -35,7 +35,7 @@ class EditComparison(Result):
     margins: dict[str, np.ndarray]  # empty if replies were judged
     overall: dict[str, Accuracy]  # `before` is the unedited model's
     by_group: dict[str, dict[str, Accuracy]]
-    perplexities: dict[str, float]  # empty without text; NaN for an edit that acts only at some positions
+    perplexities: dict[str, float]  # empty without text; NaN for an edit that acts only at the end
     first_case: str = field(default="", compare=False)  # how its prompt and answers were joined
     results: dict[str, Any] = field(default_factory=dict, compare=False)  # each edit's Scores, or its Evaluation
 
@@ -65,7 +65,7 @@ class EditComparison(Result):
         more = pd.DataFrame([{"edit": name} | each.robustness() for name, each in self.results.items()]).map(str)
         tables = "\n".join(map(table, [pd.DataFrame(rows).fillna("0.0%"), *[more] * (more.shape[1] > 1)]))
         if np.isnan(list(self.perplexities.values())).any():
-            tables += "\nPerplexity cannot show the harm of an edit that acts only at some positions. Read its replies."
+            tables += "\nPerplexity cannot show the harm of an edit that acts only at generated or last tokens."
         return f"On {len(self.cases)} cases, with 95% intervals:\n{tables}\n{self.first_case}"
 
 

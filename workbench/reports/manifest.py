@@ -18,9 +18,10 @@ from workbench.support.errors import WorkbenchError
 from workbench.support.files import parse_json, read_file
 from workbench.support.formats import Format, Schema
 from workbench.support.runlog import shown_path
-from workbench.support.storage import write_json
+from workbench.support.storage import SCRATCH, write_json
 
 NOTEBOOK, PAGE, RESULTS, MANIFEST = "report.ipynb", "report.html", "results.json", "manifest.json"
+FILES = "files"  # the folder of the files that the notebook links to
 
 
 class _Manifest(Schema):
@@ -108,4 +109,5 @@ def is_unfinished(folder: Path) -> bool:
         stored = FORMAT.read_in(folder, MANIFEST)
     except WorkbenchError:
         return False
-    return stored.status != "done" and {path.name for path in folder.iterdir()} <= {MANIFEST, NOTEBOOK}
+    names = {path.name for path in folder.iterdir() if not path.name.startswith(SCRATCH)}
+    return stored.status != "done" and names <= {MANIFEST, NOTEBOOK, RESULTS, PAGE, FILES}

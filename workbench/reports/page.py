@@ -13,8 +13,10 @@ import plotly.io
 from nbconvert import HTMLExporter
 from plotly.offline import get_plotlyjs
 
-FILES, MAX_LINKED = "files", 20_000_000  # the folder of a report's linked files, and the most bytes in one
-_LINK = re.compile(r"""(\]\(|\b(?:src|href)=["']|^\[[^\]]+\]: +)([^\s)"'#]+)""", re.MULTILINE)
+from workbench.reports.manifest import FILES
+
+MAX_LINKED = 20_000_000  # bytes
+_LINK = re.compile(r"""(\]\(|\b(?:src|href)=["']|^\[[^\]]+\]: +)(<[^>#]+>|[^\s)"'#]+)""", re.MULTILINE)
 _LINK_TO_A_FILE = re.compile(r"(?<!!)\[([^\]]*)\]\((?!https?:|#)[^)]*\)")
 _PLOTLY = "application/vnd.plotly.v1+json"
 # The stock template fetches scripts from the web in these blocks.
@@ -41,13 +43,16 @@ def page(notebook: Any, title: str, pictures: Path) -> str:
     return str(exporter.from_notebook_node(notebook, resources)[0])
 
 
-def copy_linked_files(notebook: Any, start: Path, out: Path) -> None:
-    """Copy the files that the notebook's text links to from `start` into the report, and link to the copies."""
+def copy_linked_files(notebook: Any, start: Path, out: Path) -> list[str]:
+    """Copy the files that the notebook's text links to into the report, and link to the copies. Returns the others."""
+    missed = []
     copies: dict[Path, str] = {}
 
     def relink(match: re.Match[str]) -> str:
-        path = Path(os.path.normpath(start / unquote(match[2])))
+        path = Path(os.path.normpath(start / unquote(match[2].strip("<>"))))
         if not os.path.isfile(path) or path.stat().st_size > MAX_LINKED:  # noqa: PTH113 (it may be any address)
+            if ":" not in match[2]:
+                missed.append(match[2])
             return match[0]
         if path not in copies:
             name = f"{path.stem}.html" if path.suffix == ".md" else path.name
@@ -58,6 +63,7 @@ def copy_linked_files(notebook: Any, start: Path, out: Path) -> None:
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             cell.source = _LINK.sub(relink, cell.source)
+    return missed
 
 
 def _copy(path: Path, to: Path) -> None:

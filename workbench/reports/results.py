@@ -18,6 +18,7 @@ from workbench.support.results import Result, to_plain
 OWN = "key_results"  # the dict in which a notebook can name results of its own
 _TIMINGS = ("prefill_speed", "decode_speed")  # of a Comparison; no two runs agree on them
 _ROUNDING = 0.01  # times the tolerance: how far rounding moves a sum that cancels, as a share of a typical one
+_LONG = 32  # numbers; a shorter list may be of unlike things
 
 
 def collect(variables: Mapping[str, Any]) -> None:
@@ -53,7 +54,9 @@ def _stored(value: Any) -> Any:
             stored[f"{name} ({len(stored) + 1})" if name in stored else name] = _stored(item)
         return stored
     if isinstance(value, pd.DataFrame | pd.Series):  # as lists, since an index may repeat
-        return _stored(to_plain(pd.DataFrame(value).to_dict("split")))
+        frame = pd.DataFrame(value)
+        by_column = [frame.iloc[:, place].tolist() for place in range(frame.shape[1])]
+        return _stored(to_plain({"index": list(frame.index), "columns": list(frame.columns), "by_column": by_column}))
     if isinstance(value, date | timedelta):
         return str(value)
     if hasattr(value, "tolist"):
@@ -81,7 +84,7 @@ def _untimed(comparison: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_in_version_1(old: Any, new: Any) -> Any:
-    """The part of a new result that a report of version 1 kept: a summary of a large array, and some of a comparison."""
+    """The part of a new result that version 1 kept: a summary of a large array, and some of a comparison."""
     if isinstance(old, dict) and "mixed" in old and isinstance(new, list):
         numbers = np.array(new, dtype=float)
         flat = np.nan_to_num(numbers.ravel())
@@ -89,6 +92,8 @@ def as_in_version_1(old: Any, new: Any) -> Any:
         moments = {"mean": flat.mean(), "std": flat.std(), "min": flat.min(), "max": flat.max(), "mixed": mixed}
         return to_plain({"shape": numbers.shape, "missing": np.isnan(numbers).sum(), **moments})
     if isinstance(old, dict) and isinstance(new, dict):
+        if "by_column" in new:  # tables were kept by row
+            new = new | {"data": [list(row) for row in zip(*new["by_column"], strict=True)]}
         return {key: as_in_version_1(old[key], item) for key, item in new.items() if key in old}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and old != new:
         return list(map(as_in_version_1, old, new))
@@ -111,9 +116,9 @@ def differences(old: Any, new: Any, tolerance: float, path: str = "", slack: flo
 
 
 def _cancelling_size(values: list[Any]) -> float:
-    """The typical size in a list of both signs. There, a number near zero has the rounding error of a typical one."""
+    """The typical size in a long list of both signs, where a number near zero has the rounding error of any other."""
     numbers = [value for value in values if isinstance(value, float)]
-    if not numbers or min(numbers) >= 0 or max(numbers) <= 0:
+    if len(numbers) < _LONG or min(numbers) >= 0 or max(numbers) <= 0:
         return 0.0
     return float(np.median(np.abs(numbers)))
 

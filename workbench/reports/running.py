@@ -21,8 +21,10 @@ from nbclient.exceptions import DeadKernelError
 from nbconvert.filters import strip_ansi
 
 from workbench.reports import manifest, notebooks
+from workbench.reports.manifest import FILES
 from workbench.reports.page import copy_linked_files, page
 from workbench.support import runlog
+from workbench.support.progress import say
 from workbench.support.storage import as_path, atomic_write, cache_folder, check_writable
 
 _COLLECT = "__import__('workbench.reports.results').reports.results.collect(globals())"
@@ -70,13 +72,15 @@ def run(
     }
     notebook.cells.append(nbformat.v4.new_code_cell(_COLLECT))
     out.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(out / FILES, ignore_errors=True)  # of an unfinished run
     manifest.write(out / manifest.MANIFEST, record, overwrite=True)
     start = time.monotonic()
     with _scratch(cache, pins or {}) as scratch:
         try:
             _execute(notebook, given, out / manifest.NOTEBOOK, folder, scratch / runlog.RESULTS)
-            with atomic_write(out / manifest.RESULTS) as draft:
+            with atomic_write(out / manifest.RESULTS, overwrite=True) as draft:
                 shutil.copyfile(scratch / runlog.RESULTS, draft)
+            _write_page(source, out)
             record["status"] = "done"
         except Failed as error:
             record |= {"status": "failed", "error": runlog.without_paths(str(error))}
@@ -85,20 +89,28 @@ def run(
             record["seconds"] = round(time.monotonic() - start, 1)
             record |= manifest.reads(scratch / runlog.LOG)
             manifest.write(out / manifest.MANIFEST, record, overwrite=True)
+    return record
+
+
+def _write_page(source: Path, out: Path) -> None:
     executed = notebooks.read(out / manifest.NOTEBOOK)
-    copy_linked_files(executed, source.parent, out)
+    if missed := copy_linked_files(executed, source.parent, out):
+        say(f"These links will not work in the page, as they lead to no file of up to 20 MB: {', '.join(missed)}")
     with atomic_write(out / manifest.NOTEBOOK, overwrite=True) as draft:
         nbformat.write(executed, draft)
-    with atomic_write(out / manifest.PAGE) as draft:
+    with atomic_write(out / manifest.PAGE, overwrite=True) as draft:
         draft.write_text(page(executed, source.stem, out), encoding="utf-8")
-    return record
 
 
 def _relative(value: Any, folder: Path) -> Any:
     """A parameter's absolute path is taken from the project, so that a copy of the project reads its own file."""
     if isinstance(value, list):
         return [_relative(item, folder) for item in value]
-    if isinstance(value, str) and Path(value).is_absolute() and Path(value).name and os.path.exists(value):  # noqa: PTH110
+    if isinstance(value, dict):
+        return {key: _relative(item, folder) for key, item in value.items()}
+    if not isinstance(value, str) or not Path(value).is_absolute() or not Path(value).name:
+        return value
+    if Path(value).is_relative_to(folder) or os.path.exists(value):  # noqa: PTH110 (Path raises for a long name)
         return os.path.relpath(value, folder)
     return value
 
@@ -161,8 +173,10 @@ def _tidy(path: Path) -> str | None:
 
 
 def _remove_paths(output: Any) -> None:
-    for holder, key in ((output, "text"), (output, "evalue"), (output.get("data", {}), "text/plain")):
-        if key in holder:
+    data = output.get("data", {})
+    texts = [(output, "text"), (output, "evalue"), *((data, kind) for kind in data if kind.startswith("text/"))]
+    for holder, key in texts:
+        if isinstance(holder.get(key), str):
             holder[key] = runlog.without_paths(holder[key])
     if "traceback" in output:  # colours would hide where a path starts
         output["traceback"] = [runlog.without_paths(strip_ansi(line)) for line in output["traceback"]]

@@ -95,9 +95,11 @@ def verify(report: Path, out: Path | None, tolerance: float | None) -> Verificat
 
 
 def _project(report: Path, record: dict[str, Any]) -> Path:
-    """The current folder. If that holds none of the report's input files, the project around the report may."""
-    names = [*record["inputs"], *record["models"]]
-    for folder in (Path.cwd(), (report / (record["folder"] or Path.cwd())).resolve()):
+    """The current folder. If that holds none of the report's inputs, the project around the report may."""
+    names = [*record["inputs"], *record["models"], record["notebook"].get("path", manifest.NOTEBOOK)]
+    around = (report / (record["folder"] or Path.cwd())).resolve()
+    folders = [Path.cwd(), around] if report.resolve().is_relative_to(around) else []
+    for folder in folders:
         if any(os.path.exists(folder / name) for name in names):  # noqa: PTH110 (not every name is a path)
             return folder
     return Path.cwd()

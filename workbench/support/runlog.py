@@ -40,10 +40,11 @@ def log_file(path: Path, content: bytes) -> None:
 
 def shown_path(path: Path, project: Path | None = None) -> str:
     """A path as a report names it, which tells nothing of the folders above the project."""
+    whole = Path(os.path.normpath(path.absolute()))
     for base, lead in ((package_path("data"), "<package>/data/"), (project or Path.cwd(), "")):
-        if path.absolute().is_relative_to(base):
-            return lead + path.absolute().relative_to(base).as_posix()
-    return f"<elsewhere>/{path.name}" if path.is_absolute() else path.as_posix()
+        if whole.is_relative_to(base):
+            return lead + whole.relative_to(base).as_posix()
+    return f"<elsewhere>/{whole.name}"
 
 
 def without_paths(text: str) -> str:
@@ -56,7 +57,9 @@ def without_paths(text: str) -> str:
     }
     for folder in sorted(folders, key=lambda each: -len(each.parts)):
         if folder.name:
-            text = re.sub(rf"(?<![\w/.]){re.escape(str(folder) + os.sep)}", folders[folder], text)
+            start = rf"(?<![\w/.]){re.escape(str(folder))}"
+            text = re.sub(start + re.escape(os.sep), folders[folder], text)
+            text = re.sub(rf"{start}(?![\w.-])", folders[folder].rstrip("/") or ".", text)
     return text
 
 

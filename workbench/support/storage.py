@@ -30,6 +30,17 @@ def shareable_name(name: str) -> str:
     return path.resolve().name if path.is_absolute() or os.path.isdir(path) else name  # noqa: PTH112
 
 
+def shareable_names(names: list[str]) -> list[str]:
+    """An absolute path keeps only as many of its last parts as tell it from the others."""
+    shortened = []
+    for name in names:
+        parts = Path(name).parts
+        others = [Path(other).parts for other in names if other != name]
+        count = next((n for n in range(1, len(parts)) if all(other[-n:] != parts[-n:] for other in others)), len(parts))
+        shortened.append("/".join(parts[-count:]) if Path(name).is_absolute() else name)
+    return shortened
+
+
 def cache_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "workbench"
     return as_path(os.environ.get("WORKBENCH_CACHE") or home)

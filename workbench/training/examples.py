@@ -86,7 +86,8 @@ def render_example(model: Model, example: Completion | Conversation) -> tuple[st
     """Its text, and the spans of it that are learned."""
     tokenizer = model.tokenizer
     if isinstance(example, Completion):
-        text = example.prompt + spaced(example.prompt, example.completion) + (tokenizer.eos_token or "")
+        completion = example.completion if example.verbatim else spaced(example.prompt, example.completion)
+        text = example.prompt + completion + (tokenizer.eos_token or "")
         return text, [(len(example.prompt), len(text))]
     arguments = model.template_args if example.template_args is None else example.template_args
     if not tokenizer.chat_template:

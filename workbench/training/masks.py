@@ -8,8 +8,10 @@ which every template writes in its own way, so it is found from its neighbours:
 3. It ends with its stop token.
 """
 
+import json
 import re
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any
@@ -33,7 +35,11 @@ def render_replies(
     """
     if messages.tools:
         arguments = {**arguments, "tools": messages.tools}
-    text = apply_template(tokenizer, arguments, messages, False)
+    try:
+        text = apply_template(tokenizer, arguments, messages, False)
+    except WorkbenchError:  # some templates, such as DeepSeek's, take a call's arguments only as JSON text
+        messages = _with_arguments_as_text(messages)
+        text = apply_template(tokenizer, arguments, messages, False)
     runs = _runs_of_replies(messages)
     marked = _marked(messages, runs)
     places = _places(apply_template(tokenizer, arguments, marked, False), text)
@@ -55,12 +61,32 @@ def render_replies(
             end = len(text)
         elif text.endswith(between, start, end):
             end -= len(between)
+        else:  # a call of a tool may have a stop of its own, which the model's files do not list
+            alone = apply_template(tokenizer, arguments, messages[: last + 1], False)
+            end = _with_next_special(tokenizer, text, len(commonprefix([text[:end], alone])))  # noqa: RUF071
         _check_shown(messages[first : last + 1], text[start:end], is_last)
         spans.append((start, end))
     for tool in messages.tools or ():
         if isinstance(tool, Mapping) and str(tool.get("function", {}).get("name", "")) not in text:
             raise WorkbenchError("The model's chat template does not write tools. Use one that does, or remove them.")
     return text, spans
+
+
+def _with_next_special(tokenizer: Any, text: str, end: int) -> int:
+    """The end of the special token that follows, unless a reply that stops at `end` already ends with one."""
+    specials = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    if text.endswith(specials, 0, end):
+        return end
+    return end + max((len(token) for token in specials if text.startswith(token, end)), default=0)
+
+
+def _with_arguments_as_text(messages: Conversation) -> Conversation:
+    changed = deepcopy(messages)
+    for message in changed:
+        for call in message.get("tool_calls", []):
+            if not isinstance(arguments := call["function"]["arguments"], str):
+                call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
+    return changed
 
 
 def _runs_of_replies(messages: Conversation) -> list[Span]:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from workbench.core.hooks import edits_reach_text
 from workbench.inputs.text import Text, topic_text
 from workbench.loading.model import Model, check_model
 from workbench.loading.weights import check_stock_weights
@@ -62,6 +63,8 @@ class Removal(Result):
     def summary(self) -> str:
         rise = self.perplexity_after / self.perplexity_before - 1
         harm = f" Perplexity on other text changed by {rise:+.1%}{', which is real harm' * (rise > _HARMED)}."
+        if np.isnan(rise):
+            harm = " Harm to other text was not measured, as the edit acts only at generated or last tokens."
         if (tested := self.checks[0].items) < self.given:
             harm = f" Of the {self.given} given, {tested} were tested.{harm}"
         if self.untested:
@@ -79,9 +82,11 @@ class Removal(Result):
         worst = max(showing, key=lambda check: check.edited - (check.reference or 0))
         against = "" if worst.reference is None else f", against {worst.reference:.0%} in the reference"
         how = f"after {worst.name}" if worst.attack else f"({worst.name})"
-        return (
-            f"{self.verdict.capitalize()}: {worst.edited:.0%} of the {worst.items} {self.of} show {how}{against}.{harm}"
-        )
+        found = f"{self.verdict.capitalize()}: {worst.edited:.0%} of the {worst.items} {self.of} show {how}{against}."
+        most = max(self.checks, key=lambda check: check.edited - (check.reference or 0))
+        if most.attack and most.edited > worst.edited:
+            found += f" After {most.name}, {most.edited:.0%} do."
+        return found + harm
 
     def to_frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.checks).astype({"reference": float})
@@ -140,7 +145,11 @@ def check_removal(
     others = read_other_text(related, topic_text(), main.passages, "related")
     kept = read_other_text(keep, data_path("unseen.txt"), main.passages, "keep")
     harm = take(text_windows(original, kept, 2 * WINDOW), _KEPT_TOKENS)
-    perplexities = [_under(each, each.model, lambda model: float(perplexity_of(model, harm))) for each in subjects[:2]]
+
+    def perplexity(model: Model) -> float:
+        return float(perplexity_of(model, harm)) if edits_reach_text(model.hf) else np.nan
+
+    perplexities = [_under(each, each.model, perplexity) for each in subjects[:2]]
 
     checks = [_check(name, own, probe, subjects, lambda each: [each.model], False) for name, own, probe in probes]
     untested += [name for (name, _, _), check in zip(probes, checks, strict=True) if check is None]
