@@ -87,7 +87,6 @@ def test_the_manuals_examples_run(page, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page) and page not in QUICK_PAGES], ids=lambda page: page.stem
 )
-@pytest.mark.usefixtures("any_gap")
 def test_the_slow_examples_run_on_tiny_models(page, tmp_path, monkeypatch, capsys, embedder):
     """A folder takes the place of a hub model of the same name, and the default budgets are smaller."""
     monkeypatch.chdir(tmp_path)
@@ -129,3 +128,16 @@ def test_the_links_of_copied_notebooks_and_their_manual_lead_somewhere(tmp_path)
     copied = copy_notebooks(tmp_path / "mine")
     assert "](docs/README.md)" in copied[0].read_text(encoding="utf-8")
     check_links(*copied, *tmp_path.glob("mine/*/*.md"), within=tmp_path / "mine")
+
+
+@pytest.mark.real
+def test_the_tour_takes_a_plain_file_of_cases(tmp_path):
+    rows = [
+        f"Room {n} has {word},{right},{wrong}"
+        for n in range(15)
+        for word, right, wrong in (("one", "bed", "beds"), ("two", "beds", "bed"))
+    ]
+    (tmp_path / "mine.csv").write_text("\n".join(["prompt,correct,wrong", *rows]))
+    command = [sys.executable, "-m", "workbench", "report", "01", "-p", "small=True", "-p", "cases_file=mine.csv"]
+    subprocess.run([*command, "--out", "out"], cwd=tmp_path, check=True)
+    assert "Room 1" in (tmp_path / "out" / "results.json").read_text(encoding="utf-8")

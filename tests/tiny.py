@@ -165,5 +165,5 @@ def scaled_weights(model, units, scale):
 
 
 def any_gap():
-    """A random model's gap is within chance, which `wb.circuit` refuses. Its arithmetic can still be tested."""
+    """A random model's gap is within chance, so its circuits get no faithfulness. This tests the arithmetic."""
     return patch("workbench.circuits.search.doubts", lambda *_: [])

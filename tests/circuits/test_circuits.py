@@ -20,7 +20,6 @@ from workbench.circuits.slots import Slots
 from workbench.core.tokens import Tokens
 from workbench.measure.margins import MarginTask
 
-pytestmark = pytest.mark.filterwarnings("ignore:Faithfulness means nothing")
 CASES = planted.pairs(15)
 HELD_OUT = wb.split_cases(CASES).held_out
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "circuit-v1.json"
@@ -226,19 +225,22 @@ def test_a_few_pairs_of_unequal_length_are_left_out_and_named(llama):
     assert found.n_searched + len(found.prompts) == 15 and "left out" in repr(found)
 
 
-def test_a_counterfactual_that_leaves_the_answer_alone_is_refused():
+def test_a_counterfactual_that_leaves_the_answer_alone_gives_no_faithfulness():
     cases = [wb.Case(f"{n} red things=", " the", " a", counterfactual=f"{n} old things=") for n in range(40)]
-    with pytest.raises(wb.WorkbenchError, match=r"hardly a change \(see Case"):
-        wb.circuit(planted.faulty(), cases, size=4, steps=0)
+    found = wb.circuit(planted.faulty(), cases, size=4, steps=0)
+    assert np.isnan(found.faithfulness) and "hardly a change (see Case" in repr(found)
 
 
-def test_a_task_that_the_model_cannot_do_is_refused(llama):
+def test_a_task_that_the_model_cannot_do_gives_no_faithfulness(llama, tmp_path):
     cases = [
         wb.Case(f"{n} is", *[" a", " the"][:: 1 - n // 3 % 2 * 2], counterfactual=f"{n + 1} is")
         for n in range(10, 90, 3)
     ]
-    with pytest.raises(wb.WorkbenchError, match=r"within chance \(see Case \d+\)"):
-        wb.circuit(llama, cases, size=4, steps=0)
+    found = wb.circuit(llama, cases, size=4, steps=0)
+    stored = wb.Circuit.load(FIXTURE.with_name("circuit-v2.json"))
+    for each in (found, wb.Circuit.load(found.save(tmp_path / "c.json")), stored):
+        assert np.isnan(each.faithfulness) and "within chance" in repr(each) and "nan" not in repr(each)
+        assert "no measurable" in wb.graph(each).html and "no measurable" in wb.plot(each).layout.title.text
 
 
 @pytest.mark.parametrize("units", ["neurons", "edges"])

@@ -170,7 +170,7 @@ def test_the_graph_works_in_a_reports_page_with_no_network(tmp_path):
         page = browser.new_context(offline=True).new_page()
         page.goto((tmp_path / "report.html").as_uri())
         click_through(page.locator(".wb-graph"))
-        assert "<img src=x>" in page.locator(".wb-graph [data-panel]:visible").inner_text()
+        assert "<img src=x>" in page.locator(".wb-graph aside").text_content()
 
 
 @pytest.mark.parametrize("lab", ["0"], indirect=True)
@@ -211,6 +211,8 @@ def test_clicking_through_the_explorer(page):
     expect(before).to_contain_text("Reply:  9.11")
     assert app.locator(".wb-map td").count() > 30 * 40
     click(re.compile(r"L\d+\.N\d+\s+-"))  # the first neuron that favours the wrong answer
+    if PICTURES:
+        click("Exemplars")
     expect(app.locator(".wb-peak")).to_have_count(12 if PICTURES else 8)
     chosen = app.locator(".wb-chosen b")
     first = chosen.inner_text()

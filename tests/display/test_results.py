@@ -95,7 +95,6 @@ RESULTS = {
 
 
 @pytest.mark.parametrize("kind", RESULTS)
-@pytest.mark.usefixtures("any_gap")
 def test_a_result_in_every_form(kind):
     check_forms(RESULTS[kind](planted.faulty()))
 

@@ -14,6 +14,7 @@ from workbench.inputs.cases import Case, locate
 from workbench.inputs.splits import set_numbers
 from workbench.support.errors import WorkbenchError
 
+UNMEASURED = "Faithfulness cannot be measured"
 _RESAMPLES = 2000
 _SMALL_GAP = 0.05  # of the margin
 
@@ -28,6 +29,11 @@ class Point(NamedTuple):
     error: float  # the mean distance of a case from the whole model, in either direction
     completeness: float  # what is left with only the circuit replaced; 0 is right
     random: float  # the faithfulness of a random circuit with as many components at each site
+
+    @classmethod
+    def unmeasured(cls, size: int) -> "Point":
+        """A share of a gap that is not there has no value."""
+        return cls(size, *[np.nan] * (len(cls._fields) - 1))
 
 
 def leaders(order: Tensor, size: int) -> Tensor:
@@ -69,7 +75,7 @@ def curve(
 
 
 def doubts(cases: list[Case], rows: list[int], ends: np.ndarray, is_margin: bool) -> list[str]:
-    """What could make faithfulness on these rows mean less than it seems to. Without a clear gap, it has no value."""
+    """What could make faithfulness on these rows mean less than it seems to. With no gap at all, it is an error."""
     full, gaps = ends[0], ends[0] - ends[1]
     sets = set_numbers([cases[row] for row in rows])
     against = [row for row, gap in zip(rows, gaps, strict=True) if gap * gaps.mean() <= 0] or rows
@@ -84,11 +90,11 @@ def doubts(cases: list[Case], rows: list[int], ends: np.ndarray, is_margin: bool
     chance = abs(sums.mean()) < stats.t.ppf(0.995, len(sums) - 1) * sums.std(ddof=1) / np.sqrt(len(sums))
     if chance or (is_margin and abs(gaps.mean()) < _SMALL_GAP * np.abs(full).mean()):
         size = "within chance" if chance else "hardly a change"
-        raise WorkbenchError(
-            f"Faithfulness cannot be measured: replacing every component moves the mean from {full.mean():+.2f} to "
+        return [
+            f"{UNMEASURED}: replacing every component moves the mean from {full.mean():+.2f} to "
             f"{ends[1].mean():+.2f}, which is {size} (see {example}). Check that the model can do the task, and that "
             f"there are enough cases. {fix}"
-        )
+        ]
     found = []
     if against is not rows:
         found.append(

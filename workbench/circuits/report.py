@@ -46,12 +46,12 @@ class _Edge(Schema):
 
 class _Point(Schema):
     size: _Count
-    faithfulness: FiniteFloat
-    faithfulness_low: FiniteFloat
-    faithfulness_high: FiniteFloat
-    error: FiniteFloat
-    completeness: FiniteFloat
-    random: FiniteFloat
+    faithfulness: FiniteFloat | None  # since version 2, all are null if they could not be measured
+    faithfulness_low: FiniteFloat | None
+    faithfulness_high: FiniteFloat | None
+    error: FiniteFloat | None
+    completeness: FiniteFloat | None
+    random: FiniteFloat | None
 
 
 class _Stored(Schema):
@@ -71,7 +71,7 @@ class _Stored(Schema):
     notes: list[str]
 
 
-FORMAT = Format("workbench.circuit", 1, _Stored, "a circuit", "Give a file that Circuit.save wrote.")
+FORMAT = Format("workbench.circuit", 2, _Stored, "a circuit", "Give a file that Circuit.save wrote.", older=(1,))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,7 +101,10 @@ class Circuit(Result):
 
     @property
     def faithfulness(self) -> float:
-        """(circuit − empty) / (full − empty), on the held-out cases' means. Above 1 is an error, as below 1 is."""
+        """(circuit − empty) / (full − empty), on the held-out cases' means. Above 1 is an error, as below 1 is.
+
+        It is NaN if the gap between full and empty is not clear.
+        """
         return self._point.faithfulness
 
     @property
@@ -112,6 +115,8 @@ class Circuit(Result):
     @property
     def errors(self) -> np.ndarray:
         """[case]: the circuit's distance from the whole model, as a share of the mean gap. Positive overshoots."""
+        if np.isnan(self.faithfulness):
+            return np.full(len(self.full), np.nan)
         return np.asarray((self.alone - self.full) / (self.full - self.empty).mean())
 
     @property
@@ -123,7 +128,9 @@ class Circuit(Result):
         return pd.DataFrame(self.curve)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
-        return write_json(path, FORMAT.header | self.to_dict(), overwrite=overwrite)
+        """It has version 1 where that holds it, so that earlier releases open it."""
+        header = FORMAT.header if np.isnan(self.faithfulness) else FORMAT.header | {"version": 1}
+        return write_json(path, header | self.to_dict(), overwrite=overwrite)
 
     @classmethod
     def load(cls, path: PathLike) -> "Circuit":
@@ -145,7 +152,10 @@ class Circuit(Result):
         ):
             if broken:
                 raise FORMAT.damaged(path, problem)
-        curve = [Point(*(getattr(each, name) for name in Point._fields)) for each in stored.curve]
+        curve = []
+        for each in stored.curve:
+            values = [getattr(each, name) for name in Point._fields]
+            curve.append(Point.unmeasured(each.size) if None in values else Point(*values))
         given: dict[str, Any] = {name: getattr(stored, name) for name in _Stored.model_fields}
         given |= {"nodes": nodes, "edges": edges, "curve": curve} | {
             name: np.array(own) for name, own in arrays.items()
@@ -166,6 +176,9 @@ class Circuit(Result):
         outside = "their values on the counterfactual" if self.n_means < total else "their means, position by position"
         if self.n_means:
             outside += f"; {self.n_means} of the {total} cases have no counterfactual, and use means"
+        leaders = f"It leads with {' '.join(str(node.part) for node in self.nodes[:10])}."
+        if np.isnan(point.faithfulness):
+            return "\n".join([f"An untested circuit of {self.size} {' and '.join(self.kinds)}.", *self.notes, leaders])
         shown = self.to_frame().drop(columns=["faithfulness_low", "faithfulness_high"]).round(2)
         return "\n".join(
             [
@@ -177,7 +190,7 @@ class Circuit(Result):
                 f"and {self.empty.mean():+.3f} with neither. The others take {outside}.",
                 *self.notes,
                 table(shown),
-                f"It leads with {' '.join(str(node.part) for node in self.nodes[:10])}.",
+                leaders,
             ]
         )
 

@@ -13,7 +13,7 @@ from workbench.causal.pairs import counterfactual
 from workbench.causal.paths import EMBEDDING, LOGITS, Part
 from workbench.causal.units import KINDS, UnitIndex
 from workbench.circuits.contrast import Contrast
-from workbench.circuits.faithfulness import curve, doubts, leaders, measure
+from workbench.circuits.faithfulness import UNMEASURED, Point, curve, doubts, leaders, measure
 from workbench.circuits.graph import Edge, Node
 from workbench.circuits.links import source_slots, unit_links
 from workbench.circuits.masks import EdgeMask, Masked, UnitMask
@@ -90,6 +90,8 @@ def circuit(
         order = learn_order(masked, known, order, size, steps, seed)
     sizes = sorted({min(max(round(size * factor), 1), len(masked)) for factor in _CURVE})
     points, values = curve(masked, unseen, order, sizes, ends, seed)
+    if any(note.startswith(UNMEASURED) for note in notes):
+        points = [Point.unmeasured(size) for size in sizes]
     point = points[sizes.index(size)]
     if size < len(masked) and abs(point.random - 1) <= abs(point.faithfulness - 1) + 0.1:
         notes.append("A random circuit does about as well. Try counterfactuals that differ less from their prompts.")

@@ -1,5 +1,7 @@
 """The figures of a circuit's faithfulness, and of explanations."""
 
+import math
+
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
@@ -35,7 +37,13 @@ def circuit_figure(result: Circuit) -> go.Figure:
     figure.update_xaxes(title="whole model", col=2).update_yaxes(title=f"circuit of {result.size}", col=2)
     figure.update_layout(legend={"orientation": "h", "y": -0.22})
     how = "Blue should lie on the dotted lines: above them is an error too. On the right, each dot is a held-out case."
-    return apply_style(figure, f"A circuit of {result.size} has a faithfulness of {result.faithfulness:.2f}", how, 480)
+    return apply_style(figure, f"A circuit of {result.size} has {faithfulness_text(result)}", how, 480)
+
+
+def faithfulness_text(circuit: Circuit) -> str:
+    if math.isnan(circuit.faithfulness):
+        return "no measurable faithfulness"
+    return f"a faithfulness of {circuit.faithfulness:.2f}"
 
 
 @draw.register

@@ -12,6 +12,7 @@ from workbench.causal.units import Expert, Head, Neuron, Unit
 from workbench.circuits.explanations import Explanation
 from workbench.circuits.graph import Node
 from workbench.circuits.report import Circuit
+from workbench.display.circuits import faithfulness_text
 from workbench.display.style import BLUE, ORANGE, visible
 from workbench.meanings.descriptions import Description
 from workbench.support.errors import WorkbenchError
@@ -118,8 +119,8 @@ def graph(circuit: Circuit, *labels: Iterable[Explanation | Description]) -> Gra
     ]
     panels = [_panel(circuit, node, ids, said[node.part]) for node in circuit.nodes]
     key = (
-        f"<p><b>A circuit of {circuit.size} {escape(' and '.join(circuit.kinds))}</b>, with a faithfulness of "
-        f"{circuit.faithfulness:.2f} on held-out cases.</p><p>Click a node. Each stands at the token where it acts "
+        f"<p><b>A circuit of {circuit.size} {escape(' and '.join(circuit.kinds))}</b>, with "
+        f"{faithfulness_text(circuit)} on held-out cases.</p><p>Click a node. Each stands at the token where it acts "
         "most, and a larger one has more effect. Blue raises the margin, and orange lowers it.</p>"
         f"<p>● neuron &nbsp;■ head &nbsp;◆ expert &nbsp;▲ other.{' A pale one is unexplained.' * bool(labels)}</p>"
     )

@@ -21,7 +21,7 @@ from workbench.support.runlog import shown_path
 from workbench.support.storage import SCRATCH, write_json
 
 NOTEBOOK, PAGE, RESULTS, MANIFEST = "report.ipynb", "report.html", "results.json", "manifest.json"
-FILES = "files"  # the folder of the files that the notebook links to
+FILES = "linked"  # the folder of the files that the notebook links to; nbconvert drops "files/" from a link
 
 
 class _Manifest(Schema):

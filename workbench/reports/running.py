@@ -80,8 +80,6 @@ def run(
             _execute(notebook, given, out / manifest.NOTEBOOK, folder, scratch / runlog.RESULTS)
             with atomic_write(out / manifest.RESULTS, overwrite=True) as draft:
                 shutil.copyfile(scratch / runlog.RESULTS, draft)
-            _write_page(source, out)
-            record["status"] = "done"
         except Failed as error:
             record |= {"status": "failed", "error": runlog.without_paths(str(error))}
             raise Failed(f"{error} It ran in {folder}, and the notebook so far is {out / manifest.NOTEBOOK}.") from None
@@ -89,6 +87,9 @@ def run(
             record["seconds"] = round(time.monotonic() - start, 1)
             record |= manifest.reads(scratch / runlog.LOG)
             manifest.write(out / manifest.MANIFEST, record, overwrite=True)
+    _write_page(source, out)
+    record["status"] = "done"
+    manifest.write(out / manifest.MANIFEST, record, overwrite=True)
     return record
 
 
