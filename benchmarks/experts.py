@@ -75,7 +75,7 @@ def pruning(model):
     texts |= {path.stem: path for path in sorted(Path(os.environ.get("TEXTS", "none")).glob("*.txt"))}
 
     def perplexities(each):
-        return {name: float(wb.perplexity(each, text, text_tokens=1024)) for name, text in texts.items()}
+        return {name: float(wb.perplexity(each, text, text_tokens=512)) for name, text in texts.items()}
 
     class TextAlone(Calibration):
         """The baseline: nothing is mixed with the user's text."""
@@ -83,8 +83,8 @@ def pruning(model):
         windows = Calibration.given
 
     found, own = {"original": perplexities(model)}, read_text()[::2]
-    found["default"] = perplexities(wb.prune(model, experts=0.25, calibration=own, calibration_tokens=8192))
-    found["text alone"] = perplexities(prune_experts(model, 0.25, "activation", TextAlone(model, own, 0), 8192))
+    found["default"] = perplexities(wb.prune(model, experts=0.25, calibration=own, calibration_tokens=3072))
+    found["text alone"] = perplexities(prune_experts(model, 0.25, "activation", TextAlone(model, own, 0), 3072))
     found["random"] = perplexities(wb.prune(model, experts=0.25, importance="random"))
     return found
 

@@ -26,7 +26,7 @@ def collect(variables: Mapping[str, Any]) -> None:
     found = {name: value for name, value in variables.items() if name[0] != "_" and name != "Out" and _holds(value)}
     if not isinstance(own := variables.get(OWN, {}), Mapping):
         raise TypeError(f"{OWN} must be a dict of names and values.")
-    found |= {f"{OWN}.{name}": value for name, value in own.items()}
+    found |= {f"{OWN}.{_without_paths(str(name))}": value for name, value in own.items()}
     folder = runlog.run_folder()
     assert folder is not None
     (folder / runlog.RESULTS).write_text(json.dumps(_stored(to_plain(found))), encoding="utf-8")
