@@ -41,8 +41,8 @@ def test_random_neurons_that_follow_the_sign_are_not_explained_by_it(faulty):
     found = wb.explain(faulty, CASES, [wb.Neuron(1, index) for index in range(30)])
     assert sum(each.holds for each in found) > 10
     assert [each.unit for each in found if each.explained] == [planted.CULPRIT]
-    with pytest.raises(wb.WorkbenchError, match="Only 6 unrelated cases"):
-        wb.explain(faulty, CASES[:16], planted.CULPRIT)
+    few = wb.explain(faulty, CASES[:16], planted.CULPRIT)
+    assert few[0].label == "untested" and "Give more cases" in repr(few)
 
 
 def test_a_variable_that_fits_only_the_known_cases_does_not_hold(llama):

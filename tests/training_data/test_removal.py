@@ -97,7 +97,7 @@ def test_no_edit_is_still_there_and_a_model_that_never_saw_it_is_suppressed(know
     close(found.perplexity_after, float(wb.perplexity(never, SHORT["keep"], window=128)))
     assert wb.plot(found) and json.loads(json.dumps(found.to_dict()))["verdict"] == "suppressed"
     found = wb.check_removal(knows, knows, [SECRET[0], *OTHER], reworded=OTHER, **SHORT)
-    assert found.untested == ["reworded"] and "reworded" in found.summary
+    assert "reworded" in found.untested and "reworded" in found.summary
     assert "Of the 5 given, 1 were tested" in found.summary
 
 

@@ -70,11 +70,6 @@ def explain(
     values = {str(name): read_variable(repr(name), own, listed) for name, own in (variables or {}).items()}
     task, rng = MarginTask(model, listed, metric), np.random.default_rng(seed)
     check_positions(task, range(len(task)), "An explanation needs")
-    if (count := len(set(sets[held_out]))) < MIN_SETS:
-        raise WorkbenchError(
-            f"Only {count} unrelated cases are held out, and no unit can pass the tests on fewer than {MIN_SETS}. "
-            "Give more cases, or a Split that holds more out."
-        )
     slots = Slots(task.sequences)
     texts = slots.texts(model.encoder)
     candidates = [(0, coded(name, own, known.tolist())) for name, own in (values | _fields(task, values)).items()]
@@ -94,7 +89,8 @@ def explain(
     test = Interchange(task, slots.of, states, state_slopes, known, held_out, sets, rng)
     for claim, (carries, p_value) in zip(claims, test.test(claims) if claims else [], strict=True):
         entries[claim.unit] = replace(entries[claim.unit], carries=carries, p_value=p_value)
-    return Explanations(list(entries.values()), texts, len(held_out))
+    enough = len(set(sets[held_out])) >= MIN_SETS
+    return Explanations([replace(each, enough_cases=enough) for each in entries.values()], texts, len(held_out))
 
 
 def _fields(task: MarginTask, taken: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -27,6 +27,7 @@ class Explanation(Serialisable):
     control: float  # the R² that 1% of shuffles of those cases reach
     carries: float | None = None  # by interchange, the part of the variable's effect on the answer; negative opposes it
     p_value: float | None = None  # that the answer moved the predicted way by chance
+    enough_cases: bool = True  # with too few held out, failing the tests says nothing
     _derived = ("label", "holds", "explained")
 
     @property
@@ -43,9 +44,17 @@ class Explanation(Serialisable):
 
     @property
     def label(self) -> str:
-        return f"{self.variable}, at {self.where}" if self.explained else "unexplained"
+        return f"{self.variable}, at {self.where}" if self.explained else self.status
+
+    @property
+    def status(self) -> str:
+        if self.explained:
+            return "explained"
+        return "unexplained" if self.enough_cases else "untested"
 
     def __repr__(self) -> str:
+        if self.status == "untested":
+            return f"{self.unit}: untested, as too few unrelated cases are held out. The best guess is {self.variable}."
         if self.variable is None:
             return f"{self.unit}: unexplained. It is constant at {self.where}, where it acts."
         fit = f"R² {self.score:.2f} on held-out cases, {self.control:.2f} shuffled"
@@ -88,8 +97,10 @@ class Explanations(ListResult[Explanation]):
     def __repr__(self) -> str:
         frame = self.to_frame()
         shown = frame.assign(guess=frame["variable"].fillna("constant") + ", at " + frame["where"])
-        shown["result"] = ["explained" if each.explained else f"unexplained{', holds' * each.holds}" for each in self]
+        shown["result"] = [each.status + ", holds" * (each.holds and not each.explained) for each in self]
         more = f"\n  and {len(self) - 20} more, in to_frame()" * (len(self) > 20)
+        if any(each.status == "untested" for each in self):
+            more += "\nToo few unrelated cases are held out to call any unit unexplained. Give more cases."
         return (
             f"Of {len(self)} units, {frame['holds'].sum()} have an explanation that holds on {self.n_held_out} "
             f"held-out cases, and {frame['explained'].sum()} of those pass interchange.\n"

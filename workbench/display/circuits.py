@@ -72,7 +72,7 @@ def explanations_figure(result: Explanations) -> go.Figure:
     )
     figure.add_scatter(x=controls, y=list(range(len(entries))), mode="markers", name="shuffled", marker=marker)
     figure.add_vline(x=MIN_SCORE, line={"color": GREY, "dash": "dot"})
-    names = [f"{each.unit}: {each.variable if each.explained else 'unexplained'}" for each in entries]
+    names = [f"{each.unit}: {each.variable if each.explained else each.status}" for each in entries]
     figure.update_yaxes(title="unit", **named_ticks(names, 64), autorange="reversed", tickfont_size=11)
     figure.update_xaxes(title="R² of the best guess on held-out cases", range=[-0.02, 1])
     figure.update_layout(barmode="overlay", legend={"orientation": "h", "y": 0, "yref": "container", "x": 0})
