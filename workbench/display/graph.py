@@ -122,7 +122,7 @@ def graph(circuit: Circuit, *labels: Iterable[Explanation | Description]) -> Gra
         f"<p><b>A circuit of {circuit.size} {escape(' and '.join(circuit.kinds))}</b>, with "
         f"{faithfulness_text(circuit)} on held-out cases.</p><p>Click a node. Each stands at the token where it acts "
         "most, and a larger one has more effect. Blue raises the margin, and orange lowers it.</p>"
-        f"<p>● neuron &nbsp;■ head &nbsp;◆ expert &nbsp;▲ other.{' A pale one has no tested explanation.' * bool(labels)}</p>"
+        f"<p>● neuron &nbsp;■ head &nbsp;◆ expert &nbsp;▲ other.{' A pale one is not explained.' * bool(labels)}</p>"
     )
     return Graph(
         f'{_STYLE}<div class="wb-graph" onclick="{escape(_CLICK)}" onkeydown="{escape(_KEY)}">'
