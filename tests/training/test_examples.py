@@ -130,8 +130,9 @@ def test_a_run_keeps_its_template_arguments(llama, tmp_path):
     tiny.close(*(wb.influence(each, examples, tiny.CASES[0]).scores for each in (tuned, saved)))
 
 
-def test_a_sparse_model_keeps_its_zeros(llama):
-    sparse = wb.load(wb.sparsify(llama, method="magnitude").hf, llama.tokenizer)
+@pytest.mark.parametrize("share", [0.05, 0.5])
+def test_a_sparse_model_keeps_its_zeros(llama, share):
+    sparse = wb.load(wb.sparsify(llama, share, method="magnitude").hf, llama.tokenizer)
     tuned = wb.finetune(sparse, [text[:40] for text in tiny.TEXT[:4]])
     before, after = (model.anatomy.down[0].weight for model in (sparse, tuned))
     assert (before == 0).equal(after == 0) and not before.equal(after)

@@ -75,14 +75,18 @@ def block_linears(model: Model) -> dict[str, Any]:
 
 
 def sparse_weights(model: Model) -> list[Tensor]:
-    """The blocks' matrices in which a hundredth of the entries are zero, apart from whole rows and columns."""
-    found = []
-    for linear in block_linears(model).values():
+    """The blocks' matrices with a tenth of their entries zero, or a hundredth if most have that many.
+
+    Whole rows and columns of zeros do not count.
+    """
+    linears, shares = list(block_linears(model).values()), []
+    for linear in linears:
         with align_module_device(linear):
             used = linear.weight != 0
-        if used.sum() < 0.99 * used.any(0).sum() * used.any(1).sum():
-            found.append(linear.weight)
-    return found
+        room = int(used.any(0).sum()) * int(used.any(1).sum())
+        shares.append(1 - int(used.sum()) / room if room else 0.0)
+    least = 0.01 if 2 * sum(share > 0.01 for share in shares) > len(shares) else 0.1
+    return [linear.weight for linear, share in zip(linears, shares, strict=True) if share > least]
 
 
 def fingerprint(model: Model, dtype: torch.dtype | None = None) -> str:
