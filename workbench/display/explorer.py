@@ -303,22 +303,25 @@ class Explorer(widgets.VBox):
         ]
         self._neuron.value = panels.neuron(*self._state.activations(neuron), self._atlas[neuron], sides)
 
-    def _find_exemplars(self) -> None:
+    def _need_atlas(self) -> Atlas:
         if self._atlas is None:
             self._status.value = panels.note("Making the atlas: one pass over 19,000 tokens, then cached…")
             self._atlas = resolve_atlas(self._model, None)
+        return self._atlas
+
+    def _find_exemplars(self) -> None:
+        self._need_atlas()
         self._show_neuron()
 
     def _label(self) -> None:
         """The test is a pass over text, so it labels all the listed neurons at once."""
         if not isinstance(self._chosen, Neuron):
             raise WorkbenchError("Only neurons have labels. Click one first.")
-        self._find_exemplars()
-        assert self._atlas is not None
+        atlas = self._need_atlas()
         if SignedNeuron(self._chosen, 1) not in self._labels:
             self._status.value = panels.note("Testing labels on 9,000 held-out tokens…")
-            others = [neuron for neuron in self._ranked if neuron in self._atlas]
+            others = [neuron for neuron in self._ranked if neuron in atlas]
             neurons = dict.fromkeys([self._chosen, *others])
-            found = describe(self._model, list(neurons), atlas=self._atlas, embedder=self._embedder)
+            found = describe(self._model, list(neurons), atlas=atlas, embedder=self._embedder)
             self._labels |= {SignedNeuron(entry.neuron, entry.sign): entry for entry in found}
         self._show_neuron()

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from workbench.inputs.cases import Case, locate
 from workbench.inputs.reading import Cases, read_cases
@@ -53,15 +52,18 @@ def evaluate(
     several are drawn at `temperature` 0.7. With a `budget`, the model reasons for exactly that many tokens and is then
     asked for its final answer. Ctrl-C returns the cases that are finished.
     """
-    options: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens,
-        "temperature": temperature,
-        "budget": budget,
-        "seed": seed,
-        "reader": reader,
-    }
     try:
-        found = evaluate_cases(model, read_cases(cases), samples, check, **options)
+        found = evaluate_cases(
+            model,
+            read_cases(cases),
+            samples,
+            check,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            budget=budget,
+            seed=seed,
+            reader=reader,
+        )
     except KeyboardInterrupt as interruption:
         if (found := getattr(interruption, "finished", None)) is None:  # type: ignore[assignment]
             raise
