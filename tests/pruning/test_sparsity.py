@@ -47,9 +47,9 @@ def test_sparsegpt_equals_the_brain_surgeon_one_weight_at_a_time(sparsity):
 
 
 def test_wanda_drops_the_least_weight_times_input_in_each_row(llama):
-    seen = []
+    seen, windows = [], take(Calibration(llama, TEXT, 0).windows(), 1000)  # sampled before the hook can see it
     with torch.no_grad(), llama.anatomy.down[0].register_forward_pre_hook(lambda _, args: seen.append(args[0][0])):
-        for window in take(Calibration(llama, TEXT, 0).windows(), 1000):
+        for window in windows:
             llama.hf(torch.tensor([window.ids]))
     scores = matrix(llama.anatomy.down[0]).abs() * torch.cat(seen).norm(dim=0)
     zeros = matrix(wb.sparsify(llama, method="wanda", **SHORT).anatomy.down[0]) == 0
