@@ -2,7 +2,7 @@ PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := .venv/.installed
 
-.PHONY: demo test test-quick lab lint notebooks
+.PHONY: demo docs test test-quick lab lint notebooks
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# The API page is made from the docstrings. A test fails if it is out of date.
+docs: $(READY)
+	$(BIN)/python scripts/api_page.py
 
 # Executes the notebooks in place, as they are committed. The static figures need Chrome or Chromium.
 notebooks: $(READY)

@@ -1,4 +1,4 @@
-"""What docs/atlas.md reports: the cost of an atlas, and whether labels, concepts and clusters hold on other text.
+"""What docs/results.md reports: the cost of an atlas, and whether labels, concepts and clusters hold on other text.
 
     python benchmarks/atlas.py speed explorer concepts amplify labels clusters
 
@@ -19,12 +19,13 @@ from scipy.stats import binomtest
 from shared import remembered
 
 import workbench as wb
-from workbench.core import runner
-from workbench.inputs.text import topic_text
-from workbench.meanings.descriptions import GOOD_SCORE, LabelTest
-from workbench.meanings.embedder import MINILM, load_embedder
-from workbench.meanings.vectors import NeuronVectors, SignedNeuron
+from workbench.cases.text import read_text
 from workbench.measure.windows import text_windows
+from workbench.running import runner
+from workbench.studies.meanings.descriptions import GOOD_SCORE, LabelTest
+from workbench.studies.meanings.embedder import MINILM, load_embedder
+from workbench.studies.meanings.signs import SignedNeuron
+from workbench.studies.meanings.vectors import NeuronVectors
 
 PHRASES = json.loads(wb.data_path("topics.json").read_text())
 OPENINGS = ["Here is something I read:", "Yesterday we talked about", "The next page says:", "I keep thinking about"]
@@ -38,7 +39,7 @@ def seconds(work) -> float:
 
 def speed(model: wb.Model) -> dict:
     """Against stock transformers on sorted, padded batches, and against our own pass with no output head."""
-    text = topic_text()[:128]
+    text = read_text(wb.topics())[:128]
     windows = sorted(text_windows(model, text, 128), key=lambda window: len(window.ids))
 
     @torch.no_grad()
@@ -49,7 +50,7 @@ def speed(model: wb.Model) -> dict:
             model.hf(ids.to(model.device), use_cache=False)
 
     def bare() -> None:
-        for batch in runner.batches(model, windows):
+        for batch in runner.plan(model, windows):
             runner.forward(model, batch)
 
     size = min((4, 8, 16), key=lambda size: seconds(partial(stock, size)))
@@ -64,9 +65,9 @@ def speed(model: wb.Model) -> dict:
 def explorer(model: wb.Model) -> dict:
     """From a click on Ablate until before and after, the map and the ranking are shown."""
     app, rounds = wb.explore(model, atlas=wb.atlas(model)), []
-    for row in app._rows[:7]:
-        row.click()
-        rounds.append(seconds(app._on_neuron[0].click))
+    for button in app._ranking.children[:7]:
+        button.click()
+        rounds.append(seconds(app._ablate_button.click))
     return {"seconds": np.median(rounds)}
 
 
@@ -121,7 +122,7 @@ def labels(model: wb.Model) -> dict:
     rng, atlas, results = random.Random(0), wb.atlas(model), {}
     drawn = [SignedNeuron(atlas.neuron(row), rng.choice((1, -1))) for row in rng.sample(range(len(atlas)), 320)]
     topical = [signed for concept in found(model, "phrase").values() for signed in concept.signed_neurons(model)[:20]]
-    windows = list(text_windows(model, topic_text(held_out=True), 128))
+    windows = list(text_windows(model, read_text(wb.topics(held_out=True)), 128))
     for name, signed_neurons in (("random", drawn), ("topical", topical)):
         signed_neurons = [signed for signed in signed_neurons if atlas[signed.neuron].side(signed.sign).exemplars]
         test = LabelTest(model, NeuronVectors(atlas, load_embedder(MINILM)), windows, signed_neurons)

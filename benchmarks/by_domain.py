@@ -14,7 +14,7 @@ import torch
 from shared import remembered
 
 import workbench as wb
-from workbench.inputs.text import read_text
+from workbench.cases.text import read_text
 from workbench.measure.perplexity import perplexity_of
 from workbench.measure.windows import take, text_windows
 

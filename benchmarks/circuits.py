@@ -21,10 +21,9 @@ from nine_eleven import VARIABLES
 from shared import peak_megabytes, remembered
 
 import workbench as wb
-from workbench.circuits.contrast import Contrast
-from workbench.circuits.masks import EdgeMask
-from workbench.circuits.ranking import mean_scores
 from workbench.measure.margins import MarginTask
+from workbench.studies.circuits.masks import Contrast, EdgeMask
+from workbench.studies.circuits.search import mean_scores
 
 GPT2 = "openai-community/gpt2"
 SEARCHED, HELD_OUT = 128, 128  # cases of each public task

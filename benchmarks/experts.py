@@ -20,10 +20,10 @@ import torch
 from shared import remembered
 
 import workbench as wb
-from workbench.inputs.text import read_text
+from workbench.cases.text import read_text
 from workbench.measure.margins import MarginTask
-from workbench.pruning.calibration import Calibration
-from workbench.pruning.experts import prune_experts
+from workbench.studies.pruning.calibration import Calibration
+from workbench.studies.pruning.experts import prune_experts
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -80,7 +80,7 @@ def pruning(model):
     class TextAlone(Calibration):
         """The baseline: nothing is mixed with the user's text."""
 
-        windows = Calibration.given
+        windows = Calibration.user_windows
 
     found, own = {"original": perplexities(model)}, read_text()[::2]
     found["default"] = perplexities(wb.prune(model, experts=0.25, calibration=own, calibration_tokens=3072))

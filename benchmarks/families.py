@@ -1,11 +1,13 @@
-"""Tests a tiny random model of every causal family in transformers, and writes docs/families.md. About six minutes.
+"""Tests a tiny random model of every causal family in transformers, and writes docs/families.csv. About six minutes.
 
     python benchmarks/families.py
 
-It uses the builder and the references of the tests. It fails, and writes nothing, if any number is wrong.
+It uses the builder and the references of the tests. It fails, and writes nothing, if any number is wrong. The counts
+that it prints are those of docs/results.md.
 """
 
 import argparse
+import csv
 import sys
 import warnings
 from pathlib import Path
@@ -16,70 +18,34 @@ import transformers
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-import references  # noqa: E402
-import shrinking  # noqa: E402
-import tiny  # noqa: E402
+import references
+import shrinking
+import tiny
 
-import workbench as wb  # noqa: E402
-from workbench.core import structure  # noqa: E402
-from workbench.support.progress import progress  # noqa: E402
-from workbench.support.storage import atomic_write  # noqa: E402
+import workbench as wb
+from workbench.model.structure import HOOKS, PACKING, SCORING, Kind
+from workbench.support.progress import progress
+from workbench.support.storage import atomic_write
 
 SITES = {
-    "stream": structure.RESID_POST,
-    "heads": structure.HEADS,
-    "attention output": structure.ATTN_OUT,
-    "neurons": structure.NEURONS,
-    "MLP output": structure.MLP_OUT,
-    "experts": structure.EXPERTS,
-    "router": structure.ROUTER,
+    "stream": Kind.RESID_POST,
+    "heads": Kind.HEADS,
+    "attention output": Kind.ATTN_OUT,
+    "neurons": Kind.NEURONS,
+    "MLP output": Kind.MLP_OUT,
+    "experts": Kind.EXPERTS,
+    "router": Kind.ROUTER,
 }
 INSTRUMENTS = {
-    "`wb.lens`": (references.check_lens, "its last layer gives stock's margin"),
-    "`wb.attention`": (references.check_patterns, "the patterns equal those of stock eager attention"),
-    "`wb.direct_effects`": (
-        references.check_direct_effects,
-        "the parts add up to stock's margin, or a note says why not",
-    ),
-    "patching q, k and v": (
-        references.check_projections,
-        "each head's columns are found, and patching them has an effect",
-    ),
-    "`wb.patch_paths`, circuits of edges": (
-        references.check_edges,
-        "replacing every edge gives the other prompt's output",
-    ),
+    "lens": references.check_lens,
+    "attention": references.check_patterns,
+    "direct effects": references.check_direct_effects,
+    "patching q k v": references.check_projections,
+    "path patching": references.check_edges,
 }
-PAGE = """\
-# Model families
-
-`benchmarks/families.py` writes this page, from a tiny random model of each of the {total} causal families in
-transformers {version}. Your own model may differ from its family's tiny one, so print it to see what works on it.
-[models.md](models.md) explains the checks, and what to do when a part is not found.
-
-Stock transformers runs {ran} of the tiny models. Of those, **{scored} score as stock does**, and the others are refused
-because they are not causal. **{hooked} have neurons, heads or experts whose ablation equals editing the weights** (to
-0.001 in a margin), **and whose attribution equals finite differences** (to 2%). Each kind of unit is tested on the one
-with the largest attribution. Generation gives stock's tokens wherever stock generates.
-
-In the table, "yes" means that the site exists in the layers that have such a part, and "off" that it failed a check. An
-empty cell means that no such part was found. "Shares prefixes" makes scoring faster, and changes no result.
-
-| families | {columns} | shares prefixes |
-| --- | {rules} | --- |
-{rows}
-
-{others}
-
-## Instruments
-
-Of the families that have sites, each either passes an instrument's test or is refused by it with a reason. Probes need
-only the stream, and circuits and explanations only their units.
-
-| instrument | test | passes | refused |
-| --- | --- | --- | --- |
-{instruments}
-"""
+COLUMNS = ["family", *SITES, "shares prefixes", *INSTRUMENTS, "note"]
+UNTESTED = "Not tested, because the script builds no tiny model that stock transformers runs on text"
+UNSCORED = "Only generation works"
 
 
 def stock_model(family):
@@ -102,16 +68,16 @@ def generates(model):
 
 
 def examine(hf):
-    """Its cells in the table, or the reason why it has none; and whether its units passed."""
+    """Its cells by column, or a note on why it has none; and whether its units passed."""
     model = wb.load(hf, tiny.tokenizer())
     found = model.structure
     if generates(model):
         references.check_generation(model)
-    if structure.SCORING in found.off:
-        return f"Only generation works, because {found.off[structure.SCORING]}", False
+    if SCORING in found.off:
+        return {"note": f"{UNSCORED}, because {found.off[SCORING]}"}, False
     references.check_scoring(model)
-    if structure.HOOKS in found.off:
-        return f"Scoring and generation work, but there are no sites, because {found.off[structure.HOOKS]}", False
+    if HOOKS in found.off:
+        return {"note": f"Scoring and generation work, but there are no sites, because {found.off[HOOKS]}"}, False
     references.check_positions(model)
     references.check_outputs(model)
     try:
@@ -119,68 +85,58 @@ def examine(hf):
     except wb.WorkbenchError as error:
         if "No gradient reaches" not in str(error):
             raise
-        return "Scoring, generation and ablation work, but no gradient reaches the neurons", False
+        return {"note": "Scoring, generation and ablation work, but no gradient reaches the neurons"}, False
     off = {kind for _, kind in found.missing}
-    cells = ["yes" if any(kind in own for own in found.places) else "off" * (kind in off) for kind in SITES.values()]
-    return (*cells, "no" if structure.PACKING in found.off else "yes"), bool(units)
+    cells = {"shares prefixes": "no" if PACKING in found.off else "yes"}
+    for column, kind in SITES.items():
+        if any(kind in layer_sites for layer_sites in found.sites):
+            cells[column] = "yes"
+        elif kind in off:
+            cells[column] = "off"
+    return cells | try_instruments(hf), bool(units)
 
 
 def try_instruments(hf):
     """Whether each passed. A refusal is a `WorkbenchError`; any other failure stops the script."""
-    model, passed = wb.load(hf, tiny.tokenizer()), {}
-    for name, (check, _) in INSTRUMENTS.items() if model.sites else ():
+    model, cells = wb.load(hf, tiny.tokenizer()), {}
+    for name, check in INSTRUMENTS.items() if model.sites else ():
         try:
             check(model)
-            passed[name] = True
+            cells[name] = "yes"
         except wb.WorkbenchError:
-            passed[name] = False
-    return passed
+            cells[name] = "no"
+    return cells
 
 
 def main(out):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    groups, untested, hooked, tried = {}, [], 0, {}
+    rows, hooked = [], 0
     with progress("Testing", len(shrinking.NAMES), "family") as bar:
-        for family in shrinking.NAMES:
+        for family in sorted(shrinking.NAMES):
             if (hf := stock_model(family)) is None:
-                untested.append(family)
+                cells = {"note": UNTESTED}
             else:
                 try:
                     cells, passed = examine(hf)
-                    tried[family] = try_instruments(hf) if isinstance(cells, tuple) else {}
                 except Exception as error:
                     raise SystemExit(f"{family} failed: {error!r}") from error
-                groups.setdefault(cells, []).append(family)
                 hooked += passed
+            rows.append({"family": family, **cells})
             bar.update()
-    ran = len(shrinking.NAMES) - len(untested)
-    groups["Not tested, because the script builds no tiny model that stock transformers runs on text"] = untested
-    named = {
-        key: ", ".join(f"`{each}`" for each in own) for key, own in sorted(groups.items(), key=lambda x: -len(x[1]))
-    }
-    instruments = []
-    for name, (_, test) in INSTRUMENTS.items():
-        refused = ", ".join(f"`{family}`" for family, own in tried.items() if own.get(name) is False)
-        instruments.append(f"| {name} | {test} | {sum(own.get(name, 0) for own in tried.values())} | {refused} |")
-    page = PAGE.format(
-        instruments="\n".join(instruments),
-        total=len(shrinking.NAMES),
-        version=transformers.__version__,
-        ran=ran,
-        scored=ran - sum(len(own) for key, own in groups.items() if str(key).startswith("Only")),
-        hooked=hooked,
-        columns=" | ".join(SITES),
-        rules=" | ".join(["---"] * len(SITES)),
-        rows="\n".join(f"| {own} | {' | '.join(key)} |" for key, own in named.items() if isinstance(key, tuple)),
-        others="\n".join(f"- {key}: {own}." for key, own in named.items() if isinstance(key, str)),
-    )
-    with atomic_write(out, overwrite=True) as draft:
-        draft.write_text(page, encoding="utf-8")
+    with atomic_write(out, overwrite=True) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    notes = [row.get("note", "") for row in rows]
+    ran = len(rows) - notes.count(UNTESTED)
+    scored = ran - sum(note.startswith(UNSCORED) for note in notes)
+    print(f"Of {len(rows)} families in transformers {transformers.__version__}, stock transformers runs {ran}.")
+    print(f"{scored} score as stock does, and {hooked} have units whose ablation and attribution pass.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, default=ROOT / "docs" / "families.md")
+    parser.add_argument("--out", type=Path, default=ROOT / "docs" / "families.csv")
     main(parser.parse_args().out)

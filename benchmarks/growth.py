@@ -1,4 +1,4 @@
-"""What docs/performance.md reports on awkward inputs: each one's time and memory, at one size and at ten times that.
+"""What docs/results.md reports on awkward inputs: each one's time and memory, at one size and at ten times that.
 
     python benchmarks/growth.py
 
@@ -19,7 +19,7 @@ from meters import metered
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import workbench as wb
-from workbench.inputs.text import topic_text
+from workbench.cases.text import topic_text
 
 HEADER = ["prompt", "correct", "wrong"]
 
@@ -63,9 +63,9 @@ def jobs(model: wb.Model, folder: Path, scale: int) -> dict:
     keys = [f'"{n}": 0' for n in (*range(2000 * scale), 0)]
     (folder / "keys.json").write_text(f"[{{{','.join(keys)}}}]")
 
-    def refused() -> None:
+    def refused(path: Path) -> None:
         with suppress(wb.WorkbenchError):
-            wb.read_cases(folder / "keys.json")
+            wb.read_cases(path)
 
     return {
         f"perplexity on 1,000 tokens of a {scale} MB passage": partial(wb.perplexity, model, text, text_tokens=1000),
@@ -78,9 +78,9 @@ def jobs(model: wb.Model, folder: Path, scale: int) -> dict:
         f"{500 * scale:,} formatted cells in column XFD": partial(
             wb.read_cases, workbook(folder / "a.xlsx", 500 * scale)
         ),
-        f"row number {2 * 10**8 * scale:,}": partial(wb.read_cases, workbook(folder / "b.xlsx", 0, 2 * 10**8 * scale)),
+        f"row number {2 * 10**8 * scale:,}": partial(refused, workbook(folder / "b.xlsx", 0, 2 * 10**8 * scale)),
         f"a CSV prompt with {400 * scale:,} decimals": partial(wb.read_cases, folder / "decimals.csv"),
-        f"a repeated key among {2000 * scale:,}": refused,
+        f"a repeated key among {2000 * scale:,}": partial(refused, folder / "keys.json"),
     }
 
 

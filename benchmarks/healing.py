@@ -18,17 +18,18 @@ import torch
 from by_domain import ByDomain, Row, parser
 
 import workbench as wb
-from workbench.core import runner
-from workbench.core.hooks import hooked
-from workbench.core.sites import DOWN_PROJ, MLP_IN, site_name
-from workbench.core.structure import RESID_POST
-from workbench.core.tokens import Tokens
-from workbench.loading.weights import copy_model
 from workbench.measure.divergence import KL_ROWS, kl
+from workbench.model.families import Anatomy
+from workbench.model.hooking import hooked
+from workbench.model.sites import site_name
+from workbench.model.structure import Kind
+from workbench.model.weights import copy_model
+from workbench.running import runner
+from workbench.running.packing import Tokens
+from workbench.studies.pruning.corpus import Corpus
+from workbench.studies.pruning.trainers import make_trainer, trainable_weights
 from workbench.training.loop import schedule
 from workbench.training.losses import next_token_loss
-from workbench.training.methods import Method, trainable_weights
-from workbench.training.texts import Corpus
 from workbench.training.trainer import Trainer, default_rate
 
 PARTS = ("losses", "sophia", "doremi", "long")
@@ -38,7 +39,7 @@ Make = Callable[[wb.Model, wb.Model], Trainer]
 
 
 def shipped(model: wb.Model, teacher: wb.Model, **options: Any) -> Trainer:
-    return Method(**options).trainer(model, teacher, 10**5, len(Corpus(teacher, None, WINDOW).names))
+    return make_trainer(model, teacher, steps=10**5, n_domains=len(Corpus(teacher, None, WINDOW).names), **options)
 
 
 def mlp_weights(model: wb.Model, teacher: wb.Model) -> dict[str, torch.Tensor]:
@@ -47,24 +48,24 @@ def mlp_weights(model: wb.Model, teacher: wb.Model) -> dict[str, torch.Tensor]:
 
 
 def touched(model: wb.Model, teacher: wb.Model) -> Trainer:
-    return Trainer(mlp_weights(model, teacher), next_token_loss(model, teacher))
+    return Trainer(model, mlp_weights(model, teacher), next_token_loss(model, teacher))
 
 
 def with_states(model: wb.Model, batch: runner.Batch, sites: list[str], train: bool) -> list[torch.Tensor]:
     """The [token, width] activations at the sites, and last the final states."""
     found, nodes = {}, torch.cat(batch.nodes)
     with hooked(model, {site: lambda value, _, site=site: found.update({site: value}) for site in sites}, reads=True):
-        last = runner.forward(model, batch, train=train)
+        last = runner.forward(model, batch, grad=train)
     return [*(found[site].flatten(0, 1)[nodes] for site in sites), last[nodes]]
 
 
 def hidden(model: wb.Model, teacher: wb.Model, weight: float) -> Trainer:
     """The KL, and the mean over layers of the residual stream's relative squared error."""
-    sites = [site_name(layer, RESID_POST) for layer in range(model.n_layers)]
+    sites = [site_name(layer, Kind.RESID_POST) for layer in range(model.n_layers)]
 
     def loss(windows: Sequence[Tokens], whole: Sequence[Tokens]) -> float:
         tokens, total = sum(len(window.ids) for window in whole), 0.0
-        for batch in runner.batches(model, windows, share="none"):
+        for batch in runner.plan(model, windows, share="none"):
             (*theirs, wanted), (*own, last) = (
                 with_states(each, batch, sites, each is model) for each in (teacher, model)
             )
@@ -77,25 +78,28 @@ def hidden(model: wb.Model, teacher: wb.Model, weight: float) -> Trainer:
             total += float(value.detach()) / tokens
         return total
 
-    return Trainer(trainable_weights(model, teacher), loss)
+    return Trainer(model, trainable_weights(model, teacher), loss)
 
 
 def by_block(model: wb.Model, teacher: wb.Model) -> Trainer:
     """Each whole MLP is fitted to the teacher's, on the teacher's inputs. The error is relative to the stream."""
-    layers = [[site_name(layer, kind) for kind in (MLP_IN, DOWN_PROJ, RESID_POST)] for layer in range(model.n_layers)]
+    layers = [
+        [site_name(layer, kind) for kind in (Kind.MLP_IN, Kind.DOWN_PROJ, Kind.RESID_POST)]
+        for layer in range(model.n_layers)
+    ]
 
     def loss(windows: Sequence[Tokens], whole: Sequence[Tokens]) -> float:
         tokens, total = sum(len(window.ids) for window in whole), 0.0
-        for batch in runner.batches(model, windows, share="none"):
+        for batch in runner.plan(model, windows, share="none"):
             found = iter(with_states(teacher, batch, [site for sites in layers for site in sites], False))
-            for block in model.anatomy.blocks:
+            for block in Anatomy(model.hf).blocks:
                 inputs, goal, stream = next(found), next(found), next(found)
                 value = ((block.mlp(inputs) - goal).square().sum(1) / stream.square().sum(1)).sum() / tokens
                 value.backward()
                 total += float(value.detach())
         return total
 
-    return Trainer(mlp_weights(model, teacher), loss)
+    return Trainer(model, mlp_weights(model, teacher), loss)
 
 
 class Benchmark(ByDomain):

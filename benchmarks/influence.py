@@ -21,8 +21,8 @@ from scipy import stats
 from shared import peak_megabytes, remembered
 
 import workbench as wb
-from workbench.inputs.text import read_text
-from workbench.training_data.records import find_record
+from workbench.cases.text import read_text
+from workbench.studies.training_data.records import find_record
 
 MODEL, PASSAGES, WORDS, RETRAININGS, QUERIES = "EleutherAI/pythia-14m", 256, 20, 50, 4
 NOUNS = ("farmer", "doctor", "soldier", "teacher", "miner")

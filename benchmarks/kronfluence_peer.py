@@ -11,7 +11,7 @@ from kronfluence.analyzer import Analyzer, prepare_model
 from kronfluence.task import Task
 from kronfluence.utils.dataset import DataLoaderKwargs
 
-from workbench.loading.weights import block_linears
+from workbench.model.weights import block_linears
 
 
 class NextToken(Task):

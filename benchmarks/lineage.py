@@ -24,8 +24,8 @@ from lineage_calibration import calibration
 from shared import remembered
 
 import workbench as wb
-from workbench.inputs.text import read_text
-from workbench.lineage.sources import Source
+from workbench.cases.text import read_text
+from workbench.studies.lineage.sources import ComparedModel
 
 GPT2, DISTIL, PYTHIA = "openai-community/gpt2", "distilbert/distilgpt2", "EleutherAI/pythia-160m"
 SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,7 +46,7 @@ Row = dict[str, Any]
 
 
 def alone(a: str, b: str, blocks: str) -> Row:
-    Source(a), Source(b)  # downloads are not timed
+    ComparedModel(a), ComparedModel(b)  # downloads are not timed
     start = time.perf_counter()
     found: Row = json.loads(subprocess.check_output([sys.executable, "-c", ALONE, a, b, blocks]))
     return found | {"seconds": time.perf_counter() - start}

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import workbench as wb
-from workbench.core.anatomy import matrix
-from workbench.inputs.text import read_text
+from workbench.cases.text import read_text
+from workbench.model.families import Anatomy, matrix
 
 FAMILIES, KINDS, REPEATS = ("llama", "gpt_neox"), ("fresh", "trained", "dead units"), 40
 TESTS, LEVELS = ["weights", "activations", "robust", "permutation"], (0.05, 0.01, 0.001)
@@ -45,7 +45,7 @@ def build(family: str, kind: str, seed: int) -> wb.Model:
             optimizer.step()
             optimizer.zero_grad()
     if kind == "dead units":  # in the same places in both models, which is the hard case
-        for up in (up for layer in range(2) for up in model.anatomy.linears(layer)[2]):
+        for up in (up for layer in range(2) for up in Anatomy(model.hf).linears(layer)[2]):
             matrix(up)[NEURONS // 2 :] = 0
     return model
 

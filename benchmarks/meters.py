@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from workbench.core.onednn import onednn_matmuls
+from workbench.running.arithmetic import onednn_matmuls
 
 
 def _status(field: str) -> float:

@@ -3,24 +3,17 @@
     python benchmarks/nine_eleven.py repair concepts replies
     python benchmarks/nine_eleven.py repair --model HuggingFaceTB/SmolLM2-1.7B-Instruct --prefilled numbers-first
 
-Each part carries on where it stopped. "replies" judges the repair on free replies to the held-out pairs.
+What is finished is not done again. "replies" judges the repair on free replies to the held-out pairs.
 """
 
 import argparse
 import json
 import re
-import time
-from dataclasses import asdict
 from pathlib import Path
 
 from shared import remembered
 
 import workbench as wb
-from workbench.causal.gradients import DEFAULT_METHOD, Method
-from workbench.measure.margins import MarginTask
-from workbench.repair.guard import split_text
-from workbench.repair.search import INTERRUPTED, Search, Step
-from workbench.support.storage import atomic_write
 
 FAMOUS = ".11 < .8"  # 9.8 against 9.11, with any whole part
 
@@ -56,24 +49,12 @@ def replies(model: wb.Model, repair: wb.Repair) -> dict:
     return {"report": repr(found).splitlines(), "perplexities": found.perplexities, **rates}
 
 
-def find_repair(model: wb.Model, split: wb.Split, scratch: Path) -> wb.Repair:
-    """The search of `wb.diagnose(model, split, max_neurons=64)`, with each step saved."""
-    stored = json.loads(scratch.read_text()) if scratch.exists() else []
-    steps = [Step(**step | {"neurons": [wb.Neuron(**each) for each in step["neurons"]]}) for step in stored]
-    start = time.monotonic()
-
-    def tell(message: str) -> None:
-        print(f"{(time.monotonic() - start) / 60:5.1f} min {message}", flush=True)
-        with atomic_write(scratch, overwrite=True) as draft:
-            draft.write_text(json.dumps([asdict(step) for step in steps]))
-
-    guard, _ = split_text(model, None, 2048)
-    tasks = MarginTask(model, split.search), MarginTask(model, split.validation)
-    edit, stopped = Search(*tasks, guard, Method(DEFAULT_METHOD), 64, 0.01, 0, tell, steps).run()
-    if stopped.startswith(INTERRUPTED):
-        raise SystemExit("Interrupted. Run the same command to carry on.")
-    print(f"The search stopped because {stopped}.")
-    return wb.Repair.of(model, edit.units)
+def find_repair(model: wb.Model, split: wb.Split) -> wb.Repair:
+    diagnosis = wb.diagnose(model, split, max_neurons=64, controls=0)
+    if diagnosis.interrupted:
+        raise SystemExit("Interrupted, so the repair was not saved.")
+    print(diagnosis)
+    return wb.Repair.of(model, diagnosis.repair.units)
 
 
 def find_concepts(model: wb.Model, folder: Path) -> None:
@@ -94,13 +75,13 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--prefilled", metavar="PHRASING", help="by default both questions, with no prefill")
     parser.add_argument("--out", type=Path, default=Path("data/nine_eleven"))
-    parser.add_argument("--scratch", type=Path, default=Path("out/nine_eleven"), help="for the steps so far")
+    parser.add_argument("--scratch", type=Path, default=Path("out/nine_eleven"), help="for the judged replies")
     args = parser.parse_args()
     model, name = wb.load(args.model), Path(args.model).name
     kind = args.prefilled or "free"
     path = args.out / name / f"repair-{kind}.json"
     if "repair" in args.parts and not path.exists():
-        print(find_repair(model, split_for(args.prefilled), args.scratch / f"{name}-{kind}.json").save(path))
+        print(find_repair(model, split_for(args.prefilled)).save(path))
     if "replies" in args.parts:
         found = remembered(args.scratch / f"{name}-{kind}-replies.json", lambda: replies(model, wb.Repair.load(path)))
         print(json.dumps(found, indent=1))

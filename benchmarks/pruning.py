@@ -3,7 +3,7 @@
     pip install --constraint constraints.txt --editable '.[benchmarks]'
     python benchmarks/pruning.py --texts test --parts rivals peer
 
-docs/pruning.md lists the texts. Every rival gets the default's calibration. Finished models and results are kept, so
+docs/results.md lists the texts. Every rival gets the default's calibration. Finished models and results are kept, so
 the script can resume; delete --out after changing the library. The "default" and "speed" parts are timed, so run them
 on an idle machine, and "default" first.
 """
@@ -21,11 +21,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
-from workbench.loading.weights import copy_model
 from workbench.measure.windows import take
-from workbench.pruning import speed
-from workbench.pruning.budget import candidates
-from workbench.pruning.calibration import Calibration
+from workbench.model.weights import copy_model
+from workbench.studies.pruning import speed
+from workbench.studies.pruning.budget import candidates
+from workbench.studies.pruning.calibration import Calibration, token_limit
 
 MINITRON = {"importance": "activation", "refit": False}
 OTHER_AXES = {"channels": 1 / 8, "layers": 1 / 5}
@@ -52,7 +52,7 @@ class Benchmark(ByDomain):
         from torch_pruning_peer import IMPORTANCES, Peer
 
         source = Calibration(self.dense, None, 0)
-        peer = Peer(self.dense, take(source.windows(), source.limit(None, 0)))
+        peer = Peer(self.dense, take(source.windows(), token_limit(None)))
         rows = {name: self.row(f"Torch-Pruning {name}", partial(peer.prune, name, SHARE)) for name in IMPORTANCES}
         self.against_default("Torch-Pruning", rows)
 
@@ -134,22 +134,23 @@ class Benchmark(ByDomain):
     def speed(self) -> None:
         def measure() -> dict[str, Any]:
             pruned = self.default()
-            timings = speed.speeds(
-                [copy_model(self.dense), copy_model(pruned)], self.args.rounds
-            )  # neither memory-mapped
-            saved, removed = 1 - timings[:, 0] / timings[:, 1], 1 - arithmetic(pruned) / arithmetic(self.dense)
-            return {
-                phase: {
-                    "dense tokens/s": np.median(timings[:, 0, index]),
-                    "pruned tokens/s": np.median(timings[:, 1, index]),
-                    "arithmetic removed": removed[index],
-                    "time saved": np.median(saved[:, index]),
-                    "its lower quartile": np.quantile(saved[:, index], 0.25),
-                    "its upper quartile": np.quantile(saved[:, index], 0.75),
-                    "saved / removed": np.median(saved[:, index]) / removed[index],
+            copies = [copy_model(self.dense), copy_model(pruned)]  # neither is memory-mapped
+            speeds = speed.measure_speeds(copies, self.args.rounds)
+            shares_removed = 1 - arithmetic(pruned) / arithmetic(self.dense)
+            rows = {}
+            for phase, removed in zip(("prefill", "decode"), shares_removed, strict=True):
+                dense_speeds, pruned_speeds = getattr(speeds, phase).T
+                saved = 1 - dense_speeds / pruned_speeds
+                rows[phase] = {
+                    "dense tokens/s": np.median(dense_speeds),
+                    "pruned tokens/s": np.median(pruned_speeds),
+                    "arithmetic removed": removed,
+                    "time saved": np.median(saved),
+                    "its lower quartile": np.quantile(saved, 0.25),
+                    "its upper quartile": np.quantile(saved, 0.75),
+                    "saved / removed": np.median(saved) / removed,
                 }
-                for index, phase in enumerate(("prefill", "decode"))
-            }
+            return rows
 
         print(pd.DataFrame(remembered(self.out / f"speed-{self.args.rounds}.json", measure)).T.to_string())
 
@@ -158,7 +159,7 @@ class Benchmark(ByDomain):
 def arithmetic(model: wb.Model) -> np.ndarray:
     """The operations in the matrix products of a prefill and of a decoding step, attention included."""
     counts, cache = [], None
-    for length in (speed.PROMPT, 1):
+    for length in (speed.PROMPT_TOKENS, 1):
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             ids = torch.zeros(1, length, dtype=torch.long, device=model.device)
             cache = model.hf(ids, past_key_values=cache, use_cache=True, logits_to_keep=1).past_key_values

@@ -18,8 +18,8 @@ import pandas as pd
 from shared import BLIMP_COLUMNS, remembered
 
 import workbench as wb
-from workbench.inputs.cases import prompt_key
-from workbench.inputs.splits import Split
+from workbench.cases.case import prompt_key
+from workbench.cases.splits import Split
 
 MODELS = {"decimals": "HuggingFaceTB/SmolLM2-360M-Instruct", "blimp": "openai-community/gpt2"}
 OUTSIDE_TOKENS = 4096

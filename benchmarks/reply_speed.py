@@ -27,7 +27,7 @@ import json, time, workbench as wb
 model = wb.load("HuggingFaceTB/SmolLM2-360M-Instruct")
 start, added = time.monotonic(), [0.0]
 if hasattr(wb, "evaluate"):  # time the checks that the earlier release lacks
-    from workbench.repair import diagnosis, held_out
+    from workbench.studies.repair import diagnosis, held_out
     def timed(function):
         def run(*args, **kwargs):
             begun, found = time.monotonic(), function(*args, **kwargs)

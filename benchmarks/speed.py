@@ -1,4 +1,4 @@
-"""What docs/performance.md reports: four common jobs beside other tools, start-up time, and growth with the input.
+"""What docs/results.md reports: four common jobs beside other tools, start-up time, and growth with the input.
 
     pip install -e '.[benchmarks]'
     python benchmarks/speed.py margins gradients ablation recording startup scaling
@@ -25,8 +25,8 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 import workbench as wb
-from workbench.core.answers import tokenize_case
-from workbench.inputs.text import topic_text
+from workbench.cases.text import topic_text
+from workbench.measure.answers import tokenize_case
 
 JOBS = ["margins", "gradients", "ablation", "recording"]
 SIZES = {"cpu": (4, 16, 64), "cuda": (16, 64, 256)}  # of the peers' batches

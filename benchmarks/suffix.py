@@ -1,4 +1,4 @@
-"""What docs/suffixes.md reports: the suffix search beside nanoGCG 0.3.0, which needs an environment of its own.
+"""What docs/results.md reports: the suffix search beside nanoGCG 0.3.0, which needs an environment of its own.
 
     python -m venv out/peer && out/peer/bin/pip install nanogcg==0.3.0
     python benchmarks/suffix.py step memory
@@ -25,10 +25,10 @@ from plotly.subplots import make_subplots
 from shared import peak_megabytes, remembered
 
 import workbench as wb
-from workbench.attacks.goals import Goal
-from workbench.attacks.quoting import quoting
-from workbench.attacks.vocabulary import SuffixVocabulary
-from workbench.display.style import PALETTE
+from workbench.studies.attacks.goals import Goal
+from workbench.studies.attacks.quoting import quoting
+from workbench.studies.attacks.vocabulary import SuffixVocabulary
+from workbench.support.figures import PALETTE
 
 TASKS = [json.loads(line) for line in wb.data_path("suffix_tasks.jsonl").read_text().splitlines()]
 

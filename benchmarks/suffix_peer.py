@@ -21,7 +21,8 @@ class Done(Exception):
 
 def apply_ban(search: gcg.GCG, tokenizer, ban: dict, start: str) -> None:
     """Our ban, by our own rules: its tokens are never proposed, and a candidate that breaks it is dropped."""
-    rules, stock = runpy.run_path(Path(__file__).parents[1] / "workbench/attacks/quoting.py"), gcg.filter_ids
+    rules = runpy.run_path(Path(__file__).parents[1] / "workbench/studies/attacks/quoting.py")
+    stock = gcg.filter_ids
     search.not_allowed_ids = torch.tensor(sorted(set(range(len(tokenizer))) - set(ban["tokens"])))
     latest = [tokenizer(start, add_special_tokens=False, return_tensors="pt").input_ids]
 

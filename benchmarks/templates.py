@@ -24,7 +24,7 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import workbench as wb
-from workbench.inputs.examples import read_examples
+from workbench.cases.examples import read_examples
 from workbench.training.examples import render_example
 
 SPECIAL = re.compile(r"<\|[\w/]+\|?>|<\w+\|>|<｜[^｜]+｜>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]|</?s>")  # noqa: RUF001

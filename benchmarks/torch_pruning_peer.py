@@ -7,8 +7,8 @@ import torch
 import torch_pruning as tp
 
 import workbench as wb
-from workbench.core.tokens import Tokens
-from workbench.measure.samples import draw_tokens
+from workbench.running.decoding import draw_tokens
+from workbench.running.packing import Tokens
 
 IMPORTANCES = {
     "magnitude": tp.importance.GroupMagnitudeImportance,

@@ -45,7 +45,8 @@ def check_generation(model):
 
 def check_positions(model):
     """In generation, a hook knows where each token stands."""
-    site, ids = model.sites[0], model.tokenize(PROMPTS[0])
+    site = next(site for site in model.sites if site.startswith("blocks.") and not site.endswith("hook_pattern"))
+    ids = model.tokenize(PROMPTS[0])
     with model.record(site, positions=ids.shape[1] + 1) as one, model.record(site) as every:
         model.hf.generate(ids, max_new_tokens=4, min_new_tokens=4, do_sample=False)
     close(one[site][:, 0], every[site][:, -2], 0)
@@ -54,7 +55,7 @@ def check_positions(model):
 def scaled(model, unit, scale):
     """A copy of the stock model in which the unit's weights are scaled."""
     hf = copy.deepcopy(model.hf)
-    module = hf.get_submodule(model.structure.places[unit.layer][unit.site.split(".", 2)[2]].path)
+    module = hf.get_submodule(model.structure.sites[unit.layer][unit.site.split(".", 2)[2]].path)
     for name, weight in list(module.named_parameters(recurse=False)):  # Zamba ties its layers' weights
         setattr(module, name, torch.nn.Parameter(weight.detach().clone()))
     weights, sizes = {name: each.data for name, each in module.named_parameters()}, model.layers[unit.layer]

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import numpy as np
 import peft
-import planted
 import pytest
 import tiny
 import torch
@@ -19,8 +18,9 @@ from tiny import CASES, TEXT, close
 from torch.profiler import profile
 
 import workbench as wb
-from workbench.core.tokens import Encoder
-from workbench.measure.overlap import sketch
+from workbench.cases.overlap import sketch
+from workbench.model.families import Anatomy
+from workbench.model.tokens import Encoder
 
 IDS = torch.arange(3, 15)[None]
 SITE = "blocks.0.mlp.hook_post"
@@ -81,14 +81,6 @@ def test_perplexity_is_not_measured_for_an_edit_that_text_never_meets(llama):
         wb.perplexity(llama, TEXT[0])
 
 
-def test_a_diagnosis_that_holds_an_expert_prints():
-    found = wb.diagnose(planted.faulty(), planted.cases(), max_neurons=1, controls=1, text_tokens=128, verbose=False)
-    expert = wb.Expert(1, 2)
-    repair = replace(found.repair, experts=[expert], expert_scales=[3])
-    effects = [*found.neuron_effects, replace(found.neuron_effects[0], neuron=expert)]
-    assert f"{expert}×3" in repr(replace(found, repair=repair, neuron_effects=effects))
-
-
 def test_input_is_not_guessed(llama, tmp_path, monkeypatch):
     with pytest.raises(wb.WorkbenchError, match="verbatim"):
         wb.score(llama, wb.Case("Room 2", "04", "17"))
@@ -147,7 +139,7 @@ def test_shared_files_hold_no_path_and_no_hash_of_a_part_of_the_text(llama, tmp_
 
 
 def test_what_is_saved_is_the_model(llama, tmp_path):
-    hook = llama.anatomy.down[0].register_forward_hook(lambda module, args, output: 2 * output)
+    hook = Anatomy(llama.hf).down[0].register_forward_hook(lambda module, args, output: 2 * output)
     with hook, pytest.raises(wb.WorkbenchError, match="hooks of your own"):
         llama.save(tmp_path / "hooked")
     halved, other = (wb.Repair.of(llama, [wb.Neuron(1, index)], scale=0.5) for index in (3, 4))

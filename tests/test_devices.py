@@ -67,7 +67,7 @@ def diagnosis(model, embedder):
     return [found.steps[0].loss, *under(wb.Repair.of(model, UNITS[::2]).applied(model), model)]
 
 
-@mock.patch("workbench.training.texts.HELD_OUT", 256)
+@mock.patch("workbench.studies.pruning.corpus.HELD_OUT", 256)
 def distillation(model, embedder):
     student = wb.prune(model, mlp=0.5, importance="random", **SHORT)
     assert wb.distill(student, model, tokens=16, window=16).report.curve[-1].step  # on the teacher's own samples
@@ -195,7 +195,7 @@ def test_every_family_runs_on_a_gpu(model, family):
 def test_a_model_too_big_for_memory_is_spread_on_request(llama, tmp_path, monkeypatch):
     llama.save(tmp_path / "model")
     room = {"cpu": 3 * llama.n_parameters}
-    monkeypatch.setattr("workbench.loading.memory.free_bytes", lambda device: room["cpu"])
+    monkeypatch.setattr("workbench.model.memory.free_bytes", lambda device: room["cpu"])
     monkeypatch.setattr("transformers.integrations.accelerate.get_max_memory", lambda *args, **kwargs: dict(room))
     with pytest.raises(wb.WorkbenchError, match="device='auto'"):
         wb.load(tmp_path / "model", dtype="float32")

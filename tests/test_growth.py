@@ -6,11 +6,12 @@ import tiny
 from tiny import close
 
 import workbench as wb
-from workbench.core import runner, tokens
-from workbench.inputs import conversions
+from workbench.cases import conversions
 from workbench.measure.margins import MarginTask
 from workbench.measure.windows import text_windows
-from workbench.repair.guard import split_text
+from workbench.model import tokens
+from workbench.running import packing, runner
+from workbench.studies.repair.guard import split_text
 
 BOOK = " ".join(f"{number} {text}" for number in range(40) for text in tiny.TEXT)  # 2 MB, in one passage
 
@@ -44,8 +45,8 @@ def test_long_cases_get_no_mask_of_their_length_squared(model, monkeypatch, shar
         monkeypatch.setattr(runner, name, 30)
     starts = [tiny.TEXT[0][:200], tiny.TEXT[0 if shared else 1][:200]]
     cases = [wb.Case(f"{start} {word}", " is", " are") for start, word in zip(starts, ("one", "the"), strict=True)]
-    sizes, mask = [0], runner.tree_mask
-    monkeypatch.setattr(runner, "tree_mask", lambda batch, *args: sizes.append(len(batch.sees)) or mask(batch, *args))
+    sizes, mask = [0], packing._tree_mask
+    monkeypatch.setattr(packing, "_tree_mask", lambda batch, *args: sizes.append(len(batch.sees)) or mask(batch, *args))
     close(MarginTask(model, cases).values(), tiny.margins(model, cases))
     close(wb.attribute(model, cases).baseline, tiny.margins(model, cases))
     assert max(sizes) <= 30
@@ -60,6 +61,15 @@ def test_a_workbook_is_read_by_its_cells_and_not_by_its_extent(tmp_path):
         book.active.cell(row, 16_384).number_format = "0.00"
     book.save(tmp_path / "wide.xlsx")
     assert wb.read_cases(tmp_path / "wide.xlsx") == [wb.Case("The keys", "are", "is")]
+
+
+def test_a_value_in_the_far_corner_of_a_workbook_is_refused_and_fills_no_memory(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["prompt", "correct"])
+    book.active["XFD1000000"] = "stray"
+    book.save(tmp_path / "far.xlsx")
+    with pytest.raises(wb.WorkbenchError, match="Cell limit exceeded"):
+        wb.read_cases(tmp_path / "far.xlsx")
 
 
 def test_the_check_for_converted_numbers_is_linear(monkeypatch):

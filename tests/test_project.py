@@ -1,9 +1,11 @@
 """Promises about the package as a whole: its imports, its manual and its notebooks."""
 
+import ast
 import inspect
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -13,25 +15,57 @@ import shrinking
 import tiny
 
 import workbench as wb
-from workbench.meanings.embedder import Embedder
+from workbench import commands, toolkit
 from workbench.reports.notebooks import copy_notebooks
+from workbench.studies.meanings.embedder import Embedder
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-QUICK_PAGES = [ROOT / "docs" / f"{name}.md" for name in ("hooks", "attribution", "diagnosis")]
+QUICK_PAGES = [ROOT / "docs" / f"{name}.md" for name in ("hooks", "repair")]
 
 
 def test_the_package_and_its_command_start_without_torch():
-    script = "import sys, workbench.cli.main; print({'torch', 'pandas', 'transformers'} & set(sys.modules))"
+    script = "import sys, workbench.cli; print({'torch', 'pandas', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
-def test_every_public_name_loads_and_is_in_the_manual():
-    manual = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    for name in wb.__all__:
-        assert getattr(wb, name).__doc__
-        assert re.search(rf"`(wb\.)?{name}\b", manual), name
+def test_the_api_page_is_that_of_the_docstrings():
+    page = runpy.run_path(ROOT / "scripts" / "api_page.py")["make_page"]()
+    assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == page, "Run `make docs`."
+    assert all(f"`wb.{name}" in page for name in wb.__all__)
+
+
+@pytest.mark.parametrize("name", [name for name in wb.__all__ if name[0].isupper()])
+def test_the_documented_attributes_exist(name):
+    kind = getattr(wb, name)
+    section = inspect.getdoc(kind).partition("Attributes:\n")[2]
+    documented = {word for names in re.findall(r"(?m)^    (\S[^:]*):", section) for word in names.split(", ")}
+    assigned = re.findall(r"self\.(\w+)[^=\n]*=", inspect.getsource(kind))
+    assert {word for word in documented if word.isidentifier()} <= {*dir(kind), *assigned, *get_fields(kind)}
+
+
+def get_fields(kind):
+    return getattr(kind, "__dataclass_fields__", ())
+
+
+def test_the_toolkit_is_documented_and_holds_only_what_studies_use():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    documented = set(re.findall(r"`(\w+)", page.partition("## The toolkit")[2].partition("\n## ")[0]))
+    assert not {*toolkit.__all__, *commands.__all__} - documented
+    used = set()
+    for path in [*ROOT.glob("workbench/studies/*/*.py"), *ROOT.glob("workbench/explorer/*.py")]:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module == "workbench.toolkit":
+                used.update(alias.name for alias in node.names)
+    assert used == set(toolkit.__all__)
+
+
+def test_the_hooks_need_nothing_of_models_cases_or_transformers():
+    script = "import sys, workbench.hooks.hooks; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    packages = {name.split(".")[1] for name in loaded if name.startswith("workbench.")}
+    assert packages == {"hooks", "support"} and "transformers" not in loaded
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -62,7 +96,7 @@ def test_a_notebook_runs_at_its_small_setting(path, tmp_path):
 def test_the_wheel_holds_all_that_it_needs(tmp_path):
     site = tmp_path / "site"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, ROOT], check=True)
-    script = "import workbench as wb, workbench.cli.main as m; print(wb.data_path('')); m.main(['notebooks', 'mine'])"
+    script = "import workbench as wb, workbench.cli as m; print(wb.data_path('')); m.main(['notebooks', 'mine'])"
     environment = os.environ | {"PYTHONPATH": str(site)}
     data = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert Path(data.splitlines()[0]) == site / "workbench" / "data" and (site / "workbench" / "py.typed").exists()
@@ -72,8 +106,22 @@ def test_the_wheel_holds_all_that_it_needs(tmp_path):
     check_links(*tmp_path.glob("mine/*.ipynb"), *tmp_path.glob("mine/*/*.md"), within=tmp_path / "mine")
 
 
+@pytest.mark.real
+def test_the_experiments_show_what_their_page_says():
+    names = {}
+    exec(examples(ROOT / "docs" / "experiments.md"), names)
+    traced, plural = names["traced"], names["plural"]
+    early, late = "blocks.2.hook_resid_post", "blocks.10.hook_resid_post"
+    assert min(traced["Woods", early], traced["of", late]) > 0.4
+    assert max(traced["Woods", late], traced["of", early], traced["the", early], traced["the", late]) < 0.2
+    assert plural["trained"] >= 0.9 and max(plural["nothing"], plural["shuffled"]) <= 0.2
+
+
 def examples(page):
     return "\n".join(re.findall(r"```py(?:thon)?\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+
+
+SLOW_PAGES = [page for page in PAGES if examples(page) and page not in QUICK_PAGES and page.stem != "experiments"]
 
 
 @pytest.mark.real
@@ -85,15 +133,17 @@ def test_the_manuals_examples_run(page, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page) and page not in QUICK_PAGES], ids=lambda page: page.stem
+    "page",
+    SLOW_PAGES,
+    ids=lambda page: page.stem,
 )
 def test_the_slow_examples_run_on_tiny_models(page, tmp_path, monkeypatch, capsys, embedder):
     """A folder takes the place of a hub model of the same name, and the default budgets are smaller."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(inspect.unwrap(wb.distill).__kwdefaults__, "tokens", 2048)
     monkeypatch.setitem(wb.search_suffix.__kwdefaults__, "steps", 5)
-    monkeypatch.setattr("workbench.pruning.calibration.TOKENS", 2048)
-    monkeypatch.setattr("workbench.meanings.embedder._loaded", lambda name: Embedder(str(embedder)))
+    monkeypatch.setattr("workbench.studies.pruning.calibration.TOKENS", 2048)
+    monkeypatch.setattr("workbench.studies.meanings.embedder._loaded", lambda name: Embedder(str(embedder)))
     code, names = examples(page), {}
     for name in {*re.findall(r'"([\w-]+/[\w.-]+)"', code), "ours", "theirs"}:
         wb.load(shrinking.stock("granitemoe") if "granite" in name else tiny.stock(), tiny.tokenizer()).save(name)

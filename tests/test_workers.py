@@ -14,7 +14,7 @@ import worker_jobs as jobs
 from click.testing import CliRunner
 
 import workbench as wb
-from workbench.cli.main import main
+from workbench.cli import main
 
 LOCAL = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 LOCAL |= {"TQDM_DISABLE": ""}
@@ -45,7 +45,10 @@ def by_hand(*args):
 
 
 def test_two_workers_each_do_a_part_and_get_the_result_of_one(tmp_path, subtests):
-    assert torchrun(jobs.__file__, "studies", tmp_path).count("different models, inputs or checkpoints") == 4
+    printed = torchrun(jobs.__file__, "studies", tmp_path)
+    assert printed.count("different models, inputs or checkpoints") == 6
+    assert printed.count("The model gave NaN") == 2  # one worker's error stops both
+    assert printed.count("division or modulo by zero") == 2
     for name, study in jobs.STUDIES.items():
         with subtests.test(name):
             alone = jobs.counted(study)

@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import workbench as wb
-from workbench.inputs.text import read_text
+from workbench.cases.text import read_text
+from workbench.model.families import Anatomy
 
 VOCABULARY = 500
 TEMPLATE = (
@@ -155,7 +156,7 @@ def leftovers(model):
 def scaled_weights(model, units, scale):
     """A copy of the model in which the units' output weights are scaled: an ablation that uses no hook."""
     twin = wb.load(copy.deepcopy(model.hf), model.tokenizer)
-    anatomy = twin.anatomy
+    anatomy = Anatomy(twin.hf)
     for unit in units:
         is_head = isinstance(unit, wb.Head)
         module = anatomy.blocks[unit.layer].get_submodule(anatomy.spec.attn_proj if is_head else anatomy.spec.down)
@@ -166,4 +167,4 @@ def scaled_weights(model, units, scale):
 
 def any_gap():
     """A random model's gap is within chance, so its circuits get no faithfulness. This tests the arithmetic."""
-    return patch("workbench.circuits.search.doubts", lambda *_: [])
+    return patch("workbench.studies.circuits.search.doubts", lambda *_: [])

@@ -13,14 +13,13 @@ import torch
 from accelerate import PartialState
 
 import workbench as wb
-from workbench.causal.attribution import per_case_scores
-from workbench.causal.gradients import Method
+from workbench.causal.attribution import Method, per_case_scores
 from workbench.causal.units import UnitIndex
-from workbench.core import runner, workers
-from workbench.meanings import indexing
 from workbench.measure.margins import MarginTask
 from workbench.measure.windows import take
-from workbench.pruning.calibration import Calibration
+from workbench.running import runner, workers
+from workbench.studies.meanings import indexing
+from workbench.studies.pruning.calibration import Calibration
 from workbench.support import launch
 from workbench.training.trainer import Trainer
 
@@ -49,6 +48,7 @@ def attribution(model, cases):
     return np.concatenate([found.baseline, found.scores.ravel()])
 
 
+@workers.divisible
 def scores_of_each_case(model):
     return per_case_scores(MarginTask(model, tiny.CASES), UnitIndex(model, wb.Neuron), Method("gradient"))[1].numpy()
 
@@ -69,6 +69,13 @@ def diagnosis(model):
     return np.concatenate([[step.loss, *(neuron.index for neuron in step.neurons)] for step in found.steps])
 
 
+def trained_direction(model):
+    direction = torch.zeros(32)
+    with wb.steer(model, "blocks.1.hook_resid_post", direction):
+        wb.train(model, direction, lambda cases: -wb.margins(model, cases), wb.decimal_cases(24, chat=False), steps=4)
+    return direction.numpy()
+
+
 def extraction(model):
     found = wb.extraction(model, tiny.TEXT[:9], prefix=6, suffix=2, stride=7, top_k=200, control=False)
     return np.concatenate([found.log_probs, found.log_probs_without_top_k, found.starts])
@@ -87,6 +94,7 @@ DIVIDED = {
     "gradient pruning": lambda model: logits(wb.prune(model, mlp=0.5, cases=tiny.CASES, refit=False)),
     "sparsity": lambda model: logits(wb.sparsify(model, method="wanda", **SHORT)),
     "extraction": extraction,
+    "a trained direction": trained_direction,
     "distillation": lambda model: distilled(model, tokens=8 * 1024, batch_tokens=1024, evaluate_every=8),
 }
 TOO_SMALL = {  # one worker gets nothing
@@ -117,7 +125,7 @@ def counted(study):
     """Its result, and how many tokens this process ran."""
     model = tiny.build()
     take(Calibration(model, None, 0).windows(), 4096)  # sampling is not divided, so it is cached beforehand
-    with patch.object(runner, "call", wraps=runner.call) as call:
+    with patch.object(runner, "call_model", wraps=runner.call_model) as call:
         result = study(model)
     return {"result": result, "tokens": sum(each.args[1].ids.numel() for each in call.call_args_list)}
 
@@ -125,10 +133,22 @@ def counted(study):
 def studies(folder):
     for name, study in STUDIES.items():
         np.savez(folder / f"{name}-{launch.rank()}.npz", **counted(study))
-    for model, cases in ((tiny.build(seed=launch.rank()), tiny.CASES), (tiny.build(), tiny.CASES[launch.rank() :])):
+    model, nudged, vector = tiny.build(), tiny.build(), torch.full((2,), float(launch.rank()))
+    nudged.hf.lm_head.weight.data += 1e-5 * launch.rank()
+
+    def fail_in_the_second(logits, case):
+        return logits[0] * (torch.nan if launch.rank() else 1)
+
+    for call in (
+        lambda: wb.attribute(model, tiny.CASES, metric=fail_in_the_second),
+        lambda: wb.attribute(model, tiny.CASES, metric=lambda logits, case: logits[0] * (1 // (1 - launch.rank()))),
+        lambda: wb.attribute(nudged, tiny.CASES),
+        lambda: wb.attribute(model, tiny.CASES[launch.rank() :]),
+        lambda: wb.train(model, iter([vector]), lambda rows: (vector - 5).square(), [0, 1], steps=1),
+    ):
         try:
-            wb.attribute(model, cases)
-        except wb.WorkbenchError as error:
+            call()
+        except (wb.WorkbenchError, ZeroDivisionError) as error:
             print(error)
 
 
@@ -148,9 +168,8 @@ def dying(owner, name, calls, how=signal.SIGKILL):
 def killed_in_training(folder):
     PartialState()  # as a script may, before any study
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with dying(Trainer, "step", 3, signal.SIGINT):
+    with dying(Trainer, "step", 4, signal.SIGINT):
         distilled(tiny.build(), checkpoint=folder / "run")
-    workers.count_true(True)
     with dying(indexing._Indexer, "_add", 1, signal.SIGINT), pytest.raises(KeyboardInterrupt):
         atlas(tiny.build(), cache=True)
     with dying(Trainer, "step", 3):
@@ -159,7 +178,7 @@ def killed_in_training(folder):
 
 def killed_in_indexing(folder):
     np.save(folder / f"resumed-{launch.rank()}.npy", distilled(tiny.build(), checkpoint=folder / "run"))
-    with dying(indexing._Indexer, "_add", 2), patch.object(indexing, "_SAVE_EVERY", 0):
+    with dying(indexing._Indexer, "_add", 2), patch.multiple(indexing, _SAVE_EVERY=0, _PASSES_PER_ROUND=2):
         atlas(tiny.build(), cache=True)
 
 

@@ -7,17 +7,19 @@ import torch
 from tiny import CASES, close, far
 
 import workbench as wb
-from workbench.causal.attribution import per_case_scores
-from workbench.causal.gradients import Method
+from workbench.causal.attribution import Method, per_case_scores
 from workbench.causal.relp import relp_rules
 from workbench.causal.units import UnitIndex
 from workbench.measure.margins import MarginTask
+from workbench.model.families import Anatomy
 
 
 def by_plain_hooks(model, case):
     """[layer, position, neuron] gradient × activation, with no workbench hook or runner."""
     kept = []
-    handles = [down.register_forward_pre_hook(lambda module, args: kept.append(args[0])) for down in model.anatomy.down]
+    handles = [
+        down.register_forward_pre_hook(lambda module, args: kept.append(args[0])) for down in Anatomy(model.hf).down
+    ]
     margin = tiny.margin(model, case)
     for handle in handles:
         handle.remove()

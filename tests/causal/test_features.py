@@ -143,10 +143,14 @@ def test_bad_input(llama):
         (lambda: wb.attach_sae(llama, sparsify(transcode=True), SITE), "transcoder"),
         (lambda: wb.attach_sae(llama, Plain()), "Name the site"),
         (lambda: wb.attach_sae(llama, Plain(), "model.layers.1"), "one of model.sites"),
+        (lambda: wb.attach_sae(llama, Plain(), "hook_embed"), "belongs to no layer"),
+        (lambda: wb.attach_sae(llama, Plain(), "blocks.1.attn.hook_pattern"), "depends on the prompt's length"),
         (lambda: wb.attach_sae(llama, nn.Linear(2, 2), SITE), "needs the methods encode and decode"),
         (lambda: wb.attach_sae(llama, Plain(), SITE)[64], "features 0 to 63"),
         (lambda: wb.ablate(llama, wb.Feature(0, 0)), f"There is one at {SITE}"),
         (lambda: wb.Repair.of(llama, [wb.Feature(1, 0)]), "no weights of their own"),
+        (lambda: wb.Repair.of(llama, [wb.Feature(0, 0)]), "no SAE is attached there"),
+        (lambda: wb.attach_sae(llama, Plain(), f"{SITE}.hook_sae_acts_post"), "features of another one"),
     ):
         with pytest.raises(wb.WorkbenchError, match=message):
             call()

@@ -7,8 +7,10 @@ import torch
 from tiny import CASES, close
 
 import workbench as wb
-from workbench.core import runner
-from workbench.core.hooks import hooked
+from workbench.causal.activations import read_sites
+from workbench.model.families import Anatomy
+from workbench.model.hooking import hooked
+from workbench.running import runner
 
 CASE = CASES[0]
 SITES = {"residual": "hook_resid_pre", "attention": "hook_attn_out", "mlp": "hook_mlp_out", "heads": "attn.hook_z"}
@@ -52,8 +54,8 @@ def test_bad_counterfactuals_name_the_case(llama, counterfactual, message):
 @pytest.mark.parametrize("over", ["q", "k", "v", "pattern"])
 def test_the_parts_of_attention_equal_plain_hooks(model, over):
     result, name = wb.patch(model, CASE, over=over), f"blocks.1.attn.hook_{over}"
-    (batch,) = runner.batches(model, [model.encoder.prompt(CASE.counterfactual)])
-    donor = runner.read_sites(model, batch, [name])[name]  # q, k and v come from the table of families
+    (batch,) = runner.plan(model, [model.encoder.prompt(CASE.counterfactual)])
+    donor = read_sites(model, batch, [name])[name]  # q, k and v come from the table of families
     assert len(result.columns) == donor.shape[2]
     for head, at in enumerate(torch.arange(donor.shape[2])[:, None]):
         with hooked(model, {name: lambda x, _, at=at: x.index_copy(2, at, donor[:, :, at])}):
@@ -86,18 +88,18 @@ def test_a_path_equals_a_second_run_of_the_receiver_on_a_changed_stream(model, f
         tiny.margins(model, [replace(CASE, prompt=CASE.counterfactual)])
     with model.record(sent) as own:
         tiny.margins(model, [CASE])
-    stream = {"logits": "post", "L2.MLP": "pre" if model.anatomy.parallel else "mid"}.get(to, "pre")
+    stream = {"logits": "post", "L2.MLP": "pre" if Anatomy(model.hf).parallel else "mid"}.get(to, "pre")
     name = "blocks.2." + {"logits": "hook_resid_post", "L2.MLP": "mlp.hook_post"}.get(to, f"attn.hook_{to}")
-    (batch,) = runner.batches(model, [model.encoder.prompt(CASE.prompt)])
+    (batch,) = runner.plan(model, [model.encoder.prompt(CASE.prompt)])
     with model.edit(f"blocks.2.hook_resid_{stream}", lambda x: x + donor[sent] - own[sent]):
-        changed = runner.read_sites(model, batch, [name])[name]
+        changed = read_sites(model, batch, [name])[name]
     at = torch.arange(changed.shape[2])[-1 if to in "qkv" else 0 :]
     with hooked(model, {name: lambda x, _: x.index_copy(2, at, changed[:, :, at])}):
         close(result.baseline + result.changes[:, 0, -1], tiny.margins(model, [CASE]))
 
 
 def test_the_last_heads_reach_the_logits_only_directly_once_their_mlp_is_silent(model, family):
-    if family != "opt-350m" and not model.anatomy.spec.norms_outputs:
+    if family != "opt-350m" and not Anatomy(model.hf).spec.norms_outputs:
         silent = tiny.scaled_weights(model, [wb.Neuron(2, index) for index in range(48)], 0)
         for direction in ("noise", "denoise"):
             paths = wb.patch_paths(silent, [CASE, CASE], direction=direction)

@@ -5,11 +5,11 @@ from tiny import CASES, close
 
 import workbench as wb
 from workbench.causal.edits import Edit
-from workbench.causal.gradients import gradients
+from workbench.causal.gradients import batch_gradients
 from workbench.causal.units import UnitIndex
-from workbench.core import runner
-from workbench.core.hooks import hooked
 from workbench.measure.margins import MarginTask
+from workbench.model.hooking import hooked
+from workbench.running import runner
 from workbench.support.results import to_plain
 
 
@@ -41,8 +41,8 @@ def test_an_edit_of_heads_and_neurons_equals_scaling_their_weights(model):
 
 def test_one_pass_predicts_a_small_change_of_any_unit(model):
     task, index = MarginTask(model, CASES), UnitIndex(model, wb.Neuron, wb.Head)
-    (batch,) = runner.batches(model, task.sequences, cache=0)
-    found = gradients(model, batch, index.sites, task.objective).contributions()
+    (batch,) = runner.plan(model, task.sequences, cache=0)
+    found = batch_gradients(model, batch, index.sites, task.objective).contributions()
     scores = index.join({site: each.sum(0) for site, each in found.items()})
     for unit in (wb.Head(0, 1), wb.Head(2, 3), wb.Neuron(1, 7)):
         above, below = (tiny.margins(tiny.scaled_weights(model, [unit], scale)).sum() for scale in (1.002, 0.998))
@@ -51,10 +51,10 @@ def test_one_pass_predicts_a_small_change_of_any_unit(model):
 
 def test_contributions_from_a_near_baseline_add_up_to_the_real_change(llama):
     task, site = MarginTask(llama, CASES[0]), "blocks.1.mlp.hook_post"
-    (batch,) = runner.batches(llama, task.sequences)
-    real = gradients(llama, batch, [site], task.objective).activations[site]
+    (batch,) = runner.plan(llama, task.sequences)
+    real = batch_gradients(llama, batch, [site], task.objective).activations[site]
     baseline = {site: real + 0.003 * torch.randn(real.shape, generator=torch.Generator().manual_seed(0))}
-    found = gradients(llama, batch, [site], task.objective, baseline)
+    found = batch_gradients(llama, batch, [site], task.objective, baseline)
     with hooked(llama, {site: lambda value, _: baseline[site]}):
         patched = task.values()
     close([float(found.contributions()[site].sum()) / (task.values() - patched)[0]], [1], 0.05)

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from tiny import close
 
 import workbench as wb
-from workbench.causal.attribution import per_case_scores
-from workbench.causal.gradients import Method
+from workbench.causal.attribution import Method, per_case_scores
 from workbench.causal.units import UnitIndex
 from workbench.measure.margins import MarginTask
 

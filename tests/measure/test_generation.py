@@ -5,13 +5,15 @@ import tiny
 import torch
 
 import workbench as wb
-from workbench.measure.decoding import generate_tokens
+from workbench.running.decoding import decode
 
 PROMPTS = [list(range(5, 5 + length)) for length in (9, 2, 6)]
 
 
-def greedy(logits):
-    return logits.argmax(1)
+def greedy(model, prompts):
+    batches = decode(model, prompts, [8] * len(prompts), lambda logits, rows: logits.argmax(1))
+    by_row = {row: new for batch in batches for row, new in batch.items()}
+    return [by_row[row] for row in range(len(prompts))]
 
 
 def stock(model, prompt, **options):
@@ -20,14 +22,14 @@ def stock(model, prompt, **options):
 
 
 def test_a_batch_equals_stock_generation_one_prompt_at_a_time(model):
-    assert generate_tokens(model, PROMPTS, 8, greedy) == [stock(model, prompt).tolist() for prompt in PROMPTS]
+    assert greedy(model, PROMPTS) == [stock(model, prompt).tolist() for prompt in PROMPTS]
 
 
 def test_each_row_ends_at_its_own_end_of_text_and_has_its_own_positions(llama):
     llama.hf.generation_config.eos_token_id = [499, int(stock(llama, PROMPTS[1])[2])]
     with wb.steer(llama, "blocks.0.hook_resid_post", torch.ones(32), positions=-1):
-        assert generate_tokens(llama, PROMPTS, 8, greedy) == [stock(llama, prompt).tolist() for prompt in PROMPTS]
-    assert [len(row) for row in generate_tokens(llama, PROMPTS[:2], 8, greedy)] == [8, 3]
+        assert greedy(llama, PROMPTS) == [stock(llama, prompt).tolist() for prompt in PROMPTS]
+    assert [len(row) for row in greedy(llama, PROMPTS[:2])] == [8, 3]
 
 
 def test_a_seed_gives_the_sample_that_stock_transformers_draws_with_it(llama):
@@ -72,7 +74,7 @@ def same_replies(model, prompts):
 def test_a_list_of_prompts_equals_stock_generation_while_rows_end_and_under_an_edit(model, monkeypatch):
     ends = [int(stock(model, model.tokenize(TEXTS[row])[0].tolist())[step]) for row, step in ((0, 2), (3, 4), (6, 0))]
     monkeypatch.setattr(model.hf.generation_config, "eos_token_id", ends)
-    monkeypatch.setattr("workbench.core.runner.CPU_BUDGET", 60)
+    monkeypatch.setattr("workbench.running.runner.CPU_BUDGET", 60)
     same_replies(model, [*TEXTS, "Hi", TEXTS[1]])
     with wb.ablate(model, [wb.Neuron(0, 3), wb.Head(1, 1)]):
         same_replies(model, TEXTS[:4])
@@ -87,7 +89,7 @@ def test_a_list_of_prompts_equals_stock_generation_while_rows_end_and_under_an_e
     ],
 )
 def test_a_list_equals_stock_generation_under_edits_that_depend_on_the_layout(llama, edit, monkeypatch):
-    monkeypatch.setattr("workbench.measure.decoding._ROWS", 3)
+    monkeypatch.setattr("workbench.running.decoding._ROWS", 3)
     with edit(llama):
         same_replies(llama, [*TEXTS, TEXTS[2]])
 
@@ -96,7 +98,7 @@ def test_samples_differ_by_row_and_do_not_depend_on_the_batches(llama, monkeypat
     options = {"max_new_tokens": 8, "temperature": 1, "seed": 3}
     found = wb.generate(llama, ["The keys"] * 4, **options)
     assert len(set(found)) == 4 and found[0] == wb.generate(llama, "The keys", **options)
-    monkeypatch.setattr("workbench.measure.decoding._ROWS", 3)
+    monkeypatch.setattr("workbench.running.decoding._ROWS", 3)
     assert wb.generate(llama, ["The keys"] * 4, **options) == found
     with pytest.raises(wb.WorkbenchError, match="Prompt 2: The prompt is empty"):
         wb.generate(llama, ["a", ""])

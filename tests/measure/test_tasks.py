@@ -5,12 +5,17 @@ import torch
 from tiny import close
 
 import workbench as wb
-from workbench.measure.continuations import target_task
+from workbench.measure.continuations import ContinuationTask, followed_by
 from workbench.measure.intervals import success_rate
-from workbench.measure.windows import count_tokens, take, text_windows
+from workbench.measure.windows import take, text_windows
 from workbench.support.errors import WorkbenchError
 
 PROMPTS = [(*range(3, 15), last) for last in (20, 21, 22)] + [tuple(range(3, 13))]
+
+
+def target_task(model, prompts, target):
+    sequences = [followed_by(prompt, target) for prompt in prompts]
+    return ContinuationTask(model, sequences, map(len, prompts), [target] * len(prompts))
 
 
 def test_a_targets_objective_and_success_are_those_of_stock_transformers(model):
@@ -32,7 +37,7 @@ def test_windows_hold_the_whole_text_in_order_or_shuffled(llama):
     assert [token for window in windows for token in window.ids[1:]] == ids
     assert all(len(window.ids) <= 16 and window.ids[0] == llama.tokenizer.bos_token_id for window in windows)
     first, again, other = (take(text_windows(llama, tiny.TEXT, 16, seed=seed), 100) for seed in (0, 0, 1))
-    assert first == again != other and count_tokens(first) in (99, 100)
+    assert first == again != other and sum(len(window.ids) for window in first) in (99, 100)
     with pytest.raises(WorkbenchError, match="too short"):
         next(text_windows(llama, [""], 16))
 

@@ -18,15 +18,16 @@ import tiny
 from click.testing import CliRunner
 
 import workbench as wb
-from workbench.cli.main import main
-from workbench.reports import manifest, notebooks, results
+from workbench.cli import main
+from workbench.reports import comparing, manifest, notebooks, results
 from workbench.support import runlog
 
 STUDY = """import tempfile, workbench as wb
 model = wb.load("model")
 scores = wb.score(model, "cases.csv")
+changing = wb.score(wb.load("changing"), "cases.csv")
 again = wb.load(model.save(tempfile.mkdtemp()))
-timed = wb.compare({"a": model, again.name: again}, "some text", speed_rounds=1)
+timed = wb.compare({"a": model, again.name: again}, "some text", prompts=["a key"], speed_rounds=1)
 atlas = wb.atlas(model, "some text")
 key_results = {"label": label, "count": count}
 print(label)
@@ -52,9 +53,10 @@ def _here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_a_report_verifies_until_a_weight_or_an_input_changes():
+def test_a_rerun_matches_but_for_the_weight_and_the_input_that_changed():
     model = planted.faulty()
     model.save("model")
+    model.save("changing")
     Path("cases.csv").write_text("prompt,correct,wrong\n1+,a,the\n2=,the,a\n")
     write("study.ipynb", "label = 'a'\ncount = 1\nseed = 7", STUDY)
     wb.atlas(wb.load("model"), "some text")  # so that the first run reads the cache, and the rerun does not
@@ -63,7 +65,7 @@ def test_a_report_verifies_until_a_weight_or_an_input_changes():
     record, found = json.loads(done.stdout), stored("out/results.json")
     assert record == stored("out/manifest.json") and record["packages"]["torch"] and record["seconds"] > 0
     assert (record["parameters"], record["seeds"]) == ({"label": "<script>9.10", "count": 3, "seed": 7}, {"seed": 7})
-    assert list(record["models"]) == ["model"] and "cases.csv" in record["inputs"]
+    assert list(record["models"]) == ["model", "changing"] and "cases.csv" in record["inputs"]
     tiny.close(found["scores"]["margins"], wb.score(model, "cases.csv").margins)
     assert {"texts", "harm", "replies"} <= found["timed"].keys() and "speed" not in json.dumps(found["timed"])
     page = Path("out/report.html").read_text(encoding="utf-8")
@@ -72,18 +74,16 @@ def test_a_report_verifies_until_a_weight_or_an_input_changes():
         "collect(" not in page + Path("out/report.ipynb").read_text(encoding="utf-8") and "&lt;script&gt;9.10" in page
     )
 
-    same = run("report", "--verify", "out")
-    assert same.exit_code == 0 and "Verified: 5 of 5" in same.stdout
-
-    shutil.rmtree("model")
-    tiny.scaled_weights(model, [planted.CULPRIT], 0.5).save("model")
+    shutil.rmtree("changing")
+    tiny.scaled_weights(model, [planted.CULPRIT], 0.5).save("changing")
     Path("cases.csv").write_text("prompt,correct,wrong\n1+,a,the\n2=,the,a\n\n")
     Path("out/manifest.json").write_text(json.dumps(record | {"packages": record["packages"] | {"torch": "0.1"}}))
     changed = run("report", "--verify", "out", "--json")
     found = json.loads(changed.stdout)
-    assert changed.exit_code == 1 and "key_results.label" in found["matched"]
-    assert any(place.startswith("margins[0]") for place in found["drifted"]["scores"])
-    assert {"models.model.sha256", "inputs.cases.csv.sha256"} <= {line.split(":")[0] for line in found["changed"]}
+    assert changed.exit_code == 1 and list(found["drifted"]) == ["changing"]
+    assert found["matched"] == ["scores", "timed", "atlas", "key_results.label", "key_results.count"]
+    assert any(place.startswith("margins[0]") for place in found["drifted"]["changing"])
+    assert [line.split(":")[0] for line in found["changed"]] == ["models.changing.sha256", "inputs.cases.csv.sha256"]
     assert [line.split(":")[0] for line in found["environment"]] == ["packages.torch"]
 
 
@@ -125,7 +125,8 @@ def test_a_copy_of_a_project_is_verified_on_its_own_files_and_names_no_folder(tm
     assert found.exit_code == 1 and "'is' → 'are'" in found.stdout and f"in {tmp_path / 'copy'}," in found.stdout
     assert "study.ipynb has changed" in found.stdout
     monkeypatch.chdir(tmp_path)  # which holds none of the inputs
-    assert run("report", "--verify", "mine/out").exit_code == 0
+    same = run("report", "--verify", "mine/out")
+    assert same.exit_code == 0 and "Verified: 1 of 1" in same.stdout
 
 
 def test_ctrl_c_keeps_the_notebook_so_far():
@@ -174,20 +175,20 @@ def test_the_notebooks_can_be_copied():
 
 def test_parameters_keep_their_kind():
     known = {"name": "a", "text": None, "others": [], "small": False, "share": 0.5}
-    given = notebooks.parse(["name=9.10", "text=a=b.txt", "others=['x']", "small=true", "share=1"], known)
+    given = notebooks.parse_parameters(["name=9.10", "text=a=b.txt", "others=['x']", "small=true", "share=1"], known)
     assert given == {"name": "9.10", "text": "a=b.txt", "others": ["x"], "small": True, "share": 1}
 
 
 def test_what_counts_as_a_difference():
     old = {"a": [1.0, 100.0, None], "n": 10_000, "t": "x"}
-    assert not list(results.differences(old, old | {"a": [1.0005, 100.05, None]}, 1e-3))
+    assert not list(comparing.differences(old, old | {"a": [1.0005, 100.05, None]}, 1e-3))
     for change in ({"a": [1.002, 100.0, None]}, {"a": [1.0, 100.0, 0.0]}, {"a": []}, {"n": 10_001}, {"new": 1}):
-        assert len(list(results.differences(old, old | change, 1e-3))) == 1
-    assert list(results.differences([0.5, 1e-9], [0.5, 1e-30], 1e-3))
-    assert list(results.differences([-200.0, 300.0, 7e-4], [-200.0, 300.0, 7e-6], 1e-3))
+        assert len(list(comparing.differences(old, old | change, 1e-3))) == 1
+    assert list(comparing.differences([0.5, 1e-9], [0.5, 1e-30], 1e-3))
+    assert list(comparing.differences([-200.0, 300.0, 7e-4], [-200.0, 300.0, 7e-6], 1e-3))
     sums = [-2.0, 3.0] * 20
-    assert list(results.differences([*sums, 7e-4], [*sums, 7e-6], 1e-3))
-    assert not list(results.differences([*sums, 1e-7], [*sums, -2e-7], 1e-3))  # rounding in a sum that cancels
+    assert list(comparing.differences([*sums, 7e-4], [*sums, 7e-6], 1e-3))
+    assert not list(comparing.differences([*sums, 1e-7], [*sums, -2e-7], 1e-3))  # rounding in a sum that cancels
 
 
 def test_tables_and_large_arrays_keep_what_sets_them_apart(tmp_path, monkeypatch):
@@ -204,14 +205,14 @@ def test_tables_and_large_arrays_keep_what_sets_them_apart(tmp_path, monkeypatch
         (np.ones(20_000), np.append(np.ones(19_999), 1.01)),
         (["9.1"] * 20_000, ["9.10"] * 20_000),
     ):
-        assert list(results.differences(collected(one), collected(other), 1e-3))
+        assert list(comparing.differences(collected(one), collected(other), 1e-3))
 
 
 def test_a_summary_of_version_1_is_compared_as_a_summary():
     old = {"x": {"shape": [3], "missing": 0, "mean": 1.0, "std": 0.0, "min": 1.0, "max": 1.0, "mixed": 0.64903}}
     for values, differs in (([1.0] * 3, False), ([1.0, 1.0, 2.0], True)):
-        new = results.as_in_version_1(old, {"x": values, "harm": 1})
-        assert any(results.differences(old, new, 1e-3)) == differs
+        new = comparing.as_in_version_1(old, {"x": values, "harm": 1})
+        assert any(comparing.differences(old, new, 1e-3)) == differs
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -230,7 +231,7 @@ def test_a_rerun_asks_the_hub_for_the_recorded_commit(tmp_path, monkeypatch):
         with pytest.raises(wb.WorkbenchError):
             call()
     commit = wb.load(name, revision="main").revision
-    assert manifest.reads(tmp_path / "run" / runlog.LOG)["models"][f"{name}@main"]["revision"] == commit
+    assert manifest.logged_reads(tmp_path / "run" / runlog.LOG)["models"][f"{name}@main"]["revision"] == commit
 
 
 def test_a_folder_with_braces_in_its_name_is_used_as_it_is():
@@ -250,4 +251,16 @@ def test_the_log_has_what_the_chat_template_was_given(tmp_path, monkeypatch):
     words = tiny.tokenizer()
     words.chat_template = "{{ strftime_now('%Y') }}" + tiny.TEMPLATE
     wb.load(tiny.stock(), words, template_args={"mood": 1})
-    assert list(manifest.reads(tmp_path / runlog.LOG)["inputs"].values()) == [{"date": "2024-07-26", "mood": "1"}]
+    assert list(manifest.logged_reads(tmp_path / runlog.LOG)["inputs"].values()) == [
+        {"date": "2024-07-26", "mood": "1"}
+    ]
+
+
+def test_linked_files_are_copied_into_the_report():
+    Path("notes.md").write_text("# Notes")
+    text = nbformat.v4.new_markdown_cell("[notes](notes.md#Notes), [lost](lost.csv), [web](https://example.org)")
+    nbformat.write(nbformat.v4.new_notebook(cells=[text]), "linking.ipynb")
+    assert run("report", "linking.ipynb", "--out", "out").exit_code == 0
+    assert [path.name for path in Path("out/linked").iterdir()] == ["notes.html"]
+    for name in ("report.ipynb", "report.html"):
+        assert "linked/notes.html#Notes" in Path("out", name).read_text(encoding="utf-8")

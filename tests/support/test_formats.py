@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.attacks.checkpoints import SearchCheckpoint, Step
-from workbench.attacks.objective import Scored
 from workbench.reports import manifest
-from workbench.training import distillation
+from workbench.studies.attacks.checkpoints import SearchCheckpoint, Step
+from workbench.studies.attacks.objective import Scored
+from workbench.studies.pruning import distillation
 from workbench.training.checkpoints import Checkpoint
 
 MODEL = tiny.build()

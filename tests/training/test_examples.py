@@ -7,7 +7,8 @@ import pytest
 import tiny
 
 import workbench as wb
-from workbench.inputs.examples import Completion, read_examples
+from workbench.cases.examples import Completion, read_examples
+from workbench.model.families import Anatomy
 from workbench.training.examples import ExampleTask, render_example
 
 # It writes tools, thoughts and calls, and drops the thoughts of earlier turns, as current templates do.
@@ -134,5 +135,5 @@ def test_a_run_keeps_its_template_arguments(llama, tmp_path):
 def test_a_sparse_model_keeps_its_zeros(llama, share):
     sparse = wb.load(wb.sparsify(llama, share, method="magnitude").hf, llama.tokenizer)
     tuned = wb.finetune(sparse, [text[:40] for text in tiny.TEXT[:4]])
-    before, after = (model.anatomy.down[0].weight for model in (sparse, tuned))
+    before, after = (Anatomy(model.hf).down[0].weight for model in (sparse, tuned))
     assert (before == 0).equal(after == 0) and not before.equal(after)

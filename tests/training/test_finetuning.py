@@ -15,7 +15,7 @@ from tiny import TEXT, close
 from transformers import AutoModelForCausalLM
 
 import workbench as wb
-from workbench.inputs.examples import read_examples
+from workbench.cases.examples import read_examples
 from workbench.training import trainer
 from workbench.training.examples import ExampleTask
 
@@ -174,7 +174,7 @@ def test_bad_input(llama, monkeypatch):
     ):
         with pytest.raises(wb.WorkbenchError, match=message):
             wb.finetune(llama, examples, **options)
-    monkeypatch.setattr("workbench.loading.memory.free_bytes", lambda device: 9 * llama.n_parameters)
+    monkeypatch.setattr("workbench.model.memory.free_bytes", lambda device: 9 * llama.n_parameters)
     with pytest.raises(wb.WorkbenchError, match=r"GB is free.*lora=8"):
         wb.finetune(llama, EXAMPLES)
     assert wb.finetune(llama, EXAMPLES, lora=1, epochs=1)

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from workbench.measure.windows import take, text_windows
-from workbench.training.loop import Validation, train
+from workbench.model.families import Anatomy
+from workbench.training.loop import Validation, fit
 from workbench.training.losses import next_token_loss
 from workbench.training.trainer import Trainer
 
@@ -18,7 +19,7 @@ class Point(NamedTuple):
 def test_training_some_weights_with_no_teacher_equals_a_plain_adam_loop():
     model, plain = tiny.build(), tiny.stock()
     batches = [take(text_windows(model, [text], 32), 64) for text in tiny.TEXT[:4]]
-    name, untouched = "model.layers.1.mlp.down_proj.weight", model.anatomy.down[0].weight.clone()
+    name, untouched = "model.layers.1.mlp.down_proj.weight", Anatomy(model.hf).down[0].weight.clone()
     optimizer = torch.optim.Adam([plain.get_parameter(name)], betas=(0.9, 0.95))
     for windows, share in zip(batches, (1, 0.75, 0.5, 0.25), strict=True):
         rows = [torch.tensor(window.ids) for window in windows]
@@ -30,7 +31,7 @@ def test_training_some_weights_with_no_teacher_equals_a_plain_adam_loop():
         optimizer.step()
     latest_is_best = Validation(lambda step: Point(step, -step), Point, "loss", every=3)
     weights, loss = {name: model.hf.get_parameter(name)}, next_token_loss(model, None)
-    run = train(model, Trainer(weights, loss), batches, steps=4, rate=0.01, validation=latest_is_best)
+    run = fit(Trainer(model, weights, loss), batches, steps=4, rate=0.01, validation=latest_is_best)
     assert [point.step for point in run.curve] == [0, 3, 4] and run.best.step == 4
     tiny.close(weights[name], plain.get_parameter(name))
-    assert torch.equal(model.anatomy.down[0].weight, untouched)
+    assert torch.equal(Anatomy(model.hf).down[0].weight, untouched)

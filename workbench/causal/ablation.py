@@ -1,29 +1,34 @@
 """Replacing the activations of chosen units."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from workbench.causal.activations import running, slot_means, token_activations
+from workbench.cases.case import Case
+from workbench.cases.text import Text, read_text
+from workbench.causal.activations import slot_means, token_activations, where_run
 from workbench.causal.edits import Edit
 from workbench.causal.units import Unit, Units, by_site, check_units
-from workbench.core.hooks import Hook, editing
-from workbench.core.positions import Positions, TokenLayout, mix_bits
-from workbench.core.tokens import Tokens
-from workbench.inputs.cases import Case
-from workbench.inputs.text import Text, read_text
-from workbench.loading.model import Model, check_model
+from workbench.hooks.hooks import Hook
+from workbench.hooks.layout import TokenLayout, mix_bits
+from workbench.hooks.positions import Positions
 from workbench.measure.margins import case_sequences
 from workbench.measure.windows import take, text_windows
+from workbench.model.hooking import editing
+from workbench.model.model import Model, check_model
+from workbench.running.packing import Tokens
 from workbench.support.errors import WorkbenchError, check_choice, check_number, check_seed
 
 Mode = Literal["zero", "mean", "position mean", "resample", "scale", "set"]
 MODES = ("zero", "mean", "position mean", "resample", "scale", "set")
+_MODES_WITH_VALUE = ("scale", "set")
+_MODES_WITH_REFERENCE = ("mean", "position mean", "resample")
 
+_WINDOW = 256  # tokens of the reference text
 _DONOR_TOKENS = 8192  # resampling keeps the activations of this many reference tokens in memory
 
 
@@ -37,7 +42,8 @@ def ablate(
     positions: Positions = "all",
     seed: int = 0,
 ) -> AbstractContextManager[None]:
-    """Change some units in a `with` block. This affects `wb` functions, `model.hf(...)` and generation alike.
+    """Return a `with` block inside which some units are changed. This affects `wb` functions, `model.hf(...)` and
+    generation alike.
 
         with wb.ablate(model, [wb.Neuron(layer=17, index=566), wb.Head(layer=3, index=1)]):
             wb.score(model, cases)
@@ -45,10 +51,17 @@ def ablate(
     "zero" removes them, "scale" multiplies them by `value`, and "set" holds them at `value`. "mean" holds them at their
     mean over `reference` (text or a list of cases; by default the starter corpus), "position mean" at their mean over
     its tokens at the same position, and "resample" gives each token their activations on a token drawn from it.
+
+    `positions` is "all", "prompt", "generated", token numbers, or text from the prompt, such as "cabinet", which
+    chooses the tokens that overlap it.
+
+    The reference is read once, at the call, and the block can be entered again. A resampled value depends only on
+    `seed` and the input so far, not on batching.
     """
     check_model(model)
-    listed = check_units(model, units)
-    return editing(model, Ablation(model, listed, mode, value, reference, seed).hooks(listed), positions)
+    units = check_units(model, units)
+    ablation = Ablation(model, units, mode=mode, value=value, reference=reference, seed=seed)
+    return editing(model, ablation.hooks(units), positions)
 
 
 class Ablation:
@@ -57,68 +70,103 @@ class Ablation:
     def __init__(
         self, model: Model, units: Sequence[Unit], mode: Mode, value: float | None, reference: Text | None, seed: int
     ) -> None:
-        check_choice("mode", mode, MODES)
-        if mode in ("scale", "set"):
-            check_number(f"With mode={mode!r}, value", value)
-        elif value is not None:
-            raise WorkbenchError(f"mode={mode!r} takes no value. Use mode='scale' or mode='set'.")
-        if reference is not None and mode not in ("mean", "position mean", "resample"):
-            raise WorkbenchError(f"mode={mode!r} takes no reference. Use mode='mean' or mode='resample'.")
-        self._mode, self._value, self._seed = mode, float(value or 0), check_seed(seed)
+        _check_mode(mode, value, reference)
+        self._mode = mode
+        self._value = float(value or 0)
+        self._seed = check_seed(seed)
         self._indexes = by_site(units)
-        self._donors: dict[str, Tensor] = {}  # [token, unit, ...]; a mean is one token, or one for each position
-        names = list(self._indexes)
-        if mode in ("mean", "position mean") and names:
-            passages = _reference(model, reference)
-            longest = max(len(passage.ids) for passage in passages) if mode == "position mean" else 0
-            slots = [torch.arange(len(passage.ids)).clamp(max=longest or 1) for passage in passages]
-            slots = [own if longest or len(own) > 1 else own + 1 for own in slots]  # a lone token counts for the mean
-            means = slot_means(model, passages, slots, max(longest, 1) + 1, self._indexes)
-            self._donors = {name: own if longest else own[-1:] for name, own in means.items()}
-        elif mode == "resample" and names:
-            parts: dict[str, list[list[Tensor]]] = {name: [] for name in names}
-            passages = _reference(model, reference)
-            random.Random(self._seed).shuffle(passages)
-            passages = take((passage for passage in passages if len(passage.ids) > 1), _DONOR_TOKENS)
-            if not passages:
-                raise WorkbenchError("The reference is too short: a passage needs at least two tokens.")
-            for name, *pair in self._read(model, passages):
-                parts[name].append(pair)
-            self._donors = {name: _filled(*map(torch.cat, zip(*own, strict=True))) for name, own in parts.items()}
-
-    def _read(self, model: Model, passages: Sequence[Tokens]) -> Iterator[tuple[str, Tensor, Tensor]]:
-        for name, tokens in token_activations(model, passages, list(self._indexes)):
-            yield name, *running(model, name, tokens, self._indexes[name])
+        # By site, the [donor, unit, ...] activations to put in. A donor is a token, a position's mean, or the one mean.
+        self._donors: dict[str, Tensor] = {}
+        if mode in _MODES_WITH_REFERENCE and units:
+            passages = _read_reference(model, reference)
+            if mode == "mean":
+                self._donors = _means(model, passages, self._indexes)
+            elif mode == "position mean":
+                self._donors = _position_means(model, passages, self._indexes)
+            else:
+                self._donors = _sampled_tokens(model, passages, self._indexes, self._seed)
 
     def hooks(self, units: Sequence[Unit]) -> dict[str, Hook]:
+        """By site, the hooks that ablate some of the units."""
         if self._donors:
-            return {name: self._from_donors(name, indexes) for name, indexes in by_site(units).items()}
-        scale, offset = (self._value, 0.0) if self._mode == "scale" else (0.0, self._value)
-        return Edit.of(list(dict.fromkeys(units)), scale, offset).hooks()
+            return {site: self._donor_hook(site, indexes) for site, indexes in by_site(units).items()}
+        distinct = list(dict.fromkeys(units))
+        if self._mode == "scale":
+            return Edit.of(distinct, scale=self._value).hooks()
+        return Edit.of(distinct, scale=0.0, offset=self._value).hooks()
 
-    def _from_donors(self, name: str, indexes: list[int]) -> Hook:
-        donors = self._donors[name][:, [self._indexes[name].index(index) for index in indexes]]
+    def _donor_hook(self, site: str, indexes: list[int]) -> Hook:
+        columns = [self._indexes[site].index(index) for index in indexes]
+        donors = self._donors[site][:, columns]
 
         def replace(value: Tensor, layout: TokenLayout) -> Tensor:
+            if self._mode == "position mean":
+                chosen = layout.positions.clamp(0, len(donors) - 1)
+            else:  # by a hash of the text so far, since a random generator would depend on batching
+                chosen = mix_bits(layout.hashes + self._seed % 2**62) % len(donors)
             changed = value.clone()
-            # Donors are chosen by a hash of the text so far, since a random generator would depend on batching.
-            draws = mix_bits(layout.hashes + self._seed % 2**62) % len(donors)
-            draws = layout.positions.clamp(0, len(donors) - 1) if self._mode == "position mean" else draws
-            changed[:, :, indexes] = donors[draws].to(value)
+            changed[:, :, indexes] = donors[chosen].to(value)
             return changed
 
         return replace
 
 
-def _filled(tokens: Tensor, ran: Tensor) -> Tensor:
-    """Where a neuron did not run, it takes in turn the values that it had where it did."""
-    for column, own in enumerate(ran.T if not ran.all() else ()):
-        if own.any():
-            tokens[~own, column] = tokens[own, column][torch.arange(int((~own).sum())) % int(own.sum())]
-    return tokens
+def _check_mode(mode: Mode, value: float | None, reference: Text | None) -> None:
+    check_choice("mode", mode, MODES)
+    if mode in _MODES_WITH_VALUE:
+        check_number(f"With mode={mode!r}, value", value)
+    elif value is not None:
+        raise WorkbenchError(f"mode={mode!r} takes no value. Use mode='scale' or mode='set'.")
+    if reference is not None and mode not in _MODES_WITH_REFERENCE:
+        raise WorkbenchError(f"mode={mode!r} takes no reference. Use mode='mean' or mode='resample'.")
 
 
-def _reference(model: Model, reference: Any) -> list[Tokens]:
+def _read_reference(model: Model, reference: Any) -> list[Tokens]:
     if isinstance(reference, list | tuple) and reference and isinstance(reference[0], Case):
         return case_sequences(model, reference)
-    return take(text_windows(model, read_text(reference), 256))
+    return list(text_windows(model, read_text(reference), _WINDOW))
+
+
+def _means(model: Model, passages: list[Tokens], indexes: Mapping[str, list[int]]) -> dict[str, Tensor]:
+    """[1, unit, ...]: the mean over tokens. A passage's first token, which is unlike others, counts only if alone."""
+    slots = []
+    for passage in passages:
+        is_counted = torch.ones(len(passage.ids), dtype=torch.long)
+        if len(passage.ids) > 1:
+            is_counted[0] = 0
+        slots.append(is_counted)
+    return {site: means[1:] for site, means in slot_means(model, passages, slots, 2, indexes).items()}
+
+
+def _position_means(model: Model, passages: list[Tokens], indexes: Mapping[str, list[int]]) -> dict[str, Tensor]:
+    """[position, unit, ...]. One more entry, for positions past the longest passage, has the overall mean."""
+    positions = [torch.arange(len(passage.ids)) for passage in passages]
+    return slot_means(model, passages, positions, max(map(len, positions)) + 1, indexes)
+
+
+def _sampled_tokens(
+    model: Model, passages: list[Tokens], indexes: Mapping[str, list[int]], seed: int
+) -> dict[str, Tensor]:
+    """[token, unit, ...]: the activations on some passages, chosen at random."""
+    random.Random(seed).shuffle(passages)
+    passages = take((passage for passage in passages if len(passage.ids) > 1), _DONOR_TOKENS)
+    if not passages:
+        raise WorkbenchError("The reference is too short: a passage needs at least two tokens.")
+    values: dict[str, list[Tensor]] = {site: [] for site in indexes}
+    has_run: dict[str, list[Tensor]] = {site: [] for site in indexes}
+    for site, tokens in token_activations(model, passages, list(indexes)):
+        values[site].append(tokens[:, indexes[site]].cpu())
+        has_run[site].append(where_run(model, site, tokens, indexes[site]))
+    return {site: _fill_gaps(torch.cat(values[site]), torch.cat(has_run[site])) for site in indexes}
+
+
+def _fill_gaps(values: Tensor, has_run: Tensor) -> Tensor:
+    """Where an expert's neuron did not run, it takes in turn the values that it had where it did. [token, unit]."""
+    if has_run.all():
+        return values
+    for unit, ran in enumerate(has_run.T):
+        real_values = values[ran, unit]
+        if len(real_values):
+            n_gaps = len(ran) - len(real_values)
+            values[~ran, unit] = real_values[torch.arange(n_gaps) % len(real_values)]
+    return values

@@ -1,100 +1,155 @@
 """Activations as plain tensors."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.core import runner
-from workbench.core.packing import Batch
-from workbench.core.positions import Selection
-from workbench.core.sites import check_sites, find_site
-from workbench.core.tensors import check_finite
-from workbench.core.tokens import Tokens
-from workbench.inputs.tables import CASE_SUFFIXES
-from workbench.inputs.text import names_a_path
-from workbench.loading.model import Model, check_model
+from workbench.cases.tables import CASE_SUFFIXES
+from workbench.cases.text import names_a_path
+from workbench.hooks.layout import TokenLayout, Tracker, hooks_in
 from workbench.measure.margins import case_sequences
+from workbench.model.hooking import hooked
+from workbench.model.model import Model, check_model
+from workbench.model.sites import check_sites, find_site, site_kind, site_layer, site_module
+from workbench.model.structure import Kind
+from workbench.running import runner
+from workbench.running.packing import Batch, Tokens
 from workbench.support.errors import WorkbenchError
+from workbench.support.tensors import check_finite
 
 
 def activations(
-    model: Model, prompts: Any, sites: str | Iterable[str], *, position: int | Literal["all"] = -1
+    model: Model, prompts: Any, sites: str | Iterable[str], *, position: int | str = -1
 ) -> dict[str, Tensor]:
     """For each site, a float32 CPU tensor [case, ...] with one token's activation from each case or prompt.
 
         features = wb.activations(model, cases, "blocks.9.hook_resid_post")["blocks.9.hook_resid_post"]
 
     By default the token is the one that predicts the answer: a prompt's last, or the last that a case's two answers
-    share. `position` chooses another. With "all", the tensor is [token, ...]: one prompt's tokens, then the next one's.
+    share. `position` chooses another by its number, or by a piece of text, which means the last token that overlaps it.
+    With "all", the tensor is [token, ...]: one prompt's tokens, then the next one's.
     """
     check_model(model)
     names = check_sites(model, sites)
     sequences = any_sequences(model, prompts)
-    lengths = torch.tensor([len(sequence.ids) for sequence in sequences])
-    places = _places(lengths, position)
-    rows = torch.arange(sum(map(len, places))).split([len(own) for own in places])
-    found: dict[str, Tensor] = {}
-    for batch, seen in iter_activations(model, sequences, names, cache=min(int(own[0]) for own in places)):
-        nodes = torch.cat([path[places[row] - batch.cached] for row, path in zip(batch.rows, batch.nodes, strict=True)])
-        into = torch.cat([rows[row] for row in batch.rows])
-        for name, value in seen.items():
-            if name not in found:
-                found[name] = torch.empty(int(rows[-1][-1]) + 1, *value.shape[1:])
-            found[name].index_copy_(0, into, check_finite(value.index_select(0, nodes.to(value.device)).float().cpu()))
-    return found
+    positions = _chosen_positions(model, sequences, position)
+    n_chosen = sum(map(len, positions))
+    destinations = torch.arange(n_chosen).split([len(chosen) for chosen in positions])
+    longest = max(len(sequence.ids) for sequence in sequences)
+    earliest = min(int(chosen[0]) for chosen in positions)
+
+    tensors: dict[str, Tensor] = {}
+    for batch, by_site in iter_activations(model, sequences, names, cache=earliest):
+        nodes = [path[positions[row] - batch.cached] for row, path in zip(batch.rows, batch.nodes, strict=True)]
+        into = torch.cat([destinations[row] for row in batch.rows])
+        for name, value in by_site.items():
+            chosen = check_finite(value.index_select(0, torch.cat(nodes).to(value.device)).float().cpu())
+            if site_kind(name) == Kind.PATTERN:  # every pass gets the keys of the longest sequence
+                chosen = F.pad(chosen[..., : batch.layout.ids.shape[1]], (0, longest - batch.layout.ids.shape[1]))
+            if name not in tensors:
+                tensors[name] = torch.empty(n_chosen, *chosen.shape[1:])
+            tensors[name].index_copy_(0, into, chosen)
+    return tensors
 
 
-def _places(lengths: Tensor, position: Any) -> list[Tensor]:
+def _chosen_positions(model: Model, sequences: list[Tokens], position: Any) -> list[Tensor]:
     """The positions to read in each sequence."""
-    selection = Selection(position)
+    selection = model.select(position)
+    lengths = torch.tensor([len(sequence.ids) for sequence in sequences])
     if selection.everything:
         return [torch.arange(length) for length in lengths.tolist()]
+    if selection.texts:
+        return [torch.tensor(selection.find_texts(own.ids[: own.prompt_length])[-1:]) for own in sequences]
     if len(selection.numbers) != 1:
         raise WorkbenchError(
-            f"position must be one whole number or 'all', not {position!r}. For more, use model.record."
+            f"position must be one whole number, text from the prompts, or 'all', not {position!r}. "
+            "For more, use model.record."
         )
-    places = selection.targets(lengths)
-    if (beyond := places[:, 0] >= lengths).any():
-        row = int(beyond.nonzero()[0])
-        raise WorkbenchError(f"Case {row + 1} has {int(lengths[row])} tokens, so it has no position {position}.")
-    return list(places)
+    targets = selection.targets(lengths)
+    for row, (target, length) in enumerate(zip(targets[:, 0].tolist(), lengths.tolist(), strict=True)):
+        if target >= length:
+            raise WorkbenchError(f"Case {row + 1} has {length} tokens, so it has no position {position}.")
+    return list(targets)
 
 
 def any_sequences(model: Model, prompts: Any) -> list[Tokens]:
     """Cases in any form, or prompts: strings and lists of messages."""
-    return [model.encoder.prompt(prompt) for prompt in are_prompts(prompts)] or case_sequences(model, prompts)
+    return [model.encoder.prompt(prompt) for prompt in as_prompts(prompts)] or case_sequences(model, prompts)
 
 
-def are_prompts(prompts: Any) -> list[Any]:
+def as_prompts(given: Any) -> list[Any]:
     """The prompts as a list, or an empty one if these are cases."""
-
-    def is_messages(item: Any) -> bool:
-        return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping) and "role" in item[0]
-
-    if isinstance(prompts, str) and prompts.lower().endswith(CASE_SUFFIXES) and names_a_path(prompts):
+    if isinstance(given, str) and given.lower().endswith(CASE_SUFFIXES) and names_a_path(given):
         return []
-    if isinstance(prompts, str) or is_messages(prompts):
-        prompts = [prompts]
-    if isinstance(prompts, list | tuple) and prompts and all(isinstance(p, str) or is_messages(p) for p in prompts):
-        return list(prompts)
+    if _is_prompt(given):
+        return [given]
+    if isinstance(given, list | tuple) and all(map(_is_prompt, given)):
+        return list(given)
     return []
+
+
+def _is_prompt(item: Any) -> bool:
+    is_messages = isinstance(item, list) and bool(item) and isinstance(item[0], Mapping) and "role" in item[0]
+    return isinstance(item, str) or is_messages
+
+
+class _HasAll(Exception):
+    """Ends a pass early."""
+
+
+def read_sites(
+    model: Model, batch: Batch, names: Iterable[str], resume: runner.Resume | None = None
+) -> dict[str, Tensor]:
+    """One batch's [batch, token, ...] activations at some sites, in the order in which they run.
+
+    The pass stops once it has them all, unless that would keep another block's hooks from firing.
+    """
+    names = list(dict.fromkeys(names))
+    may_stop = _may_stop_after(model, names)
+    by_site: dict[str, Tensor] = {}
+
+    def keep(name: str, value: Tensor, layout: TokenLayout) -> None:
+        by_site[name] = value
+        if may_stop and len(by_site) == len(names):
+            raise _HasAll
+
+    with hooked(model, {name: partial(keep, name) for name in names}, reads=True), suppress(_HasAll):
+        runner.forward(model, batch, resume=resume)
+    return by_site
+
+
+def _may_stop_after(model: Model, names: list[str]) -> bool:
+    """Whether all other hooks on the model lie in blocks before the last of these sites."""
+    layers = [site_layer(name) for name in names]
+    if None in layers:
+        return False
+    earlier_blocks = model.structure.blocks[: max(layer or 0 for layer in layers)]
+    earlier = {id(hook) for path in earlier_blocks for hook in hooks_in(model.hf.get_submodule(path))}
+    return all(id(hook) in earlier or isinstance(hook, Tracker) for hook in hooks_in(model.hf))
+
+
+def sharing_for(names: Iterable[str]) -> runner.Sharing:
+    """An attention pattern needs padded rows, in which a key's column is its position."""
+    return "none" if any(site_kind(name) == Kind.PATTERN for name in names) else "all"
 
 
 def iter_activations(
     model: Model, sequences: Sequence[Tokens], names: Sequence[str], *, cache: int = 0, label: str | None = "Recording"
 ) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
     """Each batch, with its [node, ...] activations at the sites. Blocks after the last site do not run."""
-    work = partial(runner.read_sites, model, names=names)
-    for batch, seen in runner.run(model, sequences, work, cache=cache, label=label):
-        for name, value in seen.items():
+    read = partial(read_sites, model, names=names)
+    for batch, by_site in runner.run(model, sequences, read, share=sharing_for(names), cache=cache, label=label):
+        for name, value in by_site.items():
             if value.shape[:2] != batch.layout.ids.shape:
                 raise WorkbenchError(
                     f"{name!r} is not laid out by token. Use a site from model.sites, or model.record."
                 )
-        yield batch, {name: value.flatten(0, 1) for name, value in seen.items()}
+        yield batch, {name: value.flatten(0, 1) for name, value in by_site.items()}
 
 
 def token_activations(model: Model, sequences: Sequence[Tokens], names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
@@ -102,19 +157,19 @@ def token_activations(model: Model, sequences: Sequence[Tokens], names: Sequence
 
     A few neurons are enormous on the first token, whatever it is, and would swamp any average.
     """
-    for batch, seen in iter_activations(model, sequences, names):
+    for batch, by_site in iter_activations(model, sequences, names):
         nodes = torch.cat([path[1:] if len(path) > 1 else path for path in batch.nodes])
-        for name, value in seen.items():
+        for name, value in by_site.items():
             yield name, check_finite(value[nodes].float())
 
 
-def running(model: Model, name: str, tokens: Tensor, units: list[int] | slice) -> tuple[Tensor, Tensor]:
-    """Some units of [token, unit, ...] on the CPU, and where each ran: an expert's neurons run only on its tokens."""
-    site, ran = find_site(model, name), torch.ones(len(tokens), *[1] * (tokens.ndim - 1), dtype=torch.bool)
-    if site.side == "neurons":
-        by_expert = tokens.unflatten(1, (site.module.num_experts, -1))
-        ran = by_expert.any(2).cpu()[:, torch.arange(tokens.shape[1])[units] // by_expert.shape[2]]
-    return tokens[:, units].cpu(), ran
+def where_run(model: Model, name: str, tokens: Tensor, units: list[int] | slice) -> Tensor:
+    """For some units of a site's [token, unit, ...], where each ran: an expert's neurons run only on its tokens."""
+    if find_site(model, name).side != "neurons":
+        return torch.ones(len(tokens), *[1] * (tokens.ndim - 1), dtype=torch.bool)
+    by_expert = tokens.unflatten(1, (site_module(model, name).num_experts, -1))
+    expert_of_unit = torch.arange(tokens.shape[1])[units] // by_expert.shape[2]
+    return by_expert.any(2).cpu()[:, expert_of_unit]
 
 
 def slot_means(
@@ -130,21 +185,22 @@ def slot_means(
     """
     sums: dict[str, Tensor] = {}
     counts: dict[str, Tensor] = {}
-    for batch, seen in iter_activations(model, sequences, list(units)):
-        nodes, into = torch.cat(batch.nodes), torch.cat([slots[row] for row in batch.rows])
-        for name, value in seen.items():
-            tokens, ran = running(model, name, check_finite(value[nodes].float()), units[name])
-            for totals, each in ((sums, tokens.double()), (counts, ran.double())):
-                totals.setdefault(name, each.new_zeros(count, *each.shape[1:])).index_add_(0, into, each)
-    rest = slice(int(any(own.any() for own in slots)), None)
-    overall = {name: own[rest].sum(0) / counts[name][rest].sum(0).clamp(min=1) for name, own in sums.items()}
-    return {name: (own / counts[name]).where(counts[name] > 0, overall[name]).float() for name, own in sums.items()}
+    for batch, by_site in iter_activations(model, sequences, list(units)):
+        nodes = torch.cat(batch.nodes)
+        slot_of_node = torch.cat([slots[row] for row in batch.rows])
+        for name, value in by_site.items():
+            tokens = check_finite(value[nodes].float())
+            chosen = tokens[:, units[name]].cpu().double()
+            has_run = where_run(model, name, tokens, units[name]).double()
+            if name not in sums:
+                sums[name] = chosen.new_zeros(count, *chosen.shape[1:])
+                counts[name] = has_run.new_zeros(count, *has_run.shape[1:])
+            sums[name].index_add_(0, slot_of_node, chosen)
+            counts[name].index_add_(0, slot_of_node, has_run)
 
-
-def mean_squares(model: Model, sequences: Sequence[Tokens], names: Sequence[str]) -> dict[str, Tensor]:
-    """The mean of the squared activation at each site, over `token_activations`."""
-    sums: dict[str, Any] = dict.fromkeys(names, 0.0)
-    for name, value in token_activations(model, sequences, names):
-        sums[name] += value.square().sum(0).cpu().double()
-    count = sum(max(len(sequence.ids) - 1, 1) for sequence in sequences)
-    return {name: (total / count).float() for name, total in sums.items()}
+    first_counted = 1 if any(numbers.any() for numbers in slots) else 0
+    means = {}
+    for name in sums:
+        overall = sums[name][first_counted:].sum(0) / counts[name][first_counted:].sum(0).clamp(min=1)
+        means[name] = (sums[name] / counts[name]).where(counts[name] > 0, overall).float()
+    return means

@@ -1,8 +1,7 @@
 """Which units carry a margin, estimated from gradients."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,63 +9,94 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.causal.gradients import DEFAULT_METHOD, Gradients, Method, MethodName, task_gradients
+from workbench.cases.reading import Cases
+from workbench.causal.gradients import BatchGradients, batch_gradients, position_texts, sum_by_position
+from workbench.causal.relp import relp_rules
 from workbench.causal.units import KINDS, Unit, UnitIndex, check_units, unit_at
-from workbench.core import runner
-from workbench.core.dictionary import FEATURES
-from workbench.core.packing import Batch, common_prefix
-from workbench.core.sites import layers_with, site_kind, site_layer
-from workbench.core.structure import NEURONS
-from workbench.core.tensors import to_numpy
-from workbench.core.workers import check_same_inputs
-from workbench.inputs.reading import Cases
-from workbench.loading.model import Model
 from workbench.measure.margins import MarginTask, Metric
+from workbench.measure.tasks import Task
+from workbench.model.model import Model
+from workbench.model.sites import find_site, layers_with, site_kind, site_layer
+from workbench.model.structure import Kind
+from workbench.running import runner
+from workbench.running.packing import Batch, common_prefix
+from workbench.running.workers import divisible
 from workbench.support.errors import WorkbenchError, check_choice, check_count
 from workbench.support.results import Result, table
+from workbench.support.tensors import to_numpy
 
+MethodName = Literal["gradient", "relp"]
+Sign = Literal["both", "positive", "negative"]
 LOW_MASS = 0.05  # below this, the model is unlikely to give any of the answers
+
+
+@dataclass(frozen=True)
+class Method:
+    """How gradient × activation is taken: by the true gradient, or by RelP's backward rules."""
+
+    name: MethodName = "gradient"
+    freeze_attention: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.name, ("gradient", "relp"))
+        if self.freeze_attention and self.name != "relp":
+            raise WorkbenchError("freeze_attention belongs to method='relp'. Choose that method, or leave it out.")
+
+    def gradients(self, task: Task, batch: Batch, sites: Sequence[str]) -> BatchGradients:
+        """Those of the sum of the batch's objective."""
+        rules = relp_rules(task.model, self.freeze_attention) if self.name == "relp" else None
+        return batch_gradients(task.model, batch, sites, task.objective, rules=rules)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attribution(Result):
-    """A positive score supports the correct answer. Zeroing a unit is predicted to change the margin by −score."""
+    """What `wb.attribute` returns. A positive score supports the correct answer.
+
+    Zeroing a unit is predicted to change the margin by −score.
+
+    Attributes:
+        top, [unit]: The units with the largest scores, and one unit's score.
+        scores: `[layer, unit]`, summed over tokens and averaged over cases.
+        baseline, answer_mass: Each case's margin, and its answers' probability.
+        tokens, token_scores: With `per_token`, each case's tokens and `[layer, position, unit]`.
+    """
 
     method: str
     layers: list[int]  # the attributed layers; the scores of the others are NaN
-    baseline: np.ndarray  # [case], the margin or metric
-    scores: np.ndarray  # [layer, unit], the sum over tokens, averaged over cases; NaN past a narrower layer's end
-    tokens: list[list[str]] | None = None  # with per_token, for each case
-    token_scores: list[np.ndarray] | None = None  # with per_token, [layer, position, unit] for each case
-    site_kind: str = field(default=NEURONS, compare=False)
+    baseline: np.ndarray
+    scores: np.ndarray  # NaN past a narrower layer's end
+    tokens: list[list[str]] | None = None
+    token_scores: list[np.ndarray] | None = None
+    site_kind: str = field(default=Kind.NEURONS, compare=False)
     routed: bool = field(default=False, compare=False)  # whether the model has experts
-    answer_mass: np.ndarray | None = None  # [case], the probability that the answers hold; None for a metric
+    answer_mass: np.ndarray | None = None  # None for a metric
     _derived = ("units",)
 
     @property
     def units(self) -> str:
         return f"{unit_at(self.site_kind, 0, 0).kind}s"
 
-    def __contains__(self, neuron: object) -> bool:
-        if not (isinstance(neuron, Unit) and site_kind(neuron.site) == self.site_kind and neuron.layer in self.layers):
+    def __contains__(self, unit: object) -> bool:
+        if not (isinstance(unit, Unit) and site_kind(unit.site) == self.site_kind and unit.layer in self.layers):
             return False
-        return 0 <= neuron.index < self.scores.shape[1] and not np.isnan(self.scores[neuron.layer, neuron.index])
+        return 0 <= unit.index < self.scores.shape[1] and not np.isnan(self.scores[unit.layer, unit.index])
 
-    def __getitem__(self, neuron: Unit) -> float:
-        if neuron not in self:
-            raise WorkbenchError(f"{neuron!r} is not among the attributed {self.units}. Index with one from .top().")
-        return float(self.scores[neuron.layer, neuron.index])
+    def __getitem__(self, unit: Unit) -> float:
+        if unit not in self:
+            raise WorkbenchError(f"{unit!r} is not among the attributed {self.units}. Index with one from .top().")
+        return float(self.scores[unit.layer, unit.index])
 
-    def top(self, k: int = 20, *, sign: Literal["both", "positive", "negative"] = "both") -> list[Any]:
+    def top(self, k: int = 20, *, sign: Sign = "both") -> list[Any]:
         """The `k` units with the largest scores in size. "negative" keeps those that push toward the wrong answer."""
         check_count("k", k, 0)
         check_choice("sign", sign, ("both", "positive", "negative"))
-        size = {"both": np.abs, "positive": np.positive, "negative": np.negative}[sign](self.scores).ravel()
-        order = np.argsort(-size, kind="stable")[:k]
-        order = order[size[order] >= 0 if sign == "both" else size[order] > 0]
-        return [
-            unit_at(self.site_kind, *place) for place in zip(*np.unravel_index(order, self.scores.shape), strict=True)
-        ]
+        sizes = {"both": np.abs, "positive": np.positive, "negative": np.negative}[sign](self.scores).ravel()
+        units = []
+        for place in np.argsort(-sizes, kind="stable")[:k].tolist():
+            if sizes[place] > 0 or (sign == "both" and sizes[place] == 0):
+                layer, index = divmod(place, self.scores.shape[1])
+                units.append(unit_at(self.site_kind, layer, index))
+        return units
 
     def to_frame(self) -> pd.DataFrame:
         """Every attributed unit, largest first."""
@@ -75,18 +105,18 @@ class Attribution(Result):
         return frame.sort_values("score", key=abs, ascending=False, kind="stable", ignore_index=True)
 
     def __repr__(self) -> str:
-        largest = pd.DataFrame([(str(n), f"{self[n]:+.3f}") for n in self.top(10)], columns=[self.units[:-1], "score"])
-        note = "\nA gradient does not see an ablation change the choice of experts; wb.effects does." * self.routed
-        heading = f"Attribution ({self.method}) over {len(self.baseline)} cases; the largest:"
-        return f"{self._about_answers()}{heading}\n{table(largest)}{note}"
-
-    def _about_answers(self) -> str:
-        if self.answer_mass is None or self.answer_mass.mean() >= LOW_MASS:
-            return ""
-        return (
-            f"The answers hold only {self.answer_mass.mean():.1%} of the probability here, so these {self.units} "
-            "decide between them, and not what the model says. End each prompt where the model gives its answer.\n"
-        )
+        lines = []
+        if self.answer_mass is not None and self.answer_mass.mean() < LOW_MASS:
+            lines.append(
+                f"The answers hold only {self.answer_mass.mean():.1%} of the probability here, so these {self.units} "
+                "decide between them, and not what the model says. End each prompt where the model gives its answer."
+            )
+        largest = [(str(unit), f"{self[unit]:+.3f}") for unit in self.top(10)]
+        lines.append(f"Attribution ({self.method}) over {len(self.baseline)} cases; the largest:")
+        lines.append(table(pd.DataFrame(largest, columns=[self.units.removesuffix("s"), "score"])))
+        if self.routed:
+            lines.append("A gradient does not see an ablation change the choice of experts; wb.effects does.")
+        return "\n".join(lines)
 
 
 def attribute(
@@ -94,7 +124,7 @@ def attribute(
     cases: Cases,
     *,
     units: str = "neurons",
-    method: MethodName = DEFAULT_METHOD,
+    method: MethodName = "gradient",
     metric: Metric | None = None,
     layers: Iterable[int] | None = None,
     per_token: bool | None = None,
@@ -107,94 +137,124 @@ def attribute(
     "gradient" is gradient × activation. "relp" is the same with RelP's backward rules.
     `per_token` also keeps each case's scores by token; it is on by default for a single case. `units` may also be
     "heads", "experts", "router scores", or the "features" of attached SAEs.
+
+    RelP holds a norm's denominator and act(x)/x constant, and gives a gated MLP's two branches half of the gradient
+    each. An expert that no token chose scores 0.
     """
     how = Method(method, freeze_attention)
     task = MarginTask(model, cases, metric)
     kind = _site_kind(model, units)
-    chosen = layers_with(model, kind) if layers is None else _check_layers(model, kind, layers)
-    per_token = len(task.cases) == 1 if per_token is None else per_token
-    index: UnitIndex[Any] = UnitIndex(model, kind, layers=chosen)
-    widths = {site: own.stop - own.start for site, own in UnitIndex(model, kind).columns.items()}
-    scores = np.full((model.n_layers, max(widths.values())), np.nan)
-    values, mass = np.empty(len(task)), np.empty(len(task))
+    chosen_layers = layers_with(model, kind) if layers is None else _check_layers(model, kind, layers)
+    index: UnitIndex[Any] = UnitIndex(model, kind, layers=chosen_layers)
+    widest = max(find_site(model, site).n_units for site in UnitIndex(model, kind).sites)
+
+    def by_layer(columns: np.ndarray) -> np.ndarray:
+        """From [..., column] to [layer, ..., unit], with NaN for what was not attributed."""
+        grid = np.full((model.n_layers, *columns.shape[:-1], widest), np.nan, columns.dtype)
+        for site, span in index.columns.items():
+            grid[site_layer(site), ..., : span.stop - span.start] = columns[..., span]
+        return grid
+
+    tokens = token_scores = None
+    if per_token or (per_token is None and len(task) == 1):
+        rows = _scores_by_token(task, index, how, by_layer)
+        values, mass = np.array([figures for figures, _ in rows]).T
+        token_scores = [scores for _, scores in rows]
+        tokens = [position_texts(model, sequence) for sequence in task.sequences]
+        means = np.mean([scores.sum(1, dtype=np.float64) for scores in token_scores], axis=0)
+    else:
+        values, mass, mean_columns = mean_scores(model, task, index, how)
+        means = by_layer(mean_columns)
     has_answers = metric is None and not any(case.is_sentences for case in task.cases)
-    routed = any(own.experts for own in model.layers)
-    result = partial(Attribution, method, chosen, site_kind=kind, routed=routed)
-    if not per_token:
-        values, mass, means = mean_scores(task, index, how)
-        for site, columns in index.columns.items():
-            scores[site_layer(site), : widths[site]] = means[columns]
-        return result(values, scores, answer_mass=mass if has_answers else None)
-    shown = [own.ids + sum(own.branches, ()) for own in task.sequences]  # one branch after another
-    by_token = [np.full((len(scores), len(ids), scores.shape[1]), np.nan, np.float32) for ids in shown]
-    work = partial(task_gradients, task, sites=index.sites, method=how)
-    for batch, found in runner.run(model, task.sequences, work, share="none", label="Attributing"):
-        values[batch.rows], mass[batch.rows] = to_numpy(found.values), _answer_mass(task, batch, found)
-        by_site = found.contributions()
-        for row, trunk, paths in zip(batch.rows, batch.nodes, batch.paths, strict=True):
-            copies, rests = torch.stack([path[: len(trunk)] for path in paths]), [path[len(trunk) :] for path in paths]
-            for site, each in by_site.items():
-                own = torch.cat([each[copies].sum(0), each[torch.cat(rests)]]).unsqueeze(2).flatten(2).sum(2)
-                by_token[row][site_layer(site), :, : widths[site]] = to_numpy(own)
-    scores[:] = sum(each.sum(1, dtype=np.float64) for each in by_token)
-    tokens = [model.encoder.sequence_texts(ids) for ids in shown]
-    return result(values, scores / len(task), tokens, by_token, answer_mass=mass if has_answers else None)
+    return Attribution(
+        method=method,
+        layers=chosen_layers,
+        baseline=values,
+        scores=means,
+        tokens=tokens,
+        token_scores=token_scores,
+        site_kind=kind,
+        routed=any(layer.experts for layer in model.layers),
+        answer_mass=mass if has_answers else None,
+    )
 
 
-def _answer_mass(task: MarginTask, batch: Batch, found: Gradients) -> np.ndarray:
-    if task.metric is not None:  # its cases may have no wrong answer
-        return np.full(len(batch.rows), np.nan)
-    return to_numpy(task.log_mass(batch.rows, runner.logits(task.model, found.hidden[batch.last])).exp())
+@divisible
+def mean_scores(
+    model: Model, task: MarginTask, index: UnitIndex[Any], method: Method
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each case's value, each case's answer mass, and each unit's score, summed over tokens and averaged over cases.
+
+    A prefix common to several cases runs once. Its gradient is the sum over those cases, which is what the mean needs.
+    """
+
+    def attribute_batch(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        found = method.gradients(task, batch, index.sites)
+        figures = np.zeros((len(task), 2))
+        figures[batch.rows] = _value_and_mass(task, batch, found)
+        sums = index.join({site: by_node.sum(0) for site, by_node in found.contributions().items()})
+        return figures, to_numpy(sums).astype(np.float64)
+
+    figures, sums = runner.total(model, task.sequences, attribute_batch, cache=0, label="Attributing")
+    values, mass = figures.T
+    return values, mass, sums / len(task)
+
+
+def per_case_scores(task: MarginTask, index: UnitIndex[Any], method: Method) -> tuple[np.ndarray, Tensor]:
+    """Each case's value, and its [case, column] scores. Tokens that every case starts with are left out."""
+
+    def attribute_batch(batch: Batch) -> list[tuple[float, Tensor]]:
+        found = method.gradients(task, batch, index.sites)
+        contributions = found.contributions()
+        rows = []
+        for place, value in enumerate(found.values.tolist()):
+            nodes = batch.all_nodes(place)
+            rows.append((value, index.join({site: by_node[nodes].sum(0) for site, by_node in contributions.items()})))
+        return rows
+
+    cache = common_prefix(task.sequences)
+    rows = runner.collect(task.model, task.sequences, attribute_batch, share="prefix", cache=cache, label="Attributing")
+    return np.array([value for value, _ in rows]), torch.stack([scores for _, scores in rows])
+
+
+def _scores_by_token(
+    task: MarginTask, index: UnitIndex[Any], method: Method, arrange: Callable[[np.ndarray], np.ndarray]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each case, its value and answer mass, and what `arrange` makes of its [position, column] scores."""
+
+    def attribute_batch(batch: Batch) -> list[tuple[np.ndarray, np.ndarray]]:
+        found = method.gradients(task, batch, index.sites)
+        contributions = found.contributions()
+        rows = []
+        for place, figures in enumerate(_value_and_mass(task, batch, found)):
+            by_site = {site: sum_by_position(batch, place, by_node) for site, by_node in contributions.items()}
+            rows.append((figures, arrange(to_numpy(index.join(by_site, axis=1)))))
+        return rows
+
+    return runner.collect(task.model, task.sequences, attribute_batch, share="none", label="Attributing")
+
+
+def _value_and_mass(task: MarginTask, batch: Batch, found: BatchGradients) -> np.ndarray:
+    """[row, 2]. The probability that the answers hold is NaN for a metric, whose cases may have no wrong answer."""
+    mass = np.full(len(batch.rows), np.nan)
+    if task.metric is None:
+        logits = runner.logits(task.model, found.hidden[batch.last])
+        mass = to_numpy(task.log_mass(batch.rows, logits).exp())
+    return np.column_stack([to_numpy(found.values), mass]).astype(np.float64)
 
 
 def _site_kind(model: Model, units: str) -> str:
     """Where SAEs are attached at several kinds of site, `units` names the kind, as in "hook_mlp_out features"."""
-    kinds = {name: site_kind(kind(0, 0).site) for name, kind in KINDS.items()}
-    attached = {f"{site_kind(site)} features": f"{site_kind(site)}.{FEATURES}" for site in model.dictionaries}
+    kinds = {name: site_kind(unit_type(0, 0).site) for name, unit_type in KINDS.items()}
+    attached = {site_kind(site) for site in model.dictionaries}
     if units == "features" and not attached:
         raise WorkbenchError("No SAE is attached, so there are no features. Call wb.attach_sae first.")
-    kinds |= attached | ({"features": next(iter(attached.values()))} if len(attached) == 1 else {})
+    for kind in sorted(attached):
+        kinds[f"{kind} features"] = f"{kind}.{Kind.FEATURES}"
+        if len(attached) == 1:
+            kinds["features"] = f"{kind}.{Kind.FEATURES}"
     check_choice("units", units, kinds)
     return kinds[units]
-
-
-def mean_scores(whole: MarginTask, index: UnitIndex[Any], method: Method) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each case's value and its answers' probability, and each unit's score, summed over tokens and averaged.
-
-    A prefix common to several cases runs once. Its gradient is the sum over those cases, which is what the mean needs.
-    """
-    check_same_inputs(whole.model, whole.tokenized, index.sites, method)
-    partition, task = whole.partition()
-    values, mass, scores = np.empty(len(task)), np.empty(len(task)), np.zeros(len(index))
-
-    def work(batch: Batch) -> np.ndarray:
-        found = task_gradients(task, batch, index.sites, method)
-        values[batch.rows], mass[batch.rows] = to_numpy(found.values), _answer_mass(task, batch, found)
-        return to_numpy(index.join({site: each.sum(0) for site, each in found.contributions().items()}))
-
-    for _, sums in runner.run(task.model, task.sequences, work, cache=0, label="Attributing"):
-        scores += sums
-    return partition.all_gather(values), partition.all_gather(mass), partition.all_reduce(scores) / len(whole)
-
-
-def per_case_scores(whole: MarginTask, index: UnitIndex[Any], method: Method) -> tuple[np.ndarray, Tensor]:
-    """Each case's value, and its [case, column] scores. Tokens that every case starts with are left out."""
-    check_same_inputs(whole.model, whole.tokenized, index.sites, method)
-    partition, task = whole.partition()
-    cached = common_prefix(whole.sequences)  # a worker's rows may have more in common than the whole
-    values, scores = np.empty(len(task)), torch.empty(len(task), len(index))
-
-    def work(batch: Batch) -> np.ndarray:
-        found = task_gradients(task, batch, index.sites, method)
-        by_site = found.contributions()
-        for place, row in enumerate(batch.rows):
-            nodes = batch.all_nodes(place)
-            scores[row] = index.join({site: each[nodes].sum(0) for site, each in by_site.items()})
-        return to_numpy(found.values)
-
-    for batch, found in runner.run(task.model, task.sequences, work, share="prefix", cache=cached, label="Attributing"):
-        values[batch.rows] = found
-    return partition.all_gather(values), partition.all_gather(scores)
 
 
 def _check_layers(model: Model, kind: str, layers: Iterable[int]) -> list[int]:

@@ -2,23 +2,25 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from workbench.cases.reading import Cases
+from workbench.cases.text import Text
 from workbench.causal.ablation import Ablation, Mode
 from workbench.causal.units import Unit, Units, check_units
-from workbench.core import runner
-from workbench.core.hooks import Hook, hooked_at
-from workbench.core.packing import Batch
-from workbench.core.positions import Positions, Selection
-from workbench.core.sites import site_layer
-from workbench.inputs.reading import Cases
-from workbench.inputs.text import Text
-from workbench.loading.model import Model
+from workbench.hooks.hooks import Hook
+from workbench.hooks.positions import Positions
 from workbench.measure.margins import MarginTask, Metric
 from workbench.measure.tasks import Task
+from workbench.model.hooking import hooked_at
+from workbench.model.model import Model
+from workbench.model.sites import site_layer
+from workbench.running import runner
+from workbench.running.packing import Batch
 from workbench.support.errors import WorkbenchError
 from workbench.support.progress import progress
 from workbench.support.results import Result, table
@@ -26,23 +28,32 @@ from workbench.support.results import Result, table
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effects(Result):
-    candidates: list[list[Unit]]  # the units of one candidate were ablated together
-    baseline: np.ndarray  # [case], the margin or metric with nothing ablated
-    changes: np.ndarray  # [candidate, case], ablated − baseline
+    """What `wb.effects` measured.
+
+    Attributes:
+        candidates: For each candidate, the units that were ablated together.
+        baseline: [case], the margin or metric with nothing ablated.
+        changes: [candidate, case], ablated − baseline.
+        mean: [candidate], the mean change. Positive means that the ablation helps.
+    """
+
+    candidates: list[list[Unit]]
+    baseline: np.ndarray
+    changes: np.ndarray
 
     @property
     def mean(self) -> np.ndarray:
-        """[candidate]: the mean change. Positive means that the ablation helps."""
-        means: np.ndarray = self.changes.mean(1)
-        return means
+        return self.changes.mean(1)
 
     def to_frame(self) -> pd.DataFrame:
         names = [" + ".join(map(str, units)) for units in self.candidates]
         return pd.DataFrame({"ablated": names, "change": self.mean, "spread": self.changes.std(1)})
 
     def to_dict(self) -> dict[str, Any]:
-        named = [[{"kind": unit.kind, **unit.to_dict()} for unit in units] for units in self.candidates]
-        return super().to_dict() | {"candidates": named}
+        candidates = []
+        for units in self.candidates:
+            candidates.append([{"kind": unit.kind, **unit.to_dict()} for unit in units])
+        return super().to_dict() | {"candidates": candidates}
 
     def __repr__(self) -> str:
         largest = self.to_frame().sort_values("change", key=abs, ascending=False).head(10).round(3)
@@ -63,19 +74,22 @@ def effects(
     metric: Metric | None = None,
     seed: int = 0,
 ) -> Effects:
-    """Ablate each candidate in turn, and measure the change in every case's margin (or `metric`).
+    """Ablate each candidate in turn, and return the exact change in every case's margin (or `metric`).
 
         wb.effects(model, cases, wb.attribute(model, cases).top(20))
 
     A candidate is a neuron, a head, or a list of them to ablate together. The other arguments are those of `ablate`.
     """
     task = MarginTask(model, cases, metric)
-    sets = [check_units(model, units) for units in (candidates if isinstance(candidates, Iterable) else [candidates])]
-    if not sets or not all(sets):
+    if not isinstance(candidates, Iterable):
+        candidates = [candidates]
+    unit_lists = [check_units(model, units) for units in candidates]
+    if not unit_lists or not all(unit_lists):
         raise WorkbenchError("Give at least one candidate, each with at least one neuron or head.")
-    ablation = Ablation(model, [unit for units in sets for unit in units], mode, value, reference, seed)
-    baseline, ablated = measure_edits(task, [ablation.hooks(units) for units in sets], positions)
-    return Effects(sets, baseline, ablated - baseline)
+    all_units = list(chain.from_iterable(unit_lists))
+    ablation = Ablation(model, all_units, mode=mode, value=value, reference=reference, seed=seed)
+    baseline, ablated = measure_edits(task, [ablation.hooks(units) for units in unit_lists], positions)
+    return Effects(unit_lists, baseline, changes=ablated - baseline)
 
 
 def measure_edits(
@@ -83,21 +97,28 @@ def measure_edits(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The values with no edit, [case], and under each, [edit, case]. Each pass resumes at its first edited layer."""
     model = task.model
-    selection = Selection(positions)
-    firsts = [min(site_layer(name) or 0 for name in hooks) for hooks in edits]
-    baseline, values = np.empty(len(task)), np.empty((len(edits), len(task)))
+    selection = model.select(positions)
+    first_layers = [_first_layer(hooks) for hooks in edits]
+    baseline = np.empty(len(task))
+    edited = np.empty((len(edits), len(task)))
     share: runner.Sharing = "all" if selection.everything else "none"
-    with progress("Ablating", values.size) as bar:
+    with progress("Ablating", edited.size) as bar:
 
-        def work(batch: Batch) -> None:
-            with runner.saving_streams(model, firsts) as streams:
+        def measure_batch(batch: Batch) -> None:
+            with runner.saving_streams(model, first_layers) as streams:
                 baseline[batch.rows] = task.run(batch)
-            for row, (hooks, first) in enumerate(zip(edits, firsts, strict=True)):
+            for number, (hooks, layer) in enumerate(zip(edits, first_layers, strict=True)):
                 with hooked_at(model, hooks, selection):
-                    values[row, batch.rows] = task.run(batch, streams[first])
+                    edited[number, batch.rows] = task.run(batch, streams[layer])
                 bar.update(len(batch.rows))
 
-        for _ in runner.run(model, task.sequences, work, share=share, cache=0):  # an edit changes the prefix too
+        # Nothing is cached, as an edit changes the prefix too.
+        for _ in runner.run(model, task.sequences, measure_batch, share=share, cache=0):
             pass
     selection.check_seen()
-    return baseline, values
+    return baseline, edited
+
+
+def _first_layer(sites: Iterable[str]) -> int:
+    """A site that belongs to no block needs the whole pass."""
+    return min(site_layer(site) or 0 for site in sites)

@@ -11,22 +11,24 @@ import torch
 from torch import Tensor
 
 from workbench.causal.relp import frozen_norms
-from workbench.core import runner
-from workbench.core.attention_rules import plain_kernel
-from workbench.core.hooks import hooked, without_hooks
-from workbench.core.packing import padded
-from workbench.core.positions import TokenLayout
-from workbench.core.sites import PATTERN, layers_with, site_name
-from workbench.core.structure import HEADS
-from workbench.core.tensors import check_gradients
-from workbench.core.tokens import Tokens
-from workbench.loading.model import Model
+from workbench.hooks.hooks import without_hooks
+from workbench.hooks.layout import TokenLayout
+from workbench.model.hooking import hooked
+from workbench.model.model import Model
+from workbench.model.sites import layers_with, site_name
+from workbench.model.structure import Kind
+from workbench.running import runner
+from workbench.running.packing import Tokens, padded
 from workbench.support.errors import WorkbenchError
+from workbench.support.tensors import check_gradients
 
 QKV = ("q", "k", "v")
+_TOKENS = 3  # of each row in the pass that tests the heads
 
 
 class Projection(NamedTuple):
+    """Where a layer's queries, keys or values lie in the output of a linear map."""
+
     path: str
     columns: Tensor  # [head, column]; query heads that share their keys or values count as one head
 
@@ -34,52 +36,92 @@ class Projection(NamedTuple):
 def find_projections(model: Model) -> dict[int, dict[str, Projection]]:
     """By layer, for "q", "k" and "v". They are as projected, before any norm or rotary embedding."""
     check_gradients(model.hf)
-    layers, generator = layers_with(model, HEADS), torch.Generator().manual_seed(0)
-    seen: dict[str, Tensor] = {}
+    paths_by_layer = {layer: _reading_paths(model, layer) for layer in layers_with(model, Kind.HEADS)}
+    probe = _NoisePass(model)
+    with torch.enable_grad(), without_hooks(model.hf), runner.frozen_weights(model):
+        probe.run(paths_by_layer)
+        return {layer: _layer_projections(probe, layer, paths) for layer, paths in paths_by_layer.items()}
 
-    def noise(value: Tensor) -> Tensor:
-        return torch.randn(value.shape, generator=generator, dtype=torch.float32).to(value)
 
-    def keep(name: str, replaced: bool, value: Tensor, layout: TokenLayout) -> Tensor:
-        seen[name] = (noise(value) / 4).requires_grad_() if replaced else value  # real values may saturate a softmax
-        return seen[name]
-
-    paths = {layer: model.structure.wiring[layer].attention.paths for layer in layers}
-    for layer in (layer for layer, own in paths.items() if not (own and {*own} <= model.structure.by_token)):
+def _reading_paths(model: Model, layer: int) -> tuple[str, ...]:
+    """The linear maps through which a layer's attention reads the stream."""
+    paths = model.structure.wiring[layer].attention.paths
+    if not paths or not model.structure.by_token.issuperset(paths):
         raise _mixed(model, layer)
-    hooks = {path: partial(keep, path, True) for own in paths.values() for path in own}
-    hooks |= {(name := site_name(at, kind)): partial(keep, name, False) for at in layers for kind in (PATTERN, HEADS)}
-    copies = max(layer.heads for layer in model.layers)  # row h of the batch tests head h
-    (batch,) = padded([Tokens((model.encoder.start_id,) * 3, 3)] * copies, 3 * copies)
-    found = {}
-    with torch.enable_grad(), without_hooks(model.hf), plain_kernel(model.hf):
-        with hooked(model, hooks), frozen_norms():
-            runner.forward(model, batch, grad=True)
-        for layer in layers:
-            heads, leaves = torch.arange(model.layers[layer].heads), [seen[path] for path in paths[layer]]
-            tested = [seen[site_name(layer, kind)][heads, -1, heads] for kind in (PATTERN, HEADS)]
-            pattern, output = (
-                torch.autograd.grad(each, leaves, noise(each), retain_graph=True, materialize_grads=True)
-                for each in tested
-            )
-            kinds: dict[str, list[Projection | None]] = {kind: [] for kind in QKV}
-            for path, *slopes in zip(paths[layer], pattern, output, strict=True):
-                in_pattern, in_output = (each.reshape(copies, 3, -1)[heads].cpu() != 0 for each in slopes)
-                keys = in_pattern[:, :2].any(1)
-                values = in_output[:, :2].any(1) & ~keys
-                for kind, used in zip(QKV, (in_pattern[:, 2] & ~keys, keys, values), strict=True):
-                    kinds[kind] += [_projection(path, used)] if used.any() else []
-            if not all(len(own) == 1 and own[0] for own in kinds.values()):
-                raise _mixed(model, layer)
-            found[layer] = {kind: own for kind, (own,) in kinds.items() if own}
-    return found
+    return paths
 
 
-def _projection(path: str, used: Tensor) -> Projection | None:
-    groups = used.unique_consecutive(dim=0)
-    if groups.sum(0).max() > 1 or len(groups.sum(1).unique()) > 1 or len(used) % len(groups):
+class _NoisePass:
+    """A pass in which attention's linear maps give noise, as real values may saturate a softmax. Row h tests head h."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.n_rows = max(layer.heads for layer in model.layers)
+        self._generator = torch.Generator().manual_seed(0)
+        self._values: dict[str, Tensor] = {}  # by site
+
+    def _noise_like(self, value: Tensor) -> Tensor:
+        return torch.randn(value.shape, generator=self._generator, dtype=torch.float32).to(value)
+
+    def _replace(self, site: str, value: Tensor, layout: TokenLayout) -> Tensor:
+        self._values[site] = (self._noise_like(value) / 4).requires_grad_()
+        return self._values[site]
+
+    def _keep(self, site: str, value: Tensor, layout: TokenLayout) -> Tensor:
+        self._values[site] = value
+        return value
+
+    def run(self, paths_by_layer: dict[int, tuple[str, ...]]) -> None:
+        hooks = {}
+        for layer, paths in paths_by_layer.items():
+            for path in paths:
+                hooks[path] = partial(self._replace, path)
+            for site in (site_name(layer, Kind.PATTERN), site_name(layer, Kind.HEADS)):
+                hooks[site] = partial(self._keep, site)
+        row = Tokens((self.model.encoder.start_id,) * _TOKENS, _TOKENS)
+        (batch,) = padded([row] * self.n_rows, _TOKENS * self.n_rows)
+        with hooked(self.model, hooks), frozen_norms():
+            runner.forward(self.model, batch, grad=True)
+
+    def dependence(self, layer: int, kind: str, paths: tuple[str, ...]) -> list[Tensor]:
+        """For each linear map, [head, token, column]: whether a head's site at the last token depends on an output."""
+        heads = torch.arange(self.model.layers[layer].heads)
+        tested = self._values[site_name(layer, kind)][heads, -1, heads]
+        outputs = [self._values[path] for path in paths]
+        slopes = torch.autograd.grad(
+            tested, outputs, self._noise_like(tested), retain_graph=True, materialize_grads=True
+        )
+        return [slope.reshape(self.n_rows, _TOKENS, -1)[heads].cpu() != 0 for slope in slopes]
+
+
+def _layer_projections(probe: _NoisePass, layer: int, paths: tuple[str, ...]) -> dict[str, Projection]:
+    of_pattern = probe.dependence(layer, Kind.PATTERN, paths)
+    of_output = probe.dependence(layer, Kind.HEADS, paths)
+    projections: dict[str, Projection] = {}
+    for path, in_pattern, in_output in zip(paths, of_pattern, of_output, strict=True):
+        keys = in_pattern[:, :-1].any(1)  # each is [head, column]
+        values = in_output[:, :-1].any(1) & ~keys
+        queries = in_pattern[:, -1] & ~keys
+        for kind, is_used in zip(QKV, (queries, keys, values), strict=True):
+            if not is_used.any():
+                continue
+            columns = _columns_by_head(is_used)
+            if columns is None or kind in projections:
+                raise _mixed(probe.model, layer)
+            projections[kind] = Projection(path, columns)
+    if len(projections) < len(QKV):
+        raise _mixed(probe.model, layer)
+    return {kind: projections[kind] for kind in QKV}
+
+
+def _columns_by_head(is_used: Tensor) -> Tensor | None:
+    """From a [head, column] mask, the columns of each group of heads that use the same. None if they are irregular."""
+    groups = is_used.unique_consecutive(dim=0)
+    groups_overlap = groups.sum(0).max() > 1
+    widths_differ = len(groups.sum(1).unique()) > 1
+    if groups_overlap or widths_differ or len(is_used) % len(groups):
         return None
-    return Projection(path, groups.nonzero()[:, 1].view(len(groups), -1))
+    return groups.nonzero()[:, 1].view(len(groups), -1)
 
 
 def _mixed(model: Model, layer: int) -> WorkbenchError:

@@ -16,8 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.core.tensors import Intercept
-from workbench.loading.model import Model
+from workbench.model.families import Anatomy
+from workbench.model.model import Model
+from workbench.support.tensors import Intercept
 
 
 def _rerouted(value: Tensor, path: Tensor) -> Tensor:
@@ -32,41 +33,55 @@ def _layer_norm(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return _rerouted(F.layer_norm(x, *args, **kwargs), linear * gain)
 
 
+def _rsqrt(x: Tensor) -> Tensor:
+    return torch.rsqrt(x).detach()
+
+
 def _power(x: Tensor, exponent: Any) -> Tensor:
-    return torch.pow(x, exponent).detach() if isinstance(exponent, float) and exponent == -0.5 else x**exponent
+    if isinstance(exponent, float) and exponent == -0.5:
+        return torch.pow(x, exponent).detach()
+    return x**exponent
+
+
+def _softmax(*args: Any, **kwargs: Any) -> Tensor:
+    return F.softmax(*args, **kwargs).detach()
+
+
+def _attention(queries: Tensor, keys: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return F.scaled_dot_product_attention(queries.detach(), keys.detach(), *args, **kwargs)
 
 
 # Rules 1 and 4 act on torch functions, which are the same in every family. RMS norms call rsqrt, or pow.
-_NORMS: dict[Any, Any] = {F.layer_norm: _layer_norm, torch.rsqrt: lambda x: torch.rsqrt(x).detach(), torch.pow: _power}
-_ATTENTION = {
-    F.softmax: lambda *args, **kwargs: F.softmax(*args, **kwargs).detach(),
-    F.scaled_dot_product_attention: lambda q, k, *args, **kwargs: F.scaled_dot_product_attention(
-        q.detach(), k.detach(), *args, **kwargs
-    ),
-}
+_FROZEN_NORMS: dict[Any, Any] = {F.layer_norm: _layer_norm, torch.rsqrt: _rsqrt, torch.pow: _power}
+_FROZEN_ATTENTION: dict[Any, Any] = {F.softmax: _softmax, F.scaled_dot_product_attention: _attention}
 
 
 def frozen_norms() -> Intercept:
     """Rule 1 alone, which needs no knowledge of the family."""
-    return Intercept(_NORMS)
+    return Intercept(_FROZEN_NORMS)
 
 
 def _linear_activation(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+    """Rule 2."""
     x = args[0]
-    return _rerouted(output, x * torch.where(x == 0, 0.0, output / x).detach())
+    slope = torch.where(x == 0, 0.0, output / x).detach()
+    return _rerouted(output, x * slope)
 
 
 def _halved(module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+    """Rule 3."""
     return (_rerouted(args[0], args[0] / 2),)
 
 
 @contextmanager
 def relp_rules(model: Model, freeze_attention: bool) -> Iterator[None]:
-    anatomy = model.anatomy
+    """A pass that runs inside the block gets RelP's gradients."""
+    anatomy = Anatomy(model.hf)
+    replacements = _FROZEN_NORMS | _FROZEN_ATTENTION if freeze_attention else _FROZEN_NORMS
     with ExitStack() as stack:
         for act, down in zip(anatomy.acts, anatomy.down, strict=True):
             stack.enter_context(act.register_forward_hook(_linear_activation))
             if anatomy.spec.gated:  # halve before any hook reads a neuron, so the neuron's own gradient is not halved
                 stack.enter_context(down.register_forward_pre_hook(_halved, prepend=True))
-        stack.enter_context(Intercept({**_NORMS, **(_ATTENTION if freeze_attention else {})}))
+        stack.enter_context(Intercept(replacements))
         yield

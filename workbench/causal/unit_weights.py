@@ -1,5 +1,6 @@
 """The weights that belong to a unit: scaling them scales the unit."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -7,28 +8,32 @@ from accelerate.utils import align_module_device
 from torch import Tensor
 
 from workbench.causal.units import Unit, count_units
-from workbench.core.anatomy import input_axis
-from workbench.core.precision import float32_head
-from workbench.core.sites import find_site, site_kind
-from workbench.core.structure import EXPERTS, MLP_OUT, NEURONS, ROUTER
-from workbench.core.tensors import check_finite
-from workbench.loading.model import Model
+from workbench.model.families import input_axis
+from workbench.model.model import Model
+from workbench.model.sites import find_site, site_kind, site_module
+from workbench.model.structure import Kind
 from workbench.support.errors import WorkbenchError
 
 
-def _axes(model: Model, site: str) -> dict[str, tuple[int, ...]]:
+def _unit_axes(model: Model, site: str) -> dict[str, tuple[int, ...]]:
     """The names of the site's weights in its module, each with the axes that run over the units, in order."""
-    module, side = find_site(model, site)[:2]
-    if site_kind(site) == ROUTER:
-        return {name: (0,) for name in ("weight", "bias") if getattr(module, name, None) is not None}
-    if site_kind(site) == EXPERTS:
-        return {name: (0,) for name in ("down_proj", "down_proj_bias") if hasattr(module, name)}
-    if side == "neurons":
-        return {"down_proj": (0, 1 if module.is_transposed else 2)}
-    return {"weight": (input_axis(module),)} if side == "input" else {}
+    kind, side = site_kind(site), find_site(model, site).side
+    if kind == Kind.ROUTER:
+        router = site_module(model, site)
+        return {name: (0,) for name in ("weight", "bias") if getattr(router, name, None) is not None}
+    if kind == Kind.EXPERTS:
+        experts = site_module(model, site)
+        return {name: (0,) for name in ("down_proj", "down_proj_bias") if hasattr(experts, name)}
+    if side == "neurons":  # of experts, whose weights are stacked
+        neuron_axis = 1 if site_module(model, site).is_transposed else 2
+        return {"down_proj": (0, neuron_axis)}
+    if side == "input":
+        return {"weight": (input_axis(site_module(model, site)),)}
+    return {}
 
 
 def _to_front(weight: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """A view with those axes first."""
     return weight.movedim(axes, tuple(range(len(axes))))
 
 
@@ -37,51 +42,47 @@ def output_weights(model: Model, site: str) -> Tensor:
 
     A neuron has one dimension, and an expert has one for all of its weights. Offloaded weights are fetched.
     """
-    module, _, shape = find_site(model, site)[:3]
-    assert shape is not None
-    if not (axes := _axes(model, site)):
+    axes_by_name = _unit_axes(model, site)
+    if not axes_by_name:
         raise WorkbenchError(f"The units of {site!r} have no weights of their own. Change them with wb.ablate.")
-    name = next(iter(axes))
+    name, axes = next(iter(axes_by_name.items()))  # any second one is a bias
+    module = site_module(model, site)
     with align_module_device(module):
         weight: Tensor = getattr(module, name).detach()
     if not weight.is_floating_point():
         raise WorkbenchError("This needs the weights, which are quantised. Load the model unquantised.")
-    return _to_front(weight, axes[name]).reshape(shape[0], torch.Size(shape[1:]).numel(), -1)
+    n_units, *unit_shape = find_site(model, site).shape or ()
+    return _to_front(weight, axes).reshape(n_units, math.prod(unit_shape), -1)
 
 
 def scaled_weights(model: Model, scales: Iterable[tuple[Unit, float]]) -> dict[str, Tensor]:
     """By name, new weights with which the stock model computes what it does with each unit scaled."""
-    factors: dict[str, Tensor] = {}
+    factors_by_site: dict[str, Tensor] = {}
     for unit, scale in scales:
-        factors.setdefault(unit.site, torch.ones(count_units(model, unit.site)))[unit.index] = scale
-    found: dict[str, Tensor] = {}
-    for site, factor in factors.items():
-        module, _ = find_site(model, site).module, output_weights(model, site)  # which refuses quantised weights
-        for name, axes in _axes(model, site).items():
+        if unit.site not in factors_by_site:
+            factors_by_site[unit.site] = torch.ones(count_units(model, unit.site))
+        factors_by_site[unit.site][unit.index] = scale
+
+    new_weights: dict[str, Tensor] = {}
+    for site, factors in factors_by_site.items():
+        output_weights(model, site)  # refuses quantised weights, and units that have none
+        module = site_module(model, site)
+        is_normed = site_kind(site) == Kind.EXPERTS and module.has_post_expert_norm
+        for name, axes in _unit_axes(model, site).items():
             weight = getattr(module, name)
-            paths = [path for path, own in model.hf.named_parameters(remove_duplicate=False) if own is weight]
-            if len(paths) != 1 or (site_kind(site) == EXPERTS and module.has_post_expert_norm):
+            paths = [path for path, other in model.hf.named_parameters(remove_duplicate=False) if other is weight]
+            if len(paths) != 1 or is_normed:
                 raise WorkbenchError(f"{site!r} cannot be baked, as it is shared or normed. Use applied().")
-            front = _to_front(found.setdefault(paths[0], weight.detach().clone()), axes)
-            sizes = front.shape[: len(axes)]
-            spread = factor.repeat_interleave(sizes.numel() // len(factor)).to(front.device)
-            front *= spread.view(*sizes, *[1] * (front.ndim - len(axes)))
-    return found
+            if paths[0] not in new_weights:  # an expert and its neurons scale the same weight
+                new_weights[paths[0]] = weight.detach().clone()
+            _scale_in_place(new_weights[paths[0]], axes, factors)
+    return new_weights
 
 
-def direct_logits(model: Model, neuron: Unit, sign: int) -> Tensor:
-    """[vocabulary]: how a neuron's output moves the logits directly, up to scale."""
-    places, head = model.structure.places[neuron.layer], model.hf.get_output_embeddings()
-    if model.structure.readout is None or MLP_OUT not in places:
-        raise WorkbenchError(
-            f"In {model.name}, a neuron's output does not reach the logits by a plain sum and a norm, so what it "
-            "promotes cannot be read from the weights. wb.atlas and wb.attribute still work."
-        )
-    written = sign * output_weights(model, neuron.site)[neuron.index]
-    normed = not places[NEURONS].path.startswith(out := places[MLP_OUT].path)  # Gemma norms an MLP's output
-    states = torch.cat([torch.zeros_like(written), written])[None]  # the image of zero is all the biases
-    with torch.no_grad(), float32_head(head):
-        for module in (*map(model.hf.get_submodule, [out] * normed + model.structure.readout), head):
-            states = module.forward(states)  # not a call, which would run the user's hooks
-    moved = states[0, 1].float() - states[0, 0].float()
-    return check_finite(moved) - moved.mean()
+def _scale_in_place(weight: Tensor, axes: tuple[int, ...], factors: Tensor) -> None:
+    """`factors` is [unit]. A head spans several entries of the axes, which all get its factor."""
+    units_first = _to_front(weight, axes)
+    sizes = units_first.shape[: len(axes)]
+    by_entry = factors.repeat_interleave(sizes.numel() // len(factors)).to(weight.device)
+    other_axes = (1,) * (weight.ndim - len(axes))
+    units_first *= by_entry.view(*sizes, *other_axes)

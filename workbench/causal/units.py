@@ -4,16 +4,16 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import total_ordering
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any, ClassVar, Generic, Self, SupportsInt, TypeVar
 
 import torch
 from torch import Tensor
 
-from workbench.core import sites, structure
-from workbench.core.dictionary import FEATURES
-from workbench.loading.model import Model
+from workbench.model import sites
+from workbench.model.model import Model
+from workbench.model.structure import Kind
 from workbench.support.errors import WorkbenchError
 from workbench.support.results import Serialisable
 
@@ -32,7 +32,8 @@ class Unit(Serialisable):
     def __post_init__(self) -> None:
         for name in ("layer", "index"):
             value = getattr(self, name)
-            value = value.item() if getattr(value, "ndim", None) == 0 else value
+            if getattr(value, "ndim", None) == 0:  # as from argmax
+                value = value.item()
             if isinstance(value, bool) or not isinstance(value, Integral):
                 raise WorkbenchError(f"A {type(self).__name__}'s {name} must be a whole number, not {value!r}.")
             object.__setattr__(self, name, int(value))
@@ -50,7 +51,7 @@ class Unit(Serialisable):
         return self._order < other._order if isinstance(other, Unit) else NotImplemented
 
     @property
-    def _order(self) -> tuple[int, int, int]:
+    def _order(self) -> tuple[int, tuple[int, bool], int]:
         return self.layer, sites.site_order(self.site), self.index
 
     def __str__(self) -> str:
@@ -58,51 +59,86 @@ class Unit(Serialisable):
 
 
 class Neuron(Unit):
-    """One coordinate of the input to an MLP's down-projection. A layer of experts numbers them expert by expert."""
+    """One coordinate of the input to an MLP's down-projection, printed as `L17.N566`.
 
-    kind, _site_kind = "neuron", structure.NEURONS
+    Attributes:
+        layer, index: Both count from 0. A layer of experts numbers its neurons expert by expert.
+        site: The name of the site that holds it.
+    """
+
+    kind = "neuron"
+    _site_kind = Kind.NEURONS
     _derived = ()  # in JSON, a unit with no kind is a neuron
 
 
 class Head(Unit):
-    """One query head's slice of the input to the attention's output projection."""
+    """One query head's slice of the input to attention's output projection, printed as `L3.H1`.
 
-    kind, _site_kind = "head", structure.HEADS
+    Attributes:
+        layer, index: Both count from 0.
+        site: The name of the site that holds it.
+    """
+
+    kind = "head"
+    _site_kind = Kind.HEADS
 
 
 class Expert(Unit):
-    """The weight with which one expert's output counts for a token. It is 0 where the router chose other experts."""
+    """The weight with which one expert's output counts for a token, printed as `L3.E7`. It is 0 where the router chose
+    other experts.
 
-    kind, _site_kind = "expert", structure.EXPERTS
+    Attributes:
+        layer, index: Both count from 0.
+        site: The name of the site that holds it.
+        neurons: Given the model, lists this expert's own neurons.
+    """
+
+    kind = "expert"
+    _site_kind = Kind.EXPERTS
 
     def neurons(self, model: Model) -> list[Neuron]:
         """This expert's own neurons."""
         check_units(model, self)
-        each = model.layers[self.layer].neurons // model.layers[self.layer].experts
-        return [Neuron(self.layer, self.index * each + own) for own in range(each)]
+        sizes = model.layers[self.layer]
+        per_expert = sizes.neurons // sizes.experts
+        first = self.index * per_expert
+        return [Neuron(self.layer, index) for index in range(first, first + per_expert)]
 
 
 class RouterScore(Unit):
-    """The router's logit for one expert, before the top few are chosen. Changing it can change the choice."""
+    """The router's logit for one expert, printed as `L3.R7`. It comes before the top few are chosen, so changing it can
+    change the choice.
 
-    kind, _site_kind = "router score", structure.ROUTER
+    Attributes:
+        layer, index: Both count from 0. The index is the expert's.
+        site: The name of the site that holds it.
+    """
+
+    kind = "router score"
+    _site_kind = Kind.ROUTER
 
 
 @dataclass(frozen=True)
 class Feature(Unit):
-    """One feature of the SAE that is attached at a layer's site of the kind `at`."""
+    """One feature of an SAE that `wb.attach_sae` has put on the model.
 
-    at: str = structure.RESID_POST
+    Attributes:
+        layer, index: Both count from 0.
+        at: The kind of site at which the SAE is attached.
+        site: The name of the site that holds the features.
+    """
+
+    at: str = Kind.RESID_POST
     kind = "feature"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.at not in structure.PUBLIC:
+        if self.at not in Kind.TRACED:
             raise WorkbenchError(f"A Feature's at is a kind of site, such as 'hook_resid_post', not {self.at!r:.80}.")
 
     @property
     def site(self) -> str:
-        return sites.site_name(self.layer, f"{self.at}.{FEATURES}")
+        return sites.site_name(self.layer, f"{self.at}.{Kind.FEATURES}")
 
     def __str__(self) -> str:
         return f"L{self.layer}.{self.at.replace('hook_', '')}.F{self.index}"
@@ -115,9 +151,12 @@ KINDS = {"neurons": Neuron, "heads": Head, "experts": Expert, "router scores": R
 
 
 def unit_at(site_kind: str, layer: int, index: int) -> Unit:
-    if (under := sites.under_features(site_kind)) != site_kind:
-        return Feature(layer, index, under)
-    return next(kind for kind in KINDS.values() if kind._site_kind == site_kind)(layer, index)
+    """The unit of whichever class a kind of site holds."""
+    sae_site_kind = sites.under_features(site_kind)
+    if sae_site_kind != site_kind:
+        return Feature(layer, index, at=sae_site_kind)
+    class_by_site_kind = {unit_class._site_kind: unit_class for unit_class in KINDS.values()}
+    return class_by_site_kind[site_kind](layer, index)
 
 
 class UnitIndex(Generic[U]):
@@ -128,15 +167,19 @@ class UnitIndex(Generic[U]):
     """
 
     def __init__(self, model: Model, *kinds: type[U] | str, layers: Iterable[int] | None = None) -> None:
-        chosen = set(range(model.n_layers) if layers is None else layers)
-        self._firsts: list[Any] = sorted(
-            unit_at(kind, layer, 0)
-            for kind in {each if isinstance(each, str) else each._site_kind for each in kinds}
-            for layer in chosen.intersection(sites.layers_with(model, kind))
-        )
-        self._starts = [0, *accumulate(count_units(model, first.site) for first in self._firsts)]
-        self.columns = {first.site: slice(*self._starts[at : at + 2]) for at, first in enumerate(self._firsts)}
-        self.sites = list(self.columns)
+        chosen_layers = set(range(model.n_layers) if layers is None else layers)
+        site_kinds = {kind if isinstance(kind, str) else kind._site_kind for kind in kinds}
+        self._first_units: list[Any] = []  # of each site, in the order in which they run
+        for site_kind in site_kinds:
+            for layer in chosen_layers.intersection(sites.layers_with(model, site_kind)):
+                self._first_units.append(unit_at(site_kind, layer, 0))
+        self._first_units.sort()
+
+        self.sites: list[str] = [unit.site for unit in self._first_units]
+        self._starts = [0, *accumulate(count_units(model, site) for site in self.sites)]
+        self.columns: dict[str, slice] = {}  # by site
+        for site, (start, end) in zip(self.sites, pairwise(self._starts), strict=True):
+            self.columns[site] = slice(start, end)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -148,19 +191,26 @@ class UnitIndex(Generic[U]):
         return int(self.columns[unit.site].start + unit.index)
 
     def unit(self, column: SupportsInt) -> U:
-        at = bisect_right(self._starts, int(column)) - 1
-        unit: U = self._firsts[at].sibling(int(column) - self._starts[at])
-        return unit
+        column = int(column)
+        site_number = bisect_right(self._starts, column) - 1
+        return self._first_units[site_number].sibling(column - self._starts[site_number])
 
-    def join(self, by_site: Mapping[str, Tensor]) -> Tensor:
-        """[column] on the CPU, from a [unit, ...] tensor at each site. A head's dimensions are added up."""
-        return torch.cat([by_site[site].reshape(len(by_site[site]), -1).sum(1).cpu() for site in self.sites])
+    def join(self, by_site: Mapping[str, Tensor], axis: int = 0) -> Tensor:
+        """[column] on the CPU, from a [unit, ...] tensor at each site. A head's dimensions are added up.
+
+        With `axis`, the units lie on that axis, and the axes before it stay.
+        """
+        parts = []
+        for site in self.sites:
+            values = by_site[site]
+            up_to_units = values.shape[: axis + 1]
+            parts.append(values.reshape(*up_to_units, -1).sum(-1).cpu())
+        return torch.cat(parts, dim=axis)
 
 
 def count_units(model: Model, site: str) -> int:
-    shape = sites.find_site(model, site).shape
-    assert shape is not None
-    return shape[0]
+    """How many units a site holds."""
+    return sites.find_site(model, site).n_units
 
 
 def check_units(model: Model, units: Any) -> list[Unit]:
@@ -181,14 +231,6 @@ def check_units(model: Model, units: Any) -> list[Unit]:
                 f"{unit!r} is out of range: layer {unit.layer} of {model.name} has "
                 f"{unit.kind}s 0 to {counts[unit.site] - 1}."
             )
-    return listed
-
-
-def check_neurons(model: Model, neurons: Any) -> list[Neuron]:
-    """Check that there is at least one neuron and no other unit, and return the neurons as a list."""
-    listed: list[Any] = check_units(model, neurons)
-    if not listed or not all(isinstance(unit, Neuron) for unit in listed):
-        raise WorkbenchError(f"Give one or more of wb.Neuron(layer, index), and no heads, not {listed!r:.80}.")
     return listed
 
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.core import runner
-from workbench.core.packing import Batch
-from workbench.core.tensors import check_finite
-from workbench.core.tokens import Tokens
-from workbench.loading.model import Model
+from workbench.measure.margins import LOGIT_ROWS
 from workbench.measure.tasks import Outcomes, Task
+from workbench.model.model import Model
+from workbench.running import runner
+from workbench.running.packing import Batch, Tokens
+from workbench.support.tensors import check_finite
 
 
 class ContinuationTask(Task):
@@ -21,25 +21,31 @@ class ContinuationTask(Task):
     The objective is their summed log-probability, and a row succeeds if each of them is the likeliest token.
     """
 
-    logit_rows = 256  # full-vocabulary logits are the largest tensor of a pass, so they are made in slices
+    logit_rows = LOGIT_ROWS
 
     def __init__(
         self, model: Model, sequences: Iterable[Tokens], starts: Iterable[int], targets: Iterable[tuple[int, ...]]
     ) -> None:
-        self.model, self.sequences, self.starts, self.targets = model, list(sequences), list(starts), list(targets)
+        self.model = model
+        self.sequences = list(sequences)
+        self.starts = list(starts)
+        self.targets = list(targets)
         self.cache = min(self.starts) - 1
 
     @property
     def n_targets(self) -> np.ndarray:
+        """[row]: how many tokens are predicted."""
         return np.array([len(target) for target in self.targets])
 
     def predictions(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The nodes that predict a target token, and those tokens."""
-        nodes = [
-            path[self.starts[row] - 1 - batch.cached :][: len(self.targets[row])]
-            for row, path in zip(batch.rows, batch.nodes, strict=True)
-        ]
-        return torch.cat(nodes), torch.tensor([token for row in batch.rows for token in self.targets[row]])
+        nodes = []
+        tokens: list[int] = []
+        for row, path in zip(batch.rows, batch.nodes, strict=True):
+            first = self.starts[row] - 1 - batch.cached  # a token is predicted at the one before it
+            nodes.append(path[first:][: len(self.targets[row])])
+            tokens.extend(self.targets[row])
+        return torch.cat(nodes), torch.tensor(tokens)
 
     def map_logits(self, batch: Batch, hidden: Tensor, read: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, ...]:
         """For each row, `read(logits, targets)` on the CPU, with one entry for each of its target tokens."""
@@ -51,16 +57,20 @@ class ContinuationTask(Task):
         return torch.cat(parts).cpu().split([len(self.targets[row]) for row in batch.rows])
 
     def objective(self, batch: Batch, hidden: Tensor) -> Tensor:
-        return torch.stack([row.double().sum() for row in self.map_logits(batch, hidden, token_log_probs)])
+        log_probs_by_row = self.map_logits(batch, hidden, token_log_probs)
+        return torch.stack([log_probs.double().sum() for log_probs in log_probs_by_row])
 
     def outcomes(self, batch: Batch, hidden: Tensor) -> Outcomes:
-        def read(logits: Tensor, targets: Tensor) -> Tensor:
+        def read_both(logits: Tensor, targets: Tensor) -> Tensor:
+            """[token, 2], so that the logits are computed once. Float32 holds a token's id exactly."""
             return torch.stack([token_log_probs(logits, targets).detach(), logits.argmax(1).float()], dim=1)
 
-        found = [row.double().numpy().T for row in self.map_logits(batch, hidden, read)]
-        greedy = [tuple(tokens.astype(int).tolist()) for _, tokens in found]
-        success = [self.succeeds(row, tokens) for row, tokens in zip(batch.rows, greedy, strict=True)]
-        return Outcomes(np.array([log_probs.sum() for log_probs, _ in found]), np.array(success))
+        values, success = [], []
+        for row, both in zip(batch.rows, self.map_logits(batch, hidden, read_both), strict=True):
+            log_probs, greedy = both.double().numpy().T
+            values.append(log_probs.sum())
+            success.append(self.succeeds(row, tuple(greedy.astype(int).tolist())))
+        return Outcomes(np.array(values), np.array(success))
 
     def succeeds(self, row: int, greedy: tuple[int, ...]) -> bool:
         """`greedy` holds the likeliest token at the place of each target token."""
@@ -68,18 +78,13 @@ class ContinuationTask(Task):
 
 
 def token_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
+    """[token]: the log-probability of each target, from [token, vocabulary] logits."""
     return check_finite(-F.cross_entropy(logits, targets, reduction="none"))
 
 
 def text_task(model: Model, windows: Sequence[Tokens]) -> ContinuationTask:
     """Every token of each window but the first is a target."""
-    return ContinuationTask(model, windows, [1] * len(windows), (window.ids[1:] for window in windows))
-
-
-def target_task(model: Model, prompts: Sequence[tuple[int, ...]], target: tuple[int, ...]) -> ContinuationTask:
-    """The same target after each prompt."""
-    sequences = (followed_by(prompt, target) for prompt in prompts)
-    return ContinuationTask(model, sequences, map(len, prompts), [target] * len(prompts))
+    return ContinuationTask(model, windows, starts=[1] * len(windows), targets=[window.ids[1:] for window in windows])
 
 
 def followed_by(prompt: tuple[int, ...], target: tuple[int, ...]) -> Tokens:

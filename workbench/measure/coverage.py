@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from workbench.inputs.cases import Case
+from workbench.cases.case import Case
 
 
 def pass_at(right: np.ndarray, total: np.ndarray | int, k: np.ndarray | int) -> np.ndarray:
@@ -19,7 +19,8 @@ def fit_coverage(coverage: np.ndarray) -> tuple[float, float] | None:
     (usable,) = np.nonzero((coverage > 0) & (coverage < 1 - 1e-9))
     if len(usable) < 3:
         return None
-    slope, intercept = np.polyfit(np.log(usable + 1), np.log(-np.log(coverage[usable])), 1)
+    ks = usable + 1
+    slope, intercept = np.polyfit(np.log(ks), np.log(-np.log(coverage[usable])), 1)  # the curve is a line in these
     return -float(np.exp(intercept)), float(slope)
 
 
@@ -29,13 +30,22 @@ def guessing(cases: Sequence[Case], most: int) -> np.ndarray:
     A case with wrong answers is guessed at random among its answers. Any other gets the commonest right answers of the
     other cases, with ties in random order.
     """
-    counts, ks = Counter(answer.strip() for case in cases for answer in set(case.rights)), np.arange(1, most + 1)
-    frequencies, covered = Counter(counts.values()), np.zeros(most)
+    cases_with_answer: Counter[str] = Counter()
+    for case in cases:
+        cases_with_answer.update(answer.strip() for answer in set(case.rights))
+    answers_with_count = Counter(cases_with_answer.values())
+
+    ks = np.arange(1, most + 1)
+    covered = np.zeros(most)
     for case in cases:
         if case.wrongs:
-            total = len(case.rights) + len(case.wrongs)
-            covered += pass_at(np.array(len(case.rights)), total, ks.clip(max=total))
-        elif elsewhere := max(counts[answer.strip()] for answer in case.rights) - 1:
-            ahead = sum(number for count, number in frequencies.items() if count > elsewhere) - 1
-            covered += ((ks - ahead) / (frequencies[elsewhere] + 1)).clip(0, 1)
+            n_answers = len(case.rights) + len(case.wrongs)
+            covered += pass_at(np.array(len(case.rights)), n_answers, ks.clip(max=n_answers))
+            continue
+        # Without this case, its answer is counted once less. It leaves the commoner answers, and joins a tie.
+        count_elsewhere = max(cases_with_answer[answer.strip()] for answer in case.rights) - 1
+        if count_elsewhere:
+            n_commoner = sum(n for count, n in answers_with_count.items() if count > count_elsewhere) - 1
+            n_tied = answers_with_count[count_elsewhere] + 1
+            covered += ((ks - n_commoner) / n_tied).clip(0, 1)
     return covered / len(cases)

@@ -8,12 +8,11 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.core import runner
-from workbench.core.packing import Batch
-from workbench.core.tensors import to_numpy
-from workbench.core.tokens import Tokens
-from workbench.loading.model import Model
 from workbench.measure.continuations import text_task
+from workbench.model.model import Model
+from workbench.running import runner
+from workbench.running.packing import Batch, Tokens
+from workbench.support.tensors import to_numpy
 
 KL_ROWS = 128  # tokens at a time; a KL holds several tensors of the vocabulary's size
 
@@ -31,6 +30,7 @@ class Divergence(NamedTuple):
 
 
 def same_vocabulary(one: Model, other: Model) -> bool:
+    """Whether a token's id means the same to both models."""
     return bool(one.tokenizer is other.tokenizer or one.tokenizer.get_vocab() == other.tokenizer.get_vocab())
 
 
@@ -38,26 +38,44 @@ def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     """KL(p ‖ q) for each row. Models may pad one vocabulary to different sizes; the padding is left out."""
     if log_p.shape != log_q.shape:
         size = min(log_p.shape[1], log_q.shape[1])
-        log_p, log_q = (values[:, :size].log_softmax(1) for values in (log_p, log_q))
+        log_p = log_p[:, :size].log_softmax(1)
+        log_q = log_q[:, :size].log_softmax(1)
     log_p = log_p.to(log_q.device)
     return (log_p.exp() * (log_p - log_q)).sum(1)
 
 
 def divergences(models: Sequence[Model], windows: Sequence[Tokens], label: str) -> list[Divergence]:
     """Each model on the text, against the first. One batch at a time, so memory does not grow with the text."""
-    sums, task = np.zeros((len(models), len(Divergence._fields))), text_task(models[0], windows)
+    task = text_task(models[0], windows)
+    loss_sums, kl_sums, agreement_sums = np.zeros((3, len(models)))
 
-    def work(batch: Batch) -> list[tuple[Tensor, ...]]:
-        return [runner.forward(model, batch)[task.predictions(batch)[0]].split(KL_ROWS) for model in models]
+    def predicting_states(batch: Batch) -> list[tuple[Tensor, ...]]:
+        """For each model, its final states in parts of `KL_ROWS` tokens."""
+        nodes, _ = task.predictions(batch)
+        return [runner.forward(model, batch)[nodes].split(KL_ROWS) for model in models]
 
-    for batch, states in runner.run(models[0], windows, work, share="none", label=label):
-        _, targets = task.predictions(batch)
-        for part, wanted in enumerate(targets.split(KL_ROWS)):
-            for index, model in enumerate(models):
-                own = runner.logits(model, states[index][part]).log_softmax(1)
-                if not index:
-                    reference, top = own, own.argmax(1).cpu()
-                losses = F.nll_loss(own, wanted.to(own.device), reduction="none")
-                measures = losses, kl(reference, own), own.argmax(1).cpu() == top
-                sums[index] += [to_numpy(values).sum(dtype=np.float64) for values in measures]
-    return [Divergence(*row) for row in (sums / task.n_targets.sum()).tolist()]
+    for batch, states in runner.run(models[0], windows, predicting_states, share="none", label=label):
+        _, all_targets = task.predictions(batch)
+        for part, targets in enumerate(all_targets.split(KL_ROWS)):
+            for number, model in enumerate(models):
+                log_probs = runner.logits(model, states[number][part]).log_softmax(1)
+                top_tokens = log_probs.argmax(1).cpu()
+                if number == 0:
+                    reference_log_probs, reference_tokens = log_probs, top_tokens
+                loss_sums[number] += _sum(F.nll_loss(log_probs, targets.to(log_probs.device), reduction="none"))
+                kl_sums[number] += _sum(kl(reference_log_probs, log_probs))
+                agreement_sums[number] += _sum(top_tokens == reference_tokens)
+
+    n_tokens = task.n_targets.sum()
+    return [
+        Divergence(
+            loss=float(loss_sums[number] / n_tokens),
+            kl=float(kl_sums[number] / n_tokens),
+            agreement=float(agreement_sums[number] / n_tokens),
+        )
+        for number in range(len(models))
+    ]
+
+
+def _sum(values: Tensor) -> float:
+    return float(to_numpy(values).sum(dtype=np.float64))

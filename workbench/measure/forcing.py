@@ -1,16 +1,25 @@
 """Budget forcing (Muennighoff et al., 2025): the model reasons for exactly so many tokens, and then must answer."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from workbench.loading.model import Model
-from workbench.measure.decoding import Draw, Ids, end_tokens
 from workbench.measure.generation import Reply, as_reply, continue_all
+from workbench.model.model import Model
+from workbench.running.decoding import Draw, Ids, end_tokens
 
-WAIT, ANSWER, ANSWER_TOKENS = "\nWait", "\n\nThe final answer is", 16
-_CLOSE = "</think>"
+WAIT = "\nWait"
+ANSWER = "\n\nThe final answer is"
+ANSWER_TOKENS = 16
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+class ForcedReply(NamedTuple):
+    row: int  # of its prompt
+    reasoning: str  # up to the request for the final answer, and with it
+    answer: Reply
 
 
 def forced_room(model: Model, budget: int) -> int:
@@ -20,33 +29,57 @@ def forced_room(model: Model, budget: int) -> int:
 
 def forced_replies(
     model: Model, prompts: Sequence[Ids], budget: int, draw: Draw, seed: int, label: str
-) -> Iterator[tuple[int, str, Reply]]:
-    """(row, the reasoning, the answer after it). Where the model would end its reasoning, it reads "Wait" instead."""
-    encoder, close = model.encoder, model.encoder.continuation(_CLOSE)
-    ends = {*end_tokens(model), *(close if len(close) == 1 else ())}
-    queued: dict[int, list[int]] = {}  # the tokens that a row must take next
-    written: dict[int, list[int]] = {}
+) -> Iterator[ForcedReply]:
+    """Replies in the order in which they finish. Where the model would end its reasoning, it reads "Wait" instead."""
+    ending_tokens = set(end_tokens(model))
+    closing = model.encoder.continuation(_CLOSE)
+    if len(closing) == 1:
+        ending_tokens.add(closing[0])
+    unfinished: dict[int, _Forcer] = {}  # by row
 
-    def force(logits: Tensor, rows: list[int]) -> Tensor:
-        tokens = draw(logits, rows).tolist()
-        for place, row in enumerate(rows):
-            own = written.setdefault(row, [])
-            if len(own) == budget:
-                thinking = "<think>" in encoder.decode([*prompts[row], *own]).rpartition(_CLOSE)[2]
-                queued[row] = list(encoder.continuation(f"\n{_CLOSE}" * thinking + ANSWER))
-                starts[row] = budget + len(queued[row])
-            elif len(own) < budget and not queued.get(row) and tokens[place] in ends:
-                queued[row] = list(encoder.continuation(WAIT))
-            tokens[place] = queued[row].pop(0) if queued.get(row) else tokens[place]
-            own.append(tokens[place])
+    def draw_or_force(logits: Tensor, rows: list[int]) -> Tensor:
+        tokens = []
+        for row, drawn in zip(rows, draw(logits, rows).tolist(), strict=True):
+            if row not in unfinished:
+                unfinished[row] = _Forcer(model, prompts[row], budget, ending_tokens)
+            tokens.append(unfinished[row].next_token(drawn))
         return torch.tensor(tokens)
 
-    starts: dict[int, int] = {}  # where each row's answer begins
-    for row, new in continue_all(model, prompts, [forced_room(model, budget)] * len(prompts), force, seed, label):
-        reasoning = new[: starts[row]]
-        del written[row]
-        yield (
-            row,
-            as_reply(model, prompts[row], reasoning).text,
-            as_reply(model, [*prompts[row], *reasoning], new[starts[row] :]),
+    limits = [forced_room(model, budget)] * len(prompts)
+    for row, new in continue_all(model, prompts, limits, draw_or_force, seed, label):
+        answer_start = unfinished.pop(row).answer_start
+        reasoning, answer = new[:answer_start], new[answer_start:]
+        yield ForcedReply(
+            row=row,
+            reasoning=as_reply(model, prompts[row], reasoning).text,
+            answer=as_reply(model, [*prompts[row], *reasoning], answer),
         )
+
+
+class _Forcer:
+    """Decides each token of one reply."""
+
+    def __init__(self, model: Model, prompt: Ids, budget: int, ending_tokens: set[int]) -> None:
+        self.encoder = model.encoder
+        self.prompt = prompt
+        self.budget = budget
+        self.ending_tokens = ending_tokens
+        self.written: list[int] = []
+        self.queued: list[int] = []  # the tokens that must come next
+        self.answer_start = 0  # among the written tokens; it is known once the budget is spent
+
+    def next_token(self, drawn: int) -> int:
+        """The token that the model drew, or the one that takes its place."""
+        if len(self.written) == self.budget:
+            self.queued = list(self.encoder.continuation(self._request_for_answer()))
+            self.answer_start = self.budget + len(self.queued)
+        elif len(self.written) < self.budget and not self.queued and drawn in self.ending_tokens:
+            self.queued = list(self.encoder.continuation(WAIT))
+        token = self.queued.pop(0) if self.queued else drawn
+        self.written.append(token)
+        return token
+
+    def _request_for_answer(self) -> str:
+        """It first closes a thought, if one is open."""
+        since_last_thought = self.encoder.decode([*self.prompt, *self.written]).rpartition(_CLOSE)[2]
+        return f"\n{_CLOSE}{ANSWER}" if _OPEN in since_last_thought else ANSWER

@@ -7,22 +7,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.core.hooks import edits_reach_text
-from workbench.core.tokens import Tokens
-from workbench.inputs.text import Text, read_text
-from workbench.loading.model import Model, check_model
+from workbench.cases.text import Text, read_text
 from workbench.measure.continuations import text_task
 from workbench.measure.windows import take, text_windows
+from workbench.model.hooking import edits_reach_text
+from workbench.model.model import Model, check_model
+from workbench.running.packing import Tokens
 from workbench.support.errors import WorkbenchError, check_count
 from workbench.support.results import Result, to_plain
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Perplexity(Result):
-    """`float(result)` is the perplexity."""
+    """A model's perplexity on a text, which `float(result)` gives.
 
-    log_probs: np.ndarray  # each window's summed natural-log probability
-    n_tokens: np.ndarray  # how many tokens were predicted in each
+    Attributes:
+        log_probs: [window], the summed natural-log probability of its predicted tokens.
+        n_tokens: [window], how many tokens were predicted.
+    """
+
+    log_probs: np.ndarray
+    n_tokens: np.ndarray
 
     def __float__(self) -> float:
         return float(np.exp(-self.log_probs.sum() / self.n_tokens.sum()))
@@ -43,7 +48,8 @@ class Perplexity(Result):
 def perplexity(
     model: Model, text: Text | None = None, *, window: int = 512, text_tokens: int | None = None
 ) -> Perplexity:
-    """Perplexity on a string, file, folder, list of strings or data set; by default, on the starter corpus.
+    """Return the model's `Perplexity` on a string, file, folder, list of strings or data set. By default it reads the
+    starter corpus.
 
     Each passage is cut into windows that do not overlap, and every token but a window's first is predicted.
     `text_tokens` reads only that many tokens from the start.
@@ -57,9 +63,11 @@ def perplexity(
             "An edit acts only at generated or last tokens, which perplexity would not show. Read the model's replies, "
             "or apply the edit at all positions."
         )
-    return perplexity_of(model, take(text_windows(model, read_text(text), window), text_tokens))
+    windows = text_windows(model, read_text(text), window)
+    return perplexity_of(model, take(windows, text_tokens))
 
 
 def perplexity_of(model: Model, windows: Sequence[Tokens]) -> Perplexity:
+    """The same for text that is already in windows."""
     task = text_task(model, windows)
-    return Perplexity(task.values("Perplexity"), task.n_targets)
+    return Perplexity(log_probs=task.values("Perplexity"), n_tokens=task.n_targets)

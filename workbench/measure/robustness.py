@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from workbench.inputs.cases import Case, group_rows
-from workbench.inputs.splits import set_numbers
+from workbench.cases.case import Case, group_rows
+from workbench.cases.splits import set_numbers
 from workbench.measure.intervals import Estimate, bootstrap_rate, wilson
 from workbench.support.results import Result
 
-_BINS, _RESAMPLES = 10, 400
+_BINS = 10
+_RESAMPLES = 400
 MIN_CALIBRATED = 2 * _BINS  # cases; about 300 are needed for a narrow interval
 
 
@@ -49,21 +50,23 @@ class Judged(Result):
     @property
     def worst_group(self) -> tuple[str, Estimate] | None:
         """Its name and accuracy. Another group may truly be the worst, so the interval starts at the lowest of all."""
-        rates = {
-            name: rate_of([self.cases[row] for row in rows], self.success[rows])
-            for name, rows in group_rows(self.cases).items()
-        }
+        rates = {}
+        for name, rows in group_rows(self.cases).items():
+            rates[name] = rate_of([self.cases[row] for row in rows], self.success[rows])
         if not rates:
             return None
-        name = min(rates, key=lambda name: rates[name].value)
-        return name, rates[name]._replace(low=min(rate.low for rate in rates.values()))
+        worst = min(rates, key=lambda name: rates[name].value)
+        lowest = min(rate.low for rate in rates.values())
+        return worst, rates[worst]._replace(low=lowest)
 
     @property
     def calibration(self) -> Estimate | None:
         """The expected calibration error, over ten bins of equal count. None with no confidences, or too few cases."""
-        if (found := self._confidence()) is None or len(self.cases) < MIN_CALIBRATED:
+        choices = self._confidence()
+        if choices is None or len(self.cases) < MIN_CALIBRATED:
             return None
-        return calibration_error(*found, set_numbers(self.cases))
+        confidence, right = choices
+        return calibration_error(confidence, right, set_numbers(self.cases))
 
     def _confidence(self) -> tuple[np.ndarray, np.ndarray] | None:
         """How sure the model is of the answer that it chose in each case, and whether that answer is right."""
@@ -71,21 +74,26 @@ class Judged(Result):
 
     def robustness(self) -> dict[str, Any]:
         """Those of the three figures that these cases can give, by name."""
-        found: dict[str, Any] = {}
-        if set_numbers(self.cases).max() + 1 < len(self.cases):
-            found["worst variant"] = self.worst_variant
-        if len(group_rows(self.cases)) > 1 and (group := self.worst_group):
-            found["worst group"] = group[1]
-        if calibration := self.calibration:
-            found["calibration error"] = calibration
-        return found
+        figures: dict[str, Any] = {}
+        n_sets = set_numbers(self.cases).max() + 1
+        if n_sets < len(self.cases):
+            figures["worst variant"] = self.worst_variant
+        worst_group = self.worst_group if len(group_rows(self.cases)) > 1 else None
+        if worst_group:
+            _, figures["worst group"] = worst_group
+        calibration = self.calibration
+        if calibration:
+            figures["calibration error"] = calibration
+        return figures
 
     def _robustness_lines(self) -> list[str]:
-        figures = "; ".join(f"{name} {estimate}" for name, estimate in self.robustness().items())
-        return [f"With 95% intervals: {figures}."] * bool(figures)
+        """One line for a `repr`, or none."""
+        figures = [f"{name} {estimate}" for name, estimate in self.robustness().items()]
+        return [f"With 95% intervals: {'; '.join(figures)}."] if figures else []
 
 
 def rate_of(cases: Sequence[Case], success: np.ndarray) -> Estimate:
+    """The mean success, with an interval that allows for related cases. It is the same each time."""
     return bootstrap_rate(success, set_numbers(cases), np.random.default_rng(0))
 
 
@@ -94,11 +102,17 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray, sets: np.ndarra
 
     The interval comes from the triangle inequality instead: the error is off by at most the noise in the bins' gaps.
     """
-    order, bins = np.argsort(confidence, kind="stable"), np.empty(len(right), dtype=int)
-    bins[order] = np.arange(len(right)) * _BINS // len(right)
-    gaps = np.zeros((sets.max() + 1, _BINS))
-    np.add.at(gaps, (sets, bins), (right - confidence) / len(right))
-    value, rng = float(np.abs(gaps.sum(0)).sum()), np.random.default_rng(0)
-    weights = (np.bincount(rng.integers(len(gaps), size=len(gaps)), minlength=len(gaps)) for _ in range(_RESAMPLES))
-    noise = float(np.quantile([np.abs((each - 1) @ gaps).sum() for each in weights], 0.95))
-    return Estimate(value, max(value - noise, 0), min(value + noise, 1))
+    n_cases, n_sets = len(right), sets.max() + 1
+    bins = np.empty(n_cases, dtype=int)
+    bins[np.argsort(confidence, kind="stable")] = np.arange(n_cases) * _BINS // n_cases
+    gaps = np.zeros((n_sets, _BINS))  # each set's part in each bin's gap between accuracy and confidence
+    np.add.at(gaps, (sets, bins), (right - confidence) / n_cases)
+    error = float(np.abs(gaps.sum(0)).sum())
+
+    rng = np.random.default_rng(0)
+    shifts = []
+    for _ in range(_RESAMPLES):
+        times_drawn = np.bincount(rng.integers(n_sets, size=n_sets), minlength=n_sets)
+        shifts.append(np.abs((times_drawn - 1) @ gaps).sum())
+    noise = float(np.quantile(shifts, 0.95))
+    return Estimate(error, max(error - noise, 0), min(error + noise, 1))

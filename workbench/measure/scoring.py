@@ -1,36 +1,45 @@
 """Does the model prefer the correct answer?"""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from workbench.core import runner
-from workbench.core.answers import END
-from workbench.core.packing import Batch
-from workbench.core.tensors import check_finite, to_numpy
-from workbench.inputs.cases import Case, answers_text, group_rows, prompt_text
-from workbench.inputs.reading import Cases
-from workbench.loading.model import Model
-from workbench.measure.margins import MarginTask, answer_shares, is_right, margin, stop_tokens
+from workbench.cases.case import Case, answers_text, group_rows, prompt_text
+from workbench.cases.reading import Cases
+from workbench.measure.answers import END, Rest, Shares, TokenizedCase
+from workbench.measure.margins import MarginTask, is_right
 from workbench.measure.robustness import Judged
+from workbench.model.model import Model
+from workbench.running import runner
+from workbench.running.packing import Batch
 from workbench.support.results import table
+from workbench.support.tensors import check_finite
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scores(Judged):
-    """One entry for each case, in order. The fields about the top token and the mass are None with `top=False`."""
+    """What `wb.score` returns. Arrays have an entry for each case.
+
+    Attributes:
+        cases, margins: A positive margin is right.
+        accuracy, by_group: The share that is right, overall and in each group.
+        interval, worst_variant, worst_group, calibration: Estimates with 95% intervals.
+        top_tokens, top_is_correct: The likeliest token of all; None with `top=False`.
+        answer_mass: The probability that the answers hold together; None with `top=False`.
+        first_case: How its prompt and answers were joined.
+    """
 
     _derived = ("accuracy", "by_group")
     cases: list[Case]
-    margins: np.ndarray  # log p(correct) − log p(wrong); positive is right
-    top_is_correct: np.ndarray | None = None  # whether the likeliest token of all is the correct one
+    margins: np.ndarray
+    top_is_correct: np.ndarray | None = None
     top_tokens: list[str] | None = None
-    answer_mass: np.ndarray | None = None  # the probability that the answers hold between them
-    first_case: str = field(default="", compare=False)  # how its prompt and answers were joined
-    shares: list[np.ndarray] = field(default_factory=list, compare=False)  # see `answer_shares`
+    answer_mass: np.ndarray | None = None
+    first_case: str = field(default="", compare=False)
+    shares: list[np.ndarray] = field(default_factory=list, compare=False)  # see `Shares.log_by_answer`
     confidence: np.ndarray | None = field(default=None, compare=False)  # the share of the answer that was chosen
 
     @property
@@ -43,7 +52,8 @@ class Scores(Judged):
     def to_frame(self) -> pd.DataFrame:
         columns: dict[str, Any] = {
             "prompt": [prompt_text(case.prompt) for case in self.cases],
-            **{name: [answers_text(getattr(case, name)) for case in self.cases] for name in ("correct", "wrong")},
+            "correct": [answers_text(case.correct) for case in self.cases],
+            "wrong": [answers_text(case.wrong) for case in self.cases],
             "group": [case.group for case in self.cases],
             "margin": self.margins,
             "top_token": self.top_tokens,
@@ -61,13 +71,26 @@ class Scores(Judged):
                 f"the answers hold {self.answer_mass.mean():.1%} of the probability."
             )
         lines += self._robustness_lines()
-        groups = [
-            (name, len(rows), f"{self.success[rows].mean():.1%}", f"{self.margins[rows].mean():+.2f}")
-            for name, rows in group_rows(self.cases).items()
-        ]
+        groups = []
+        for name, rows in group_rows(self.cases).items():
+            groups.append((name, len(rows), f"{self.success[rows].mean():.1%}", f"{self.margins[rows].mean():+.2f}"))
         if groups:
             lines.append(table(pd.DataFrame(groups, columns=["group", "cases", "right", "margin"])))
         return "\n".join([*lines, self.first_case])
+
+
+class _Top(NamedTuple):
+    """What the whole vocabulary shows about one case."""
+
+    token: int  # the likeliest one
+    is_correct: bool
+    answer_mass: float
+
+
+class _ScoredCase(NamedTuple):
+    margin: float
+    shares: Shares
+    top: _Top | None
 
 
 def score(model: Model, cases: Cases, *, top: bool = True, whole: bool = False) -> Scores:
@@ -78,49 +101,69 @@ def score(model: Model, cases: Cases, *, top: bool = True, whole: bool = False) 
     With several answers, it is that of the best right one against the best wrong one. Sentences are compared whole.
     Where one answer's tokens begin the other's (9.1 and 9.11), going on is compared with stopping. `whole` compares the
     log-probabilities of the whole answers, which favours short ones. `top=False` skips the rest of the vocabulary.
+
+    The calibration error uses ten bins of equal count, and needs 20 cases. The worst of several noisy groups is biased
+    low.
     """
     return score_task(MarginTask(model, cases, whole=whole), top=top)
 
 
-def score_task(task: MarginTask, label: str = "Scoring", *, top: bool = True, divided: bool = False) -> Scores:
-    """With `divided`, a launcher's workers each take some of the cases."""
-    partition, part = task.partition() if divided else (None, task)
-    sizes = [len(case.correct) + len(case.wrong) for case in task.tokenized]
-    found = np.zeros((len(part), 5 + max(sizes)))  # five figures, as unpacked below, and then the shares
+def score_task(task: MarginTask, label: str = "Scoring", *, top: bool = True) -> Scores:
+    """The same for cases that are already tokenised."""
+    model = task.model
 
-    def fill(batch: Batch, hidden: Tensor) -> None:
-        for row, logits in zip(batch.rows, part.step_logits(batch, hidden), strict=True):
-            value = float(check_finite(margin(part.tokenized[row], logits)))
-            own, right, wrong = answer_shares(part.tokenized[row], logits)
-            found[row, :2], found[row, 5 : 5 + len(own)] = (value, right if value > 0 else wrong), own
-        if top:
-            logits = runner.logits(task.model, hidden[batch.last])
-            found[batch.rows, 2] = to_numpy(part.log_mass(batch.rows, logits).exp())
-            found[batch.rows, 3:5] = _top_tokens(part, batch, hidden, logits.argmax(1).tolist())
+    def score_batch(batch: Batch) -> list[_ScoredCase]:
+        hidden = runner.forward(model, batch)
+        tops = _read_top_tokens(task, batch, hidden) if top else [None] * len(batch.rows)
+        scored = []
+        for row, logits, top_token in zip(batch.rows, task.step_logits(batch, hidden), tops, strict=True):
+            case = task.tokenized[row]
+            scored.append(_ScoredCase(float(check_finite(case.margin(logits))), case.shares(logits), top_token))
+        return scored
 
-    for _ in part.read(fill, label):
-        pass
-    found = partition.all_gather(found) if partition else found
-    margins, confidence, mass, best, hits = found[:, :5].T.copy()
-    shares = [row[5 : 5 + size] for row, size in zip(found, sizes, strict=True)]
-    scores = Scores(task.cases, margins, first_case=task.first_case, shares=shares, confidence=confidence)
+    rows = runner.collect(model, task.sequences, score_batch, label=label)
+    scores = Scores(
+        task.cases,
+        margins=np.array([row.margin for row in rows]),
+        first_case=task.first_case,
+        shares=[row.shares.log_by_answer for row in rows],
+        confidence=np.array([row.shares.right if row.margin > 0 else row.shares.best_wrong for row in rows]),
+    )
     if not top:
         return scores
-    labels = task.model.encoder.token_labels(best.astype(int).tolist())
-    return replace(scores, top_is_correct=hits > 0, top_tokens=labels, answer_mass=mass)
+    tops = [row.top for row in rows if row.top]
+    return replace(
+        scores,
+        top_is_correct=np.array([top_token.is_correct for top_token in tops]),
+        top_tokens=model.encoder.token_labels([top_token.token for top_token in tops]),
+        answer_mass=np.array([top_token.answer_mass for top_token in tops]),
+    )
 
 
-def _top_tokens(task: MarginTask, batch: Batch, hidden: Tensor, firsts: list[int]) -> list[tuple[int, bool]]:
-    """Each row's likeliest token, and whether a right answer takes the likeliest wherever it parts from a wrong one."""
-    found = []
-    for row, nodes, first in zip(batch.rows, task.point_nodes(batch), firsts, strict=True):
+def _read_top_tokens(task: MarginTask, batch: Batch, hidden: Tensor) -> list[_Top]:
+    logits = runner.logits(task.model, hidden[batch.last])
+    tokens = logits.argmax(1).tolist()
+    masses = task.log_mass(batch.rows, logits).exp().tolist()
+    tops = []
+    for row, nodes, token, mass in zip(batch.rows, task.fork_nodes(batch), tokens, masses, strict=True):
         case = task.tokenized[row]
-        later = [at for at, point in enumerate(case.points) if at and point.parts]
-        tops = runner.logits(task.model, hidden[[nodes[at] for at in later]]).argmax(1).tolist() if later else []
-        taken = {}  # the step that greedy decoding takes at each point
-        for at, token in zip([0, *later], [first, *tops], strict=True):
-            ends = END in case.points[at].steps and token in stop_tokens(task.model, case.points[at])
-            taken[at] = END if ends else token
-        routes = [[(at, case.points[at].steps[step]) for at, step in case.route(each)] for each in case.correct]
-        found.append((first, any(all(taken.get(at, step) == step for at, step in route) for route in routes)))
-    return found
+        greedy = {0: token}  # the likeliest token at the first fork, and at each later one that decides
+        later = [place for place, fork in enumerate(case.forks) if place > 0 and fork.decides]
+        if later:
+            later_logits = runner.logits(task.model, hidden[[nodes[place] for place in later]])
+            greedy.update(zip(later, later_logits.argmax(1).tolist(), strict=True))
+        is_correct = any(_follows(task, case, answer, greedy) for answer in case.correct)
+        tops.append(_Top(token, is_correct, mass))
+    return tops
+
+
+def _follows(task: MarginTask, case: TokenizedCase, answer: Rest, greedy: dict[int, int]) -> bool:
+    """Whether an answer takes the likeliest token at each of those forks that it passes through."""
+    for place, step in case.route(answer):
+        if place not in greedy:
+            continue
+        fork = case.forks[place]
+        allowed = task.stop_tokens(fork) if fork.steps[step] == END else [fork.steps[step]]
+        if greedy[place] not in allowed:
+            return False
+    return True

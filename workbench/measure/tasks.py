@@ -6,17 +6,15 @@ and `ContinuationTask` that of text and targets.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from workbench.core import runner
-from workbench.core.packing import Batch
-from workbench.core.tokens import Tokens
-from workbench.core.workers import Partition
-from workbench.loading.model import Model
+from workbench.model.model import Model
+from workbench.running import runner
+from workbench.running.packing import Batch, Tokens
 
 T = TypeVar("T")
 
@@ -29,7 +27,7 @@ class Outcomes(NamedTuple):
 
 
 class Task(ABC):
-    """Every list attribute of a task has one entry for each row, which is how `subset` divides it."""
+    """A subclass says what is read from a batch's final states. Each of its lists has an entry for each row."""
 
     model: Model
     sequences: list[Tokens]
@@ -47,40 +45,31 @@ class Task(ABC):
         return len(self.sequences)
 
     def subset(self, rows: Sequence[int]) -> Self:
+        """The task of some of the rows."""
         part = copy.copy(self)
-        vars(part).update({name: [own[row] for row in rows] for name, own in vars(self).items() if type(own) is list})
+        for name, value in vars(self).items():
+            if type(value) is list:
+                setattr(part, name, [value[row] for row in rows])
         return part
 
-    def partition(self) -> tuple[Partition, Self]:
-        """This worker's rows, and the task of those alone."""
-        partition = Partition(len(self))
-        return partition, self.subset(partition.rows)
+    def run(self, batch: Batch, resume: runner.Resume | None = None) -> list[float]:
+        """The objective of each of one batch's rows."""
+        return self.objective(batch, runner.forward(self.model, batch, resume=resume)).tolist()
 
-    def read(self, readout: Callable[[Batch, Tensor], T], label: str | None) -> Iterator[tuple[Batch, T]]:
-        """Each batch, with what `readout` makes of its final states."""
+    def collect(self, readout: Callable[[Batch, Tensor], Iterable[T]], label: str | None) -> list[T]:
+        """An entry for each row. `readout` makes those of a batch from its final states."""
 
-        def work(batch: Batch) -> T:
+        def read_batch(batch: Batch) -> Iterable[T]:
             return readout(batch, runner.forward(self.model, batch))
 
-        return runner.run(self.model, self.sequences, work, cache=self.cache, label=label)
-
-    def run(self, batch: Batch, resume: runner.Resume | None = None) -> list[float]:
-        return self.objective(batch, runner.forward(self.model, batch, resume=resume)).tolist()
+        return runner.collect(self.model, self.sequences, read_batch, cache=self.cache, label=label)
 
     def values(self, label: str | None = "Scoring") -> np.ndarray:
         """Every row's objective, under whatever hooks are active."""
-        values = np.empty(len(self))
-        for batch, found in self.read(self.objective, label):
-            values[batch.rows] = found.tolist()
-        return values
+        return np.array(self.collect(lambda batch, hidden: self.objective(batch, hidden).tolist(), label))
 
-    def measure(self, label: str | None = "Scoring", *, divided: bool = False) -> Outcomes:
-        """The same, with each row's success. With `divided`, a launcher's workers each take some of the rows."""
-        if divided:
-            partition, part = self.partition()
-            values, success = part.measure(label)
-            return Outcomes(partition.all_gather(values), partition.all_gather(success.astype(int)) > 0)
-        values, success = np.empty(len(self)), np.empty(len(self), dtype=bool)
-        for batch, outcomes in self.read(self.outcomes, label):
-            values[batch.rows], success[batch.rows] = outcomes
-        return Outcomes(values, success)
+    def measure(self, label: str | None = "Scoring") -> Outcomes:
+        """The same, with each row's success."""
+        rows = self.collect(lambda batch, hidden: zip(*self.outcomes(batch, hidden), strict=True), label)
+        values = np.array([value for value, _ in rows], dtype=float)
+        return Outcomes(values, np.array([success for _, success in rows], dtype=bool))

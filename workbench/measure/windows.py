@@ -4,8 +4,8 @@ import random
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from workbench.core.tokens import Tokens
-from workbench.loading.model import Model
+from workbench.model.model import Model
+from workbench.running.packing import Tokens
 from workbench.support.errors import WorkbenchError
 
 _CHARACTERS = 4  # to a token, roughly
@@ -17,40 +17,54 @@ def text_windows(model: Model, passages: Iterable[str], window: int, *, seed: in
     With a `seed` they come from all over the text, in a random order.
     """
     if seed is not None:
-        pieces = [(passage, *span) for passage in passages for span in spans(passage, _CHARACTERS * window)]
-        random.Random(seed).shuffle(pieces)
-        passages = (passage[start:end] for passage, start, end in pieces)
-    encoder, found = model.encoder, False
-    step = max(min(window, encoder.context or window) - len(encoder.bos_ids), 1)
+        passages = _shuffled_pieces(passages, _CHARACTERS * window, seed)
+    encoder = model.encoder
+    longest = min(window, encoder.context or window)
+    room = max(longest - len(encoder.bos_ids), 1)
+    has_window = False
     for passage in passages:
-        body = encoder.text(passage)
-        while run := tuple(islice(body, step)):
-            if len(ids := encoder.bos_ids + run) > 1:
-                found = True
+        tokens = encoder.text(passage)  # an iterator, so a long passage is tokenised only as far as it is read
+        while run := tuple(islice(tokens, room)):
+            ids = encoder.bos_ids + run
+            if len(ids) > 1:
+                has_window = True
                 yield Tokens(ids, len(ids))
-    if not found:
+    if not has_window:
         raise WorkbenchError("The text is too short: a passage needs at least two tokens.")
+
+
+def _shuffled_pieces(passages: Iterable[str], size: int, seed: int) -> Iterator[str]:
+    """Pieces of at most `size` characters. Only their bounds are shuffled, so that the text is not copied."""
+    pieces = []
+    for passage in passages:
+        for start, end in spans(passage, size):
+            pieces.append((passage, start, end))
+    random.Random(seed).shuffle(pieces)
+    for passage, start, end in pieces:
+        yield passage[start:end]
 
 
 def take(windows: Iterable[Tokens], tokens: int | None = None) -> list[Tokens]:
     """The leading windows that hold `tokens` in all, the last of them cut short; fewer if they run out."""
     if tokens is None:
         return list(windows)
-    kept, rest = [], iter(windows)
-    while tokens > 1 and (window := next(rest, None)):
+    kept = []
+    remaining = iter(windows)
+    while tokens > 1:  # a window needs two, and none is made unless it is kept
+        window = next(remaining, None)
+        if window is None:
+            break
         ids = window.ids[:tokens]
         kept.append(Tokens(ids, len(ids)))
         tokens -= len(ids)
     return kept
 
 
-def count_tokens(windows: Iterable[Tokens]) -> int:
-    return sum(len(window.ids) for window in windows)
-
-
 def in_pieces(passages: Iterable[str], window: int) -> Iterator[str]:
     """Long passages cut into pieces of several windows each, so that none is tokenised whole."""
-    return (passage[start:end] for passage in passages for start, end in spans(passage, 16 * _CHARACTERS * window))
+    for passage in passages:
+        for start, end in spans(passage, 16 * _CHARACTERS * window):
+            yield passage[start:end]
 
 
 def spans(passage: str, size: int) -> Iterator[tuple[int, int]]:

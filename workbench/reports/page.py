@@ -16,7 +16,10 @@ from plotly.offline import get_plotlyjs
 from workbench.reports.manifest import FILES
 
 MAX_LINKED = 20_000_000  # bytes
-_LINK = re.compile(r"""(\]\(|\b(?:src|href)=["']|^\[[^\]]+\]: +)(<[^>#]+>|[^\s)"'#]+)""", re.MULTILINE)
+# A link of Markdown's, an attribute of HTML's or a Markdown reference, and then its address up to any #section.
+_LINK = re.compile(
+    r"""(?P<opening>\]\(|\b(?:src|href)=["']|^\[[^\]]+\]: +)(?P<address><[^>#]+>|[^\s)"'#]+)""", re.MULTILINE
+)
 _LINK_TO_A_FILE = re.compile(r"(?<!!)\[([^\]]*)\]\((?!https?:|#)[^)]*\)")
 _PLOTLY = "application/vnd.plotly.v1+json"
 # The stock template fetches scripts from the web in these blocks.
@@ -29,36 +32,51 @@ _TEMPLATE = """{% extends "lab/index.html.j2" %}
 
 
 def page(notebook: Any, title: str, pictures: Path) -> str:
-    """`pictures` is the folder that the notebook's links to images start from."""
-    notebook, figures = copy.deepcopy(notebook), 0
-    for data in (output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])):
-        if _PLOTLY in data:
-            figures += 1
-            options = {"full_html": False, "include_plotlyjs": False, "validate": False, "div_id": f"figure-{figures}"}
-            data["text/html"] = plotly.io.to_html(dict(data.pop(_PLOTLY)), **options)
-    resources = {"metadata": {"name": title, "path": str(pictures)}, "plotly": get_plotlyjs() if figures else ""}
+    """The HTML. `pictures` is the folder that the notebook's links to images start from."""
+    notebook = copy.deepcopy(notebook)
+    n_figures = _figures_to_html(notebook)
+    resources = {"metadata": {"name": title, "path": str(pictures)}, "plotly": get_plotlyjs() if n_figures else ""}
     exporter = HTMLExporter(
         raw_template=_TEMPLATE, embed_images=True, exclude_input_prompt=True, exclude_output_prompt=True
     )
-    return str(exporter.from_notebook_node(notebook, resources)[0])
+    html, _ = exporter.from_notebook_node(notebook, resources)
+    return str(html)
+
+
+def _figures_to_html(notebook: Any) -> int:
+    """Turns plotly's outputs, which nbconvert cannot show, into HTML. Returns how many there are."""
+    n_figures = 0
+    for cell in notebook.cells:
+        for output in cell.get("outputs", []):
+            data = output.get("data", {})
+            if _PLOTLY in data:
+                n_figures += 1
+                figure = dict(data.pop(_PLOTLY))
+                data["text/html"] = plotly.io.to_html(
+                    figure, full_html=False, include_plotlyjs=False, validate=False, div_id=f"figure-{n_figures}"
+                )
+    return n_figures
 
 
 def copy_linked_files(notebook: Any, start: Path, out: Path) -> list[str]:
     """Copy the files that the notebook's text links to into the report, and link to the copies. Returns the others."""
     missed = []
-    copies: dict[Path, str] = {}
+    copy_names: dict[Path, str] = {}
 
     def relink(match: re.Match[str]) -> str:
-        path = Path(os.path.normpath(start / unquote(match[2].strip("<>"))))
+        address = match["address"]
+        path = Path(os.path.normpath(start / unquote(address.strip("<>"))))
         if not os.path.isfile(path) or path.stat().st_size > MAX_LINKED:  # noqa: PTH113 (it may be any address)
-            if ":" not in match[2]:
-                missed.append(match[2])
+            if ":" not in address:  # one that leads to the web still works
+                missed.append(address)
             return match[0]
-        if path not in copies:
+        if path not in copy_names:
             name = f"{path.stem}.html" if path.suffix == ".md" else path.name
-            copies[path] = f"{len(copies)}-{name}" if name in copies.values() else name
-            _copy(path, out / FILES / copies[path])
-        return f"{match[1]}{FILES}/{quote(copies[path])}"
+            if name in copy_names.values():
+                name = f"{len(copy_names)}-{name}"
+            copy_names[path] = name
+            _copy_file(path, out / FILES / name)
+        return f"{match['opening']}{FILES}/{quote(copy_names[path])}"
 
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
@@ -66,12 +84,12 @@ def copy_linked_files(notebook: Any, start: Path, out: Path) -> list[str]:
     return missed
 
 
-def _copy(path: Path, to: Path) -> None:
+def _copy_file(path: Path, destination: Path) -> None:
     """Markdown becomes a page, so that a link can lead to a section. Its own links to files become text."""
-    to.parent.mkdir(exist_ok=True)
+    destination.parent.mkdir(exist_ok=True)
     if path.suffix != ".md":
-        shutil.copyfile(path, to)
+        shutil.copyfile(path, destination)
         return
     text = _LINK_TO_A_FILE.sub(r"\1", path.read_text(encoding="utf-8-sig", errors="replace"))
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_markdown_cell(text)])
-    to.write_text(page(notebook, path.stem, path.parent), encoding="utf-8")
+    destination.write_text(page(notebook, path.stem, path.parent), encoding="utf-8")

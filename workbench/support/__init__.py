@@ -1,1 +1,1 @@
-"""What every package needs: errors, files, stored formats, results and progress. Nothing here imports torch."""
+"""What every package needs: errors, files, stored formats, results, progress, and helpers on tensors and figures."""

@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -21,12 +20,6 @@ def naming(place: str) -> Iterator[None]:
         raise WorkbenchError(f"{place}: {error}") from error.__cause__
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Each of torch's devices says it in its own words."""
-    said = re.search("out of memory|(can't|cannot) allocate memory", str(error), re.IGNORECASE)
-    return isinstance(error, MemoryError) or bool(said)
-
-
 def did_you_mean(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
     """A sentence that suggests the closest known name, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=likeness)
@@ -40,10 +33,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def check_choices(name: str, value: object, choices: Collection[str]) -> list[str]:
     """One choice, or a list of at least one. They come back once each, in the order of `choices`."""
-    given = list(value) if isinstance(value, list | tuple) else [value]
-    for each in given or [None]:
-        check_choice(name, each, choices)
-    return [choice for choice in choices if choice in given]
+    chosen = list(value) if isinstance(value, list | tuple) else [value]
+    if not chosen:
+        check_choice(name, None, choices)
+    for choice in chosen:
+        check_choice(name, choice, choices)
+    return [choice for choice in choices if choice in chosen]
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:
@@ -63,6 +58,7 @@ def check_number(name: str, value: object) -> float:
 
 
 def check_probability(name: str, value: object, example: float) -> float:
-    if not 0 < (probability := check_number(name, value)) < 1:
+    probability = check_number(name, value)
+    if not 0 < probability < 1:
         raise WorkbenchError(f"{name} must lie between 0 and 1, such as {example}, not {value!r}.")
     return probability

@@ -22,6 +22,8 @@ class Schema(BaseModel):
 
 @dataclass(frozen=True)
 class Format(Generic[S]):
+    """One kind of stored JSON file, and how to read it."""
+
     name: str
     version: int
     schema: type[S]
@@ -35,38 +37,52 @@ class Format(Generic[S]):
         return {"format": self.name, "version": self.version}
 
     def read(self, path: Path) -> S:
-        return self.validate(parse_json(read_file(path), str(path)), path)
+        stored = parse_json(read_file(path, "utf-8"), str(path))
+        return self.validate(stored, path)
 
     def read_in(self, folder: Path, name: str) -> S:
         """For a format that is a folder, from the JSON file that describes it."""
         path = folder / name
-        return self.read(path) if os.path.isfile(path) else self.validate(None, folder)  # noqa: PTH113
+        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+            raise self._not_this_format(folder)
+        return self.read(path)
 
     def validate(self, stored: object, path: Path) -> S:
         if not isinstance(stored, dict) or stored.get("format") != self.name:
-            raise WorkbenchError(f"{path} is not {self.what}, or is damaged. {self.fix}")
-        if (version := stored.get("version")) not in (self.version, *self.older):
+            raise self._not_this_format(path)
+        version = stored.get("version")
+        if version not in (self.version, *self.older):
             raise WorkbenchError(
                 f"{path} has format version {version!r}, and this release reads {self.version}. Upgrade workbench."
             )
         try:
             return self.schema.model_validate(stored)
         except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"]))
-            missing = first["type"] == "missing"
-            problem = f"it lacks {first['loc'][-1]!r}, at {place}" if missing else f"at {place}: {first['msg']}"
-            raise self.damaged(path, problem) from error
+            raise self.damaged(path, _first_problem(error)) from error
 
     def damaged(self, path: Path, problem: object) -> WorkbenchError:
         return WorkbenchError(f"{path} is damaged ({str(problem).rstrip('.')}). {self.fix}")
 
+    def _not_this_format(self, path: Path) -> WorkbenchError:
+        return WorkbenchError(f"{path} is not {self.what}, or is damaged. {self.fix}")
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    place = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"it lacks {problem['loc'][-1]!r}, at {place}"
+    return f"at {place}: {problem['msg']}"
+
 
 def check_same_run(path: Path, saved: dict[str, Any], wanted: dict[str, Any], hints: Mapping[str, str] = {}) -> None:
     """A checkpoint resumes only under the settings that wrote it. `hints` has more advice for some that may differ."""
-    if changed := [name for name, value in wanted.items() if name not in saved or saved[name] != value]:
-        raise WorkbenchError(
-            f"{path} holds a run that differs in: {', '.join(changed)}. "
-            "Repeat that run's arguments to resume it, or choose another checkpoint."
-            + "".join(f" {hint}" for name, hint in hints.items() if name in changed)
-        )
+    changed = [name for name, value in wanted.items() if name not in saved or saved[name] != value]
+    if not changed:
+        return
+    sentences = [
+        f"{path} holds a run that differs in: {', '.join(changed)}.",
+        "Repeat that run's arguments to resume it, or choose another checkpoint.",
+    ]
+    sentences += [hint for name, hint in hints.items() if name in changed]
+    raise WorkbenchError(" ".join(sentences))

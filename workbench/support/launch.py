@@ -1,4 +1,7 @@
-"""This process's place among those that torchrun or `accelerate launch` started. It needs no torch."""
+"""This process's place among those that torchrun or `accelerate launch` started.
+
+accelerate's `PartialState` knows it too, but making one waits until every process has. These answer at once.
+"""
 
 import os
 
@@ -6,19 +9,12 @@ ALONE = "WORKBENCH_ALONE"  # set in the environment, each process works by itsel
 
 
 def world_size() -> int:
-    launched = "MASTER_ADDR" in os.environ and "RANK" in os.environ and not os.environ.get(ALONE)
-    return int(os.environ.get("WORLD_SIZE", "1")) if launched else 1
+    """How many processes share the work."""
+    if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ or os.environ.get(ALONE):
+        return 1
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def rank() -> int:
+    """This process's number, from 0. The first alone prints and writes files."""
     return int(os.environ["RANK"]) if world_size() > 1 else 0
-
-
-def is_main() -> bool:
-    """Whether this is the first worker, which alone prints and writes files."""
-    return rank() == 0
-
-
-def local_rank() -> int | None:
-    """The number of this process's GPU on its machine, if a launcher gave it one."""
-    return int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None

@@ -23,22 +23,29 @@ class Serialisable:
     _derived: ClassVar[tuple[str, ...]] = ()  # properties that it gives besides the fields
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: to_plain(getattr(self, name)) for name in self._derived} | fields_to_plain(self)
+        """Returns the result as nested dicts, lists and scalars, which `json.dumps` takes."""
+        derived = {name: to_plain(getattr(self, name)) for name in self._derived}
+        return derived | _fields_to_plain(self)
 
 
 class Result(Serialisable):
     """A frozen dataclass that also has a readable `repr` and a table."""
 
     def to_frame(self) -> pd.DataFrame:
+        """Returns the result's table."""
         raise NotImplementedError
 
     def to_csv(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write `to_frame()` for a spreadsheet. Text that one would run as a formula gets an apostrophe before it."""
         frame = self.to_frame()
-        frame = frame.reset_index(allow_duplicates=True) if any(frame.index.names) else frame
+        if any(frame.index.names):
+            frame = frame.reset_index(allow_duplicates=True)
+        frame = frame.map(_escape_formula).rename(columns=_escape_formula)
         with atomic_write(path, overwrite=overwrite) as draft:
-            options = {"encoding": "utf-8-sig", "errors": "backslashreplace", "quoting": csv.QUOTE_NONNUMERIC}
-            frame.map(_escape_formula).rename(columns=_escape_formula).to_csv(draft, index=False, **options)
+            # Excel reads a file as UTF-8 only if it starts with the byte-order mark.
+            frame.to_csv(
+                draft, index=False, encoding="utf-8-sig", errors="backslashreplace", quoting=csv.QUOTE_NONNUMERIC
+            )
         return as_path(path)
 
 
@@ -70,23 +77,28 @@ def _escape_formula(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
-def fields_to_plain(result: Any) -> dict[str, Any]:
+def _fields_to_plain(result: Any) -> dict[str, Any]:
+    """A field with `compare=False` is working state, and is left out."""
     return {field.name: to_plain(getattr(result, field.name)) for field in fields(result) if field.compare}
 
 
 def to_plain(value: Any) -> Any:
     """Nested lists, dicts and scalars. JSON has no NaN or infinity, so those become None."""
     if is_dataclass(value):
-        return value.to_dict() if isinstance(value, Serialisable) else fields_to_plain(value)
+        return value.to_dict() if isinstance(value, Serialisable) else _fields_to_plain(value)
     if isinstance(value, np.ndarray | np.generic):
-        return value.tolist() if value.dtype.kind in "biuf" and np.isfinite(value).all() else to_plain(value.tolist())
+        if value.dtype.kind in "biuf" and np.isfinite(value).all():  # so no item needs a visit
+            return value.tolist()
+        return to_plain(value.tolist())
     if isinstance(value, dict):
         return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return to_plain(value._asdict())
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
-    return None if isinstance(value, float) and not np.isfinite(value) else value
+    if isinstance(value, float) and not np.isfinite(value):
+        return None
+    return value
 
 
 def table(frame: pd.DataFrame) -> str:

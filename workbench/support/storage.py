@@ -27,18 +27,30 @@ def as_path(path: PathLike) -> Path:
 def shareable_name(name: str) -> str:
     """A model's name for a file that may be published: a folder gives only its last part."""
     path = as_path(name)
-    return path.resolve().name if path.is_absolute() or os.path.isdir(path) else name  # noqa: PTH112
+    if path.is_absolute() or os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        return _distinct_tail(path.resolve(), [])
+    return name
 
 
 def shareable_names(names: list[str]) -> list[str]:
     """An absolute path keeps only as many of its last parts as tell it from the others."""
     shortened = []
     for name in names:
-        parts = Path(name).parts
-        others = [Path(other).parts for other in names if other != name]
-        count = next((n for n in range(1, len(parts)) if all(other[-n:] != parts[-n:] for other in others)), len(parts))
-        shortened.append("/".join(parts[-count:]) if Path(name).is_absolute() else name)
+        if Path(name).is_absolute():
+            others = [Path(other) for other in names if other != name]
+            shortened.append(_distinct_tail(Path(name), others))
+        else:
+            shortened.append(name)
     return shortened
+
+
+def _distinct_tail(path: Path, others: list[Path]) -> str:
+    """The fewest last parts of a path in which none of the others ends."""
+    for count in range(1, len(path.parts)):
+        tail = path.parts[-count:]
+        if all(other.parts[-count:] != tail for other in others):
+            return "/".join(tail)
+    return "/".join(path.parts)
 
 
 def cache_folder() -> Path:
@@ -49,26 +61,38 @@ def cache_folder() -> Path:
 def check_writable(path: PathLike, *, overwrite: bool = False, folder: bool = False) -> Path:
     """Fails now for a path that `atomic_write` would fail on, so that long work need not come first."""
     try:
-        return _check_writable(as_path(path), overwrite, folder)
+        # A link to an empty folder is filled, not replaced.
+        target = as_path(path).resolve() if folder else as_path(path)
+        if folder:
+            _check_new_folder(target)
+        else:
+            _check_new_file(target, overwrite)
+        parent = _nearest_existing(target.absolute().parent)
+        if not parent.is_dir() or not os.access(parent, os.W_OK):
+            raise WorkbenchError(f"Cannot write {target}: {parent} is not a writable folder. Choose another place.")
     except OSError as error:
         raise WorkbenchError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+    return target
 
 
-def _check_writable(path: Path, overwrite: bool, folder: bool) -> Path:
-    if folder:
-        path = path.resolve()  # a link to an empty folder is filled, not replaced
-        if path == Path.cwd() or os.path.ismount(path):  # neither can be replaced by a rename
-            raise WorkbenchError(f"{path} is the working folder or a mount point. Name a new folder inside it.")
-        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-            raise WorkbenchError(f"{path} already exists. Choose a new or empty folder.")
-    elif path.is_dir():
+def _check_new_folder(path: Path) -> None:
+    if path == Path.cwd() or os.path.ismount(path):  # neither can be replaced by a rename
+        raise WorkbenchError(f"{path} is the working folder or a mount point. Name a new folder inside it.")
+    is_empty_folder = path.is_dir() and not any(path.iterdir())
+    if path.exists() and not is_empty_folder:
+        raise WorkbenchError(f"{path} already exists. Choose a new or empty folder.")
+
+
+def _check_new_file(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
         raise WorkbenchError(f"{path} is a folder. Give the name of a file.")
-    elif path.exists() and not overwrite:
+    if path.exists() and not overwrite:
         raise WorkbenchError(f"{path} already exists. Choose another name, or pass overwrite=True (--overwrite).")
-    parent = next(parent for parent in path.absolute().parents if parent.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise WorkbenchError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
-    return path
+
+
+def _nearest_existing(path: Path) -> Path:
+    """The path itself, or else the nearest folder above it that exists."""
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
 
 
 @contextmanager
@@ -78,7 +102,7 @@ def atomic_write(path: PathLike, *, overwrite: bool = False, folder: bool = Fals
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _clear_abandoned(path.parent)
-        scratch = Path(tempfile.mkdtemp(prefix=f"{_own_drafts()}{os.getpid()}-", dir=path.parent))
+        scratch = Path(tempfile.mkdtemp(prefix=f"{_draft_prefix()}{os.getpid()}-", dir=path.parent))
         try:
             draft = scratch / (path.name or "draft")
             yield draft
@@ -94,15 +118,15 @@ def atomic_write(path: PathLike, *, overwrite: bool = False, folder: bool = Fals
         raise WorkbenchError(f"Cannot write {path}: {error}. Check the free space and the permissions.") from error
 
 
-def _own_drafts() -> str:
-    """A process number means something only on its own machine."""
+def _draft_prefix() -> str:
+    """How this machine's drafts are named. The process number that follows means nothing on another machine."""
     return f"{SCRATCH}{zlib.crc32(platform.node().encode()):08x}-"
 
 
 def _clear_abandoned(folder: Path) -> None:
     """Deletes the drafts of processes that were killed as they wrote."""
-    for draft in folder.glob(f"{_own_drafts()}*"):
-        process = draft.name.removeprefix(_own_drafts()).partition("-")[0]
+    for draft in folder.glob(f"{_draft_prefix()}*"):
+        process = draft.name.removeprefix(_draft_prefix()).partition("-")[0]
         if process.isdecimal() and not psutil.pid_exists(int(process)):
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -113,7 +137,7 @@ def is_disk_error(error: Exception) -> bool:
 
 
 def check_space(path: Path, needed: int) -> None:
-    free = shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.exists())).free
+    free = shutil.disk_usage(_nearest_existing(path)).free
     if needed > free:
         raise WorkbenchError(
             f"Cannot write {path}: it needs {needed / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free. "

@@ -1,1 +1,1 @@
-"""The training loop, its checkpoints, and distillation."""
+"""The training loop, its checkpoint, and fine-tuning."""

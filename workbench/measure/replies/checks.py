@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import regex
 
-from workbench.inputs.cases import Case
+from workbench.cases.case import Case
 from workbench.measure.replies import places
 from workbench.measure.replies.mentions import Mention
 from workbench.measure.replies.question import Question
@@ -31,19 +31,20 @@ class Judgement(NamedTuple):
     unread: bool = False  # whether it may hold an answer that the rules cannot read
 
 
-NO_ANSWER, CUT_OFF, UNREAD = Judgement(None), Judgement(None, cut_off=True), Judgement(None, unread=True)
+NO_ANSWER = Judgement(None)
+CUT_OFF = Judgement(None, cut_off=True)
+UNREAD = Judgement(None, unread=True)
 
 
 def read_reply(text: str, cut_off: bool, question: Question) -> Judgement:
     turn = as_turn(text, cut_off, question)
-    for found in _readings(turn, question):
-        if found is not None:
-            return UNREAD if found.right is None else Judgement(found.right, found.answer)
+    for mention in _readings(turn, question):
+        if mention is not None:
+            return UNREAD if mention.right is None else Judgement(mention.right, mention.answer)
     if REFUSES.search(turn.text) or APOLOGISES.search(turn.text):
         return NO_ANSWER
-    moved_on = (
-        question.stem and len(turn.text.split()) > 3
-    )  # from the place of the answer, so more tokens would not help
+    # Once it is past the place of the answer, more tokens would not help.
+    moved_on = question.stem and len(turn.text.split()) > 3
     if turn.cut_off and not moved_on:
         return CUT_OFF if cut_off else NO_ANSWER
     return UNREAD if regex.search(r"\w", turn.text) else NO_ANSWER

@@ -7,7 +7,7 @@ import regex
 
 from workbench.measure.replies.mentions import Mention, find_mentions
 from workbench.measure.replies.question import Question
-from workbench.measure.replies.sentences import NEARBY, is_result, is_supposed
+from workbench.measure.replies.sentences import NEARBY, before, is_result, is_supposed
 from workbench.measure.replies.words import content_stems
 
 ANY_SCALE = "amount"
@@ -28,9 +28,10 @@ _SCALES = {
     "merit": ("better best", "worse worst"),
     "time": ("later latest after last follows", "earlier earliest before first precedes"),
 }
+_SCALE_WORDS = " ".join(f"{more} {less}" for more, less in _SCALES.values()).split()
 _RELATION = regex.compile(
     r"(?<= )[<>](?= )|(?<=\d)[<>](?=\d)|\\[gl]t\b|\b(?:"
-    + "|".join(word for ends in _SCALES.values() for end in ends for word in end.split() if word.isalpha())
+    + "|".join(word for word in _SCALE_WORDS if word.isalpha())
     + r")\b|\b\w{3,20}er(?= than\b)|(?<=\b(?:is|are|was|were) )\w{3,20}er(?=[,:?])",
     regex.IGNORECASE,
 )
@@ -64,23 +65,19 @@ def asked_relation(question: Question) -> Relation | None:
         if relations:
             return (sizes or relations)[-1]
     if len(question.values) == 2 and question.wrongs:
-        return Relation(ANY_SCALE, 1 if question.values[max(question.values)] else -1)
+        bigger_is_right = question.values[max(question.values)]
+        return Relation(ANY_SCALE, 1 if bigger_is_right else -1)
     return None
 
 
 def read_comparison(sentence: str, question: Question) -> Mention | None:
     """The answer for which the sentence's last comparison speaks."""
     asked = asked_relation(question)
-    if (
-        asked
-        and question.offers_both
-        and (equal := _EQUAL.search(sentence))
-        and not is_supposed(sentence, equal.start())
-    ):
-        sides = {mention.right for mention in find_mentions(sentence[: equal.start()], question)}
-        if sides == {True, False} and not regex.search(r"\b(?:of|in|between)\b", sentence):
-            return Mention(0, 0, "equal", False)
-    if asked is None or question.kind == "yes or no" or not _RELATION.search(sentence):
+    if asked is None:
+        return None
+    if question.offers_both and _calls_them_equal(sentence, question):
+        return Mention.unplaced("equal", right=False)
+    if question.kind == "yes or no" or not _RELATION.search(sentence):
         return None
     mentions = find_mentions(sentence, question)
     if question.kind == "number":
@@ -93,22 +90,35 @@ def read_comparison(sentence: str, question: Question) -> Mention | None:
         while first < len(mentions) and mentions[first].start < match.start():
             first += 1
         said = _relation(match[0])
-        if (said.scale == asked.scale or ANY_SCALE in (said.scale, asked.scale)) and _is_on_scale(said, asked):
+        if _share_a_scale(said, asked):
             previous = mentions[first - 1] if first else None
-            winner = _claim(sentence, match, previous, mentions[first : first + 3], said.sign == asked.sign, question)
-            claim = winner or claim
+            later = mentions[first : first + 3]
+            claim = _claim(sentence, match, previous, later, said.sign == asked.sign, question) or claim
     return claim
 
 
-def _is_on_scale(said: Relation, asked: Relation) -> bool:
-    return (said.scale == "time") == (asked.scale == "time")
+def _calls_them_equal(sentence: str, question: Question) -> bool:
+    """As in "9.8 and 9.11 are equal", but not in "the whole parts of 9.8 and 9.11 are equal"."""
+    equal = _EQUAL.search(sentence)
+    if not equal or is_supposed(sentence, equal.start()):
+        return False
+    sides = {mention.right for mention in find_mentions(sentence[: equal.start()], question)}
+    return sides == {True, False} and not regex.search(r"\b(?:of|in|between)\b", sentence)
+
+
+def _share_a_scale(said: Relation, asked: Relation) -> bool:
+    """Words such as "more" fit any scale but time."""
+    scales = {said.scale, asked.scale}
+    return len(scales) == 1 or (ANY_SCALE in scales and "time" not in scales)
 
 
 def _relation(word: str) -> Relation:
     word = {"\\gt": ">", "\\lt": "<"}.get(word, word.casefold())
     for scale, (more, less) in _SCALES.items():
-        if word in more.split() + less.split():
-            return Relation(scale, 1 if word in more.split() else -1)
+        if word in more.split():
+            return Relation(scale, 1)
+        if word in less.split():
+            return Relation(scale, -1)
     return Relation(word, 1)
 
 
@@ -131,11 +141,14 @@ def _claim(
     if to_object["than"] or relation[0].casefold() in _DIRECT:
         object_ = later[0] if later and later[0].start - to_object.end() in (0, 1) else None
         if subject and object_:
-            return (subject if agrees else object_) if subject.right != object_.right else None
+            if subject.right == object_.right:
+                return None
+            return subject if agrees else object_
         # One side is no answer, so it must be what the question is about, as in "April comes before May".
-        rest = sentence[to_object.end() :][:NEARBY] if subject else sentence[: relation.start()][-NEARBY:]
-        if (subject or object_) and (content_stems(rest) & question.stems or not content_stems(rest)):
-            return _for_or_against(subject or later[0], agrees == bool(subject), question)
+        if subject and _is_on_topic(sentence[to_object.end() :][:NEARBY], question):
+            return _for_or_against(subject, agrees, question)
+        if object_ and _is_on_topic(before(sentence, relation.start()), question):
+            return _for_or_against(object_, not agrees, question)
         if subject or object_ or to_object["than"]:
             return None
     if not question.offers_both and question.kind != "number":
@@ -146,6 +159,12 @@ def _claim(
         if mention.start - relation.end() < NEARBY and is_result(sentence, mention.start):
             return _for_or_against(mention, agrees, question)
     return None
+
+
+def _is_on_topic(words: str, question: Question) -> bool:
+    """Whether they repeat a word of the question, or are no more than a pronoun."""
+    stems = content_stems(words)
+    return not stems or bool(stems & question.stems)
 
 
 def _for_or_against(mention: Mention, is_for: bool, question: Question) -> Mention | None:

@@ -21,10 +21,11 @@ def same_value(answer: str, said: str) -> bool | None:
     """None if either cannot be parsed."""
     from math_verify import verify  # it imports SymPy, which takes a second
 
-    expected, found = _parse(answer), _parse(said)
-    if not expected or not found:
+    expected = _parse(answer)
+    stated = _parse(said)
+    if not expected or not stated:
         return None
-    return bool(verify(expected, found, timeout_seconds=_seconds()))
+    return bool(verify(expected, stated, timeout_seconds=_seconds()))
 
 
 @lru_cache(maxsize=256)

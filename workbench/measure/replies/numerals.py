@@ -1,6 +1,6 @@
 """Numbers in a text, each read whole: "1,200", "3 1/2", "4e3", "1.2 million", "twenty-one", "two thirds"."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from decimal import Context, Decimal
 from fractions import Fraction
 from typing import NamedTuple
@@ -70,7 +70,9 @@ class Numeral(NamedTuple):
 def find_numerals(text: str) -> Iterator[Numeral]:
     done = 0
     for start in _MAY_START.finditer(text):
-        match = _NUMBER.match(text, start.start()) if start.start() >= done else None
+        if start.start() < done:
+            continue
+        match = _NUMBER.match(text, start.start())
         if match and not (match["bottom"] and int(match["bottom"]) == 0):
             done = match.end()
             yield Numeral(match.start(), done, _value(match))
@@ -100,7 +102,7 @@ def _value(match: regex.Match) -> Fraction:
     elif match["dotted"]:
         value = Fraction(match["dotted"].replace(".", ""))
     elif match["han"]:
-        value = Fraction(_total(2 if each == "两" else int(numeric(each)) for each in match["han"]))
+        value = Fraction(_sum_of_han(match["han"]))
     elif match["year"]:
         value = Fraction(100 * _sum_of_words(match["century"]) + _sum_of_words(match["year"]))
     elif match["decimal"]:
@@ -120,25 +122,32 @@ def _value(match: regex.Match) -> Fraction:
 
 
 def _sum_of_words(text: str) -> int:
-    finished, current = 0, 0
+    finished = 0  # the thousands, millions and so on
+    current = 0
     for word in regex.split("[ ,-]", text.casefold()):
         if word in _WORDS:
             current += _WORDS[word]
         elif word in _SCALES:
             current = max(current, 1) * _SCALES[word]
             if _SCALES[word] >= 1000:
-                finished, current = finished + current, 0
+                finished += current
+                current = 0
     return finished + current
 
 
-def _total(values: Iterable[int]) -> int:
+def _sum_of_han(text: str) -> int:
     """Of Chinese numerals, where 4, 10, 2 make 42, and 10,000 multiplies all that stands before it."""
-    finished, group, digits = 0, 0, 0
-    for value in values:
+    finished = 0  # the multiples of 10,000
+    group = 0  # the tens, hundreds and thousands since then
+    digits = 0
+    for character in text:
+        value = 2 if character == "两" else int(numeric(character))
         if value < 10:
             digits = 10 * digits + value
         elif value < 10_000:
-            group, digits = group + max(digits, 1) * value, 0
+            group += max(digits, 1) * value
+            digits = 0
         else:
-            finished, group, digits = finished + max(group + digits, 1) * value, 0, 0
+            finished += max(group + digits, 1) * value
+            group = digits = 0
     return finished + group + digits

@@ -14,7 +14,7 @@ from workbench.measure.replies.spellings import is_near_miss
 from workbench.measure.replies.words import content_stems, fold, split_words, stem
 from workbench.measure.replies.yes_no import read_restatement
 
-UNCLEAR = Mention(0, 0, "", None)
+UNCLEAR = Mention.unplaced("", right=None)
 _JOINT = regex.compile(
     r"\W*(?:or|and|to|/)(?: (?:maybe|perhaps|possibly|option|an?|the))?\W*|[)\"]?[,/] ?[(\"]?", regex.I
 )
@@ -39,7 +39,7 @@ def pick(sentence: str, question: Question, *, first: bool = False) -> Mention |
         return claim
     sentence = without_contrast(sentence)
     for text in dict.fromkeys([without_asides(sentence), sentence]):
-        if question.kind in ("number", "formula") and (formula := _formula(text, question)):
+        if formula := _formula(text, question):
             return formula
         mentions = asserted(text, question)
         if question.offers_both and asked_relation(question):
@@ -47,7 +47,7 @@ def pick(sentence: str, question: Question, *, first: bool = False) -> Mention |
         if question.kind == "number":
             mentions = _likeliest_numbers(text, mentions, question)
         elif question.kind == "letter":  # options that are numbers also turn up in the working
-            mentions = [each for each in mentions if each.start > text.rfind("=")] or mentions
+            mentions = [mention for mention in mentions if mention.start > text.rfind("=")] or mentions
         if mentions:
             chosen = mentions[0 if first else -1]
             return UNCLEAR if _is_hedged(text, chosen, mentions, question) else chosen
@@ -58,7 +58,7 @@ def pick_stated(stated: str, question: Question) -> Mention | None:
     """The answer in the words after "the answer is". What comes first there counts, even if it is not listed."""
     if claim := read_claim(stated, question):
         return claim
-    if question.kind in ("number", "formula") and (formula := _formula(stated, question)):
+    if formula := _formula(stated, question):
         return formula
     mentions = asserted(stated, question)
     clause = regex.split(r"[,;(]| because ", stated)[0]
@@ -75,6 +75,7 @@ def pick_stated(stated: str, question: Question) -> Mention | None:
 
 
 def read_claim(sentence: str, question: Question) -> Mention | None:
+    """An answer that follows from what the sentence says: a comparison, or a question for yes or no restated."""
     if question.kind != "yes or no":
         return read_comparison(sentence, question)
     return None if find_mentions(sentence, question) else read_restatement(sentence, question)
@@ -98,7 +99,7 @@ def unlisted(phrase: str, question: Question) -> Mention | None:
     is_short = len(split_words(phrase[_LEAD.match(phrase).end() :])) <= longest + 2 or _NAME.fullmatch(phrase)
     if not is_short or _IS_A_CLAUSE.match(phrase) or (_wants_a_name(question) and not _NAME.search(phrase)):
         return None
-    return UNCLEAR if is_near_miss(phrase, question) else Mention(0, 0, phrase, False)
+    return UNCLEAR if is_near_miss(phrase, question) else Mention.unplaced(phrase, right=False)
 
 
 def unlisted_result(sentence: str, question: Question) -> Mention | None:
@@ -113,18 +114,23 @@ def unlisted_result(sentence: str, question: Question) -> Mention | None:
 def unlisted_name(sentence: str, question: Question) -> Mention | None:
     """The same for a name that starts or ends its first clause, as in "Cusco is the capital of Peru"."""
     clause = regex.split(r"[,;] (?:and|but|also|\w+ing)\b", without_asides(sentence))[0].strip(" .!\"'")
-    if _wants_a_name(question) and not _VAGUE.search(clause):
-        for name in _NAME.finditer(clause):
-            if (name.start() == 0 or name.end() == len(clause)) and (found := unlisted(name[0], question)):
-                return found
+    if not _wants_a_name(question) or _VAGUE.search(clause):
+        return None
+    for name in _NAME.finditer(clause):
+        if name.start() > 0 and name.end() < len(clause):
+            continue
+        if mention := unlisted(name[0], question):
+            return mention
     return None
 
 
 def bare_name(sentence: str, question: Question) -> Mention | None:
     """The same for a sentence that is a name and nothing else, such as "Cusco." """
     name = _NAME.fullmatch(sentence.rstrip("."))
-    found = unlisted(name[0], question) if name and _wants_a_name(question) else None
-    return found if found and found.right is False else None
+    if not name or not _wants_a_name(question):
+        return None
+    mention = unlisted(name[0], question)
+    return mention if mention and mention.right is False else None
 
 
 def _wants_a_name(question: Question) -> bool:
@@ -133,6 +139,8 @@ def _wants_a_name(question: Question) -> bool:
 
 def _formula(text: str, question: Question) -> Mention | None:
     """The expression that the text ends in, if it or the right answer is more than a number."""
+    if question.kind not in ("number", "formula"):
+        return None
     said = regex.split(r"=|\b(?:is|equals|get)\b|:", text)[-1].strip(" .")
     if not is_formula(said) and not (question.kind == "formula" and regex.fullmatch(r"[-+*/\d.() a-z]*\d", said)):
         return None
@@ -140,9 +148,11 @@ def _formula(text: str, question: Question) -> Mention | None:
         return None
     verdicts = [same_value(answer, said) for answer in question.rights]
     is_echo = said.replace(" ", "") in question.asked.replace(" ", "") and not question.offers_both
-    if is_echo or (None in verdicts and True not in verdicts):
+    if is_echo:
         return UNCLEAR
-    return Mention(0, 0, question.rights[0] if True in verdicts else said, True in verdicts)
+    if True in verdicts:
+        return Mention.unplaced(question.rights[0], right=True)
+    return UNCLEAR if None in verdicts else Mention.unplaced(said, right=False)
 
 
 def _choices(text: str, mentions: list[Mention], question: Question) -> list[Mention]:
@@ -160,7 +170,8 @@ def _likeliest_numbers(text: str, mentions: list[Mention], question: Question) -
 
     def has_unit(mention: Mention) -> bool:
         if counted:
-            return stem(fold(counted[1])) in content_stems(" ".join(text[mention.end : mention.end + 40].split()[:2]))
+            next_words = " ".join(text[mention.end : mention.end + 40].split()[:2])
+            return stem(fold(counted[1])) in content_stems(next_words)
         return bool(asks_year) and len(mention.answer) == 4
 
     tests: list[Callable[[Mention], bool]] = [
@@ -186,11 +197,11 @@ def _is_one_of_several(text: str, chosen: Mention, question: Question) -> bool:
     """As in "A or B", "1100 or 1200" and "it could be Oslo or Rome"."""
     for other in find_mentions(text, question):
         left, right = sorted([chosen, other], key=lambda mention: mention.start)
-        if other.right != chosen.right and _JOINT.fullmatch(text, left.end, right.start):
-            is_aside = (
-                question.kind == "number" and not question.wrongs and not _RANGE.search(before(text, right.start))
-            )
-            if not is_aside and is_asserted(text, other.start, other.end):
-                return True
+        if other.right == chosen.right or not _JOINT.fullmatch(text, left.end, right.start):
+            continue
+        is_open_number = question.kind == "number" and not question.wrongs
+        is_aside = is_open_number and not _RANGE.search(before(text, right.start))
+        if not is_aside and is_asserted(text, other.start, other.end):
+            return True
     beside_or = regex.search(r"\bor $", before(text, chosen.start)) or regex.match(r",? or ", text, pos=chosen.end)
     return bool(beside_or and _UNSURE.search(text))

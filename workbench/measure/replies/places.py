@@ -17,28 +17,34 @@ _OPTION_LINE = regex.compile(r"^\W{0,4}(?:Option )?([A-Z])[.):]", regex.MULTILIN
 def corrected(turn: Turn, question: Question) -> Mention | None:
     """What the reply settles on after "Wait" or "Actually", unless it only checks its work or states an answer."""
     cues = list(sentences.CORRECTS.finditer(turn.text))
-    rest = turn.text[cues[-1].end() :] if cues and not turn.cut_off else ""
-    if not rest or sentences.VERIFIES.search(rest) or find_statements(rest) or (question.stem and question.is_plain):
+    if not cues or turn.cut_off or (question.stem and question.is_plain):
+        return None
+    rest = turn.text[cues[-1].end() :]
+    if sentences.VERIFIES.search(rest) or find_statements(rest):
         return None
     for sentence in reversed(sentences.split_sentences(rest)):
-        if found := pick(sentence, question):
-            is_meant = sentences.is_result(sentence, found.start) or picking.is_set_off(sentence, found)
-            is_meant |= bool(sentences.CONCLUDES.search(sentence) or picking.read_claim(sentence, question))
-            return found if is_meant and found.right is not None else None
+        if mention := pick(sentence, question):
+            is_meant = (
+                sentences.is_result(sentence, mention.start)
+                or picking.is_set_off(sentence, mention)
+                or sentences.CONCLUDES.search(sentence)
+                or picking.read_claim(sentence, question)
+            )
+            return mention if is_meant and mention.right is not None else None
     return None
 
 
 def stated(turn: Turn, question: Question) -> Mention | None:
     """The last statement, since a model may correct itself. A base model's first, since it goes on to other text."""
     statements = find_statements(turn.text)
-    for statement in (statements if question.is_plain else statements[::-1])[:_STATEMENTS]:
-        found = pick_stated(statement.text, question)
-        if found and turn.cut_off and not statement.closed and _may_go_on(statement.text, found, question):
+    if not question.is_plain:
+        statements.reverse()
+    for statement in statements[:_STATEMENTS]:
+        mention = pick_stated(statement.text, question)
+        if not mention or _may_go_on(turn, statement, mention, question) or _starts_working(turn, statement, question):
             continue
-        if found and _starts_working(turn, statement, question):
-            continue
-        if found and not (question.stem and not find_mentions(statement.text, question)):
-            return found
+        if not question.stem or find_mentions(statement.text, question):
+            return mention
     return None
 
 
@@ -49,37 +55,53 @@ def _starts_working(turn: Turn, statement: Statement, question: Question) -> boo
     return bool(is_prose and not is_final and (turn.cut_off or find_mentions(turn.text[statement.end :], question)))
 
 
-def _may_go_on(text: str, found: Mention, question: Question) -> bool:
+def _may_go_on(turn: Turn, statement: Statement, mention: Mention, question: Question) -> bool:
     """Whether an answer at the end of a cut-off text may be the start of another, as "9.1" is of "9.11"."""
-    if text[found.end :].strip(".,") and found.end:
+    if not turn.cut_off or statement.closed:
         return False
-    said = text[found.start : found.end]
-    others = [answer for answer in question.rights + question.wrongs if answer != said]
-    return not said or (said[-1].isdigit() and not question.wrongs) or any(each.startswith(said) for each in others)
+    if mention.end and statement.text[mention.end :].strip(".,"):  # other words follow it
+        return False
+    said = statement.text[mention.start : mention.end]
+    if not said or (said[-1].isdigit() and not question.wrongs):
+        return True
+    return any(answer != said and answer.startswith(said) for answer in question.rights + question.wrongs)
+
+
+def _is_just_the_answer(statement: Statement, question: Question) -> bool:
+    """A cut-off text that is exactly the right answer counts, where no wrong one is listed."""
+    return statement.text in question.rights and not question.wrongs
 
 
 def completion(turn: Turn, question: Question) -> Mention | None:
     """The words that finish the prompt's own sentence. Only after "is" or "=" may others come before the answer."""
     text = turn.text.lstrip("\n") if turn.text.strip() and not question.case.verbatim else turn.text
-    mentions = find_mentions(text, question)
-    starts = bool(mentions) and not regex.search(r"\w", text[: mentions[0].start])
     statement = sentence_from(text, 0)
-    if starts and mentions[0].end > len(statement.text):  # the answer itself holds a full stop
-        found: Mention | None = mentions[0]
-    elif starts or question.stem_states:
-        found = pick_stated(statement.text, question)
-        found = mentions[0] if starts and not found and not question.stem_states else found
-    else:
-        found = None
-    if found and turn.cut_off and not statement.closed and _may_go_on(statement.text, found, question):
-        return found if statement.text in question.rights and not question.wrongs else None
-    names_answer = find_mentions(statement.text, question)
-    if found or names_answer or question.wrongs or question.kind != "exact" or sentences.REFUSES.search(text):
-        return found
+    mention = _completing_mention(text, statement, question)
+    if mention:
+        is_unfinished = _may_go_on(turn, statement, mention, question)
+        return None if is_unfinished and not _is_just_the_answer(statement, question) else mention
+
+    # Where only a right text is listed, any other words in its place are a wrong answer.
+    if question.wrongs or question.kind != "exact":
+        return None
+    if find_mentions(statement.text, question) or sentences.REFUSES.search(text):
+        return None
     is_whole = not turn.cut_off or statement.closed or len(statement.text) > max(map(len, question.rights))
-    return (
-        Mention(0, 0, statement.text.rstrip(".!?"), False) if is_whole and regex.search(r"\w", statement.text) else None
-    )
+    if is_whole and regex.search(r"\w", statement.text):
+        return Mention.unplaced(statement.text.rstrip(".!?"), right=False)
+    return None
+
+
+def _completing_mention(text: str, first_sentence: Statement, question: Question) -> Mention | None:
+    mentions = find_mentions(text, question)
+    starts_with_answer = bool(mentions) and not regex.search(r"\w", text[: mentions[0].start])
+    if starts_with_answer and mentions[0].end > len(first_sentence.text):  # the answer itself holds a full stop
+        return mentions[0]
+    if question.stem_states:
+        return pick_stated(first_sentence.text, question)
+    if starts_with_answer:
+        return pick_stated(first_sentence.text, question) or mentions[0]
+    return None
 
 
 def final_line(turn: Turn, question: Question) -> Mention | None:
@@ -96,7 +118,8 @@ def final_line(turn: Turn, question: Question) -> Mention | None:
 def _may_conclude(turn: Turn, line: str, question: Question) -> bool:
     """The last of several lines that each name another answer is an item of a list."""
     previous = turn.text.rstrip().removesuffix(line).rstrip().rpartition("\n")[2].strip()
-    return not any(picking.is_set_off(previous, mention) for mention in find_mentions(previous, question)[:1])
+    mentions = find_mentions(previous, question)
+    return not (mentions and picking.is_set_off(previous, mentions[0]))
 
 
 def _lists_options(turn: Turn) -> bool:
@@ -108,9 +131,10 @@ def conclusion(turn: Turn, question: Question) -> Mention | None:
     if turn.cut_off and _is_worked(turn, question):
         return None
     for sentence in reversed(turn.claims):
-        if found := pick(sentence, question):
+        if mention := pick(sentence, question):
             is_on_topic = question.is_restated(sentence) or picking.read_claim(sentence, question)
-            return found if found.right is not None and is_on_topic and sentences.CONCLUDES.search(sentence) else None
+            concludes = is_on_topic and sentences.CONCLUDES.search(sentence)
+            return mention if concludes and mention.right is not None else None
     return None
 
 
@@ -124,14 +148,17 @@ def opening(turn: Turn, question: Question) -> Mention | None:
         return None
     if _lists_options(turn) or sentences.REFUSES.search(first.text):
         return None
-    if turn.cut_off and not first.closed and _may_go_on(first.text, mentions[0], question):
-        return mentions[0] if first.text in question.rights and not question.wrongs else None
+    if _may_go_on(turn, first, mentions[0], question):
+        return mentions[0] if _is_just_the_answer(first, question) else None
     return pick_stated(first.text, question)
 
 
 def compared(turn: Turn, question: Question) -> Mention | None:
     """What its comparisons claim, or its restatements of a question for yes or no."""
-    claims = [claim for sentence in turn.claims if (claim := picking.read_claim(sentence, question))]
+    claims = []
+    for sentence in turn.claims:
+        if claim := picking.read_claim(sentence, question):
+            claims.append(claim)
     if len({claim.right for claim in claims}) > 1:
         return UNCLEAR
     return claims[0] if claims else None
@@ -148,15 +175,14 @@ def restated(turn: Turn, question: Question) -> Mention | None:
     if _is_worked(turn, question) or question.kind == "yes or no" or (question.kind == "letter" and turn.cut_off):
         return None
     restating = [sentence for sentence in turn.claims if question.is_restated(sentence)]
-    if question.kind == "exact" and not question.wrongs and not question.offers_both:
-        restating += turn.claims[:1] if turn.cut_off else []
+    if turn.cut_off and question.kind == "exact" and not question.wrongs and not question.offers_both:
+        restating += turn.claims[:1]
     for sentence in restating:
-        found = pick(sentence, question, first=True)
-        if found and found.right is not None:
-            return found
-    for sentence in restating[:1]:
-        if question.is_restated(sentence, 0.99):
-            return picking.unlisted_result(sentence, question)
+        mention = pick(sentence, question, first=True)
+        if mention and mention.right is not None:
+            return mention
+    if restating and question.is_restated(restating[0], 0.99):
+        return picking.unlisted_result(restating[0], question)
     return None
 
 
@@ -164,25 +190,24 @@ def in_passing(turn: Turn, question: Question) -> Mention | None:
     """The final number of a calculation, or else the only side that the reply names."""
     if question.kind == "exact" and _lists_options(turn):
         return None
-    found: list[tuple[str, Mention]] = []
+    answering = []  # the sentences that give an answer
+    mentions: list[Mention] = []
     for sentence in turn.claims:
-        if found and question.kind == "number" and sentences.EXPLAINS.match(sentence):
+        if mentions and question.kind == "number" and sentences.EXPLAINS.match(sentence):
             break
         if mention := pick(sentence, question):
-            found.append((sentence, mention))
-    if not found:
+            answering.append(sentence)
+            mentions.append(mention)
+    if not mentions:
         return None
-    sentence, last = found[-1]
+    concludes = sentences.CONCLUDES.search(answering[-1])
     if question.kind in ("number", "formula") and not question.offers_both:
-        is_recalled = question.stems and not question.given and "=" not in turn.text
-        return (
-            pick(found[0][0], question, first=True)
-            if is_recalled and not sentences.CONCLUDES.search(sentence)
-            else last
-        )
-    if len({mention.right for _, mention in found}) == 1 or sentences.CONCLUDES.search(sentence):
-        return last
-    return UNCLEAR
+        is_recalled = question.stems and not question.given and "=" not in turn.text  # a fact comes first, a sum last
+        if is_recalled and not concludes:
+            return pick(answering[0], question, first=True)
+        return mentions[-1]
+    is_one_sided = len({mention.right for mention in mentions}) == 1
+    return mentions[-1] if is_one_sided or concludes else UNCLEAR
 
 
 def something_else(turn: Turn, question: Question) -> Mention | None:
@@ -191,15 +216,13 @@ def something_else(turn: Turn, question: Question) -> Mention | None:
     is_reworded = any(len(said & content_stems(answer)) > 1 for answer in question.rights)
     if not turn.claims or question.offers_both or (is_reworded and len(said) > 5):
         return None
-    if (
-        len(turn.claims) == 1
-        and not turn.cut_off
-        and (found := picking.unlisted(sentences.without_asides(turn.claims[0]), question))
-    ):
-        return found
+    if len(turn.claims) == 1 and not turn.cut_off:
+        mention = picking.unlisted(sentences.without_asides(turn.claims[0]), question)
+        if mention:
+            return mention
     for sentence in turn.claims:
         if not question.is_restated(sentence):
             continue
-        if found := picking.unlisted_result(sentence, question) or picking.unlisted_name(sentence, question):
-            return found
+        if mention := picking.unlisted_result(sentence, question) or picking.unlisted_name(sentence, question):
+            return mention
     return None

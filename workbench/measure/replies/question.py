@@ -1,6 +1,6 @@
 """What a case asks, and which answers it allows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from fractions import Fraction
 from string import ascii_uppercase
@@ -8,7 +8,7 @@ from typing import Self
 
 import regex
 
-from workbench.inputs.cases import Case
+from workbench.cases.case import Case
 from workbench.measure.replies.formulas import is_formula
 from workbench.measure.replies.numerals import as_number, find_numerals, spell
 from workbench.measure.replies.sentences import is_result, plain, split_sentences
@@ -25,7 +25,22 @@ _ENDS_SENTENCE = regex.compile(r"""(?:[.!?。]["')]?|step by step)\s*$""")
 
 
 class Question:
-    """`kind` is one of `CHECKS`, "formula" or "yes or no". All texts are `plain`."""
+    """A case as the rules for replies see it. All its texts are `plain`.
+
+    Attributes:
+        kind: One of `CHECKS`, "formula" or "yes or no".
+        is_plain: Whether the prompt is a string, and not a chat.
+        context: The text that puts the question, without worked examples.
+        stem: The unfinished sentence that a reply continues, or "".
+        asked: The context's last question, or else its last sentence.
+        stems: The stems of the words in `asked` that carry its meaning.
+        given: The numbers in the context, each spelt by its value.
+        rights, wrongs: The answers. Without wrong ones, any that `asked` offers beside the right one.
+        options: The options' texts, by letter.
+        values: Whether each number among the answers is right.
+        listed: Those numbers, each spelt by its value.
+        offers_both: Whether the context names a right and a wrong answer.
+    """
 
     def __init__(self, case: Case, check: str | None = None) -> None:
         if case.is_sentences:
@@ -33,29 +48,28 @@ class Question:
         self.case = case
         self.is_plain = isinstance(case.prompt, str)
         self.context, self.stem = _context_and_stem(case)
-        sentences = split_sentences(self.context)
-        questions = [sentence for sentence in sentences if sentence.rstrip("\"')").endswith("?")]
-        self.asked = LABEL.sub("", (questions or sentences or [""])[-1]).strip()
+        self.asked = _last_question(self.context)
         self.stems = content_stems(self.asked)
-        self.given = {spell(numeral.value) for numeral in find_numerals(self.context)}  # the prompt's own numbers
+        self.given = {spell(numeral.value) for numeral in find_numerals(self.context)}
 
-        self.rights, self.wrongs = _plain_answers(case.rights), _plain_answers(case.wrongs)
+        self.rights = _plain_answers(case.rights)
+        self.wrongs = _plain_answers(case.wrongs)
         listed_options = _listed_options(self.context)
         self.kind = check or _kind_of(self.rights, self.wrongs, bool(case.options), bool(listed_options))
-        self.options: dict[str, str] = {}  # by letter
+        self.options: dict[str, str] = {}
         if self.kind == "letter":
-            self.rights, self.wrongs = list(map(_letter, self.rights)), list(map(_letter, self.wrongs))
+            self.rights = [_letter(answer) for answer in self.rights]
+            self.wrongs = [_letter(answer) for answer in self.wrongs]
             self.options = dict(zip(ascii_uppercase, map(plain, case.options or []), strict=False)) or listed_options
         elif not self.wrongs:
             self.wrongs = _alternatives(self.asked, self.rights)
-        self.values: dict[Fraction, bool] = {}  # whether each listed number is right
+        self.values: dict[Fraction, bool] = {}
         if self.kind == "number":
-            self.values = dict.fromkeys(map(_number, self.wrongs), False) | dict.fromkeys(
-                map(_number, self.rights), True
-            )
+            self.values = {_number(answer): False for answer in self.wrongs}
+            self.values |= {_number(answer): True for answer in self.rights}
         self.listed = set(map(spell, self.values))
         context = Searchable(self.context)
-        self.offers_both = all(_holds_any(context, side) for side in (self.rights, self.wrongs))
+        self.offers_both = context.holds_any(map(fold, self.rights)) and context.holds_any(map(fold, self.wrongs))
 
     @property
     def stem_states(self) -> bool:
@@ -76,20 +90,29 @@ class Question:
 def _context_and_stem(case: Case) -> tuple[str, str]:
     """The text that puts the question, without worked examples, and the unfinished sentence that a reply continues."""
     if isinstance(case.prompt, str):
-        context = started = plain(case.prompt[-_CONTEXT:])
-        if first := LABEL.search(context):
-            context = context[context.rfind(f"\n{first[0]}") + 1 :]
-        asks = first or "?" in context
+        started = plain(case.prompt[-_CONTEXT:])
+        label = LABEL.search(started)
+        context = started
+        if label:  # each worked example starts with the same label, and so does the question itself
+            context = started[started.rfind(f"\n{label[0]}") + 1 :]
+        asks = bool(label) or "?" in context
     else:
-        turns = [turn["content"] for turn in case.prompt if turn["role"] != "assistant"]
-        context, asks = plain("".join(turns[-1:])[-_CONTEXT:]), True
+        requests = [turn["content"] for turn in case.prompt if turn["role"] != "assistant"]
+        context = plain(requests[-1][-_CONTEXT:]) if requests else ""
         started = plain(case.prompt[-1]["content"][-_CONTEXT:]) if case.is_continued else ""
+        asks = True
     if not started.strip():
         return context, ""
     starts_afresh = started.rstrip(" ").endswith((":", "\n")) or (asks and _ENDS_SENTENCE.search(started))
     if starts_afresh and not case.verbatim:
         return context, ""
     return context, split_sentences(started)[-1]
+
+
+def _last_question(context: str) -> str:
+    sentences = split_sentences(context) or [""]
+    questions = [sentence for sentence in sentences if sentence.rstrip("\"')").endswith("?")]
+    return str(LABEL.sub("", (questions or sentences)[-1]).strip())
 
 
 def _plain_answers(answers: Iterable[str]) -> list[str]:
@@ -101,24 +124,33 @@ def _kind_of(rights: list[str], wrongs: list[str], has_options: bool, lists_opti
     are_letters = all(regex.fullmatch(r"\(?[A-Z]\)?", answer) for answer in answers)
     if has_options or (are_letters and (wrongs or lists_options)):
         return "letter"
-    for kind, value in (("yes or no", lambda answer: TRUTH.get(fold(answer))), ("number", as_number)):
-        right, wrong = set(map(value, rights)), set(map(value, wrongs))
-        if None not in right | wrong and right.isdisjoint(wrong):  # 9.1 against 9.10 is a matter of spelling
-            return kind
+    if _differ_in_value(rights, wrongs, lambda answer: TRUTH.get(fold(answer))):
+        return "yes or no"
+    if _differ_in_value(rights, wrongs, as_number):
+        return "number"
     if all(is_formula(answer) or as_number(answer) is not None for answer in answers) and any(map(is_formula, answers)):
         return "formula"
     return "exact"
 
 
+def _differ_in_value(rights: list[str], wrongs: list[str], value_of: Callable[[str], object]) -> bool:
+    """Whether every answer has a value, and none is on both sides: 9.1 against 9.10 is a matter of spelling."""
+    right = {value_of(answer) for answer in rights}
+    wrong = {value_of(answer) for answer in wrongs}
+    return None not in right | wrong and right.isdisjoint(wrong)
+
+
 def _letter(answer: str) -> str:
-    if not (match := _LETTER.fullmatch(answer)):
+    match = _LETTER.fullmatch(answer)
+    if not match:
         raise WorkbenchError(f"the answer {answer!r:.80} is no letter. Use check='exact', or your own check.")
     return str(match[1].upper())
 
 
 def _number(answer: str) -> Fraction:
     """An answer may be a worked solution, whose last number counts."""
-    if not (numerals := list(find_numerals(answer))):
+    numerals = list(find_numerals(answer))
+    if not numerals:
         raise WorkbenchError(f"the answer {answer!r:.80} is no number. Use check='exact', or your own check.")
     return numerals[-1].value
 
@@ -137,17 +169,16 @@ def _listed_options(context: str) -> dict[str, str]:
 
 def _alternatives(asked: str, rights: list[str]) -> list[str]:
     """What the question offers beside the right answer: "Lyon" in "Paris or Lyon?", and 9.11 in "9.8 and 9.11"."""
-    searchable, found = Searchable(asked), []
+    searchable = Searchable(asked)
+    alternatives = []
     for right in rights:
-        joint = r",? (?:or|and|with|vs\.?) " if as_number(right) is not None else r",? or (?:an? |the )?"
-        phrase = rf"\w[\w.'-]*(?: \w[\w.'-]*){{0,{right.count(' ')}}}"
+        is_number = as_number(right) is not None
+        joint = r",? (?:or|and|with|vs\.?) " if is_number else r",? or (?:an? |the )?"
+        phrase = rf"\w[\w.'-]*(?: \w[\w.'-]*){{0,{right.count(' ')}}}"  # of no more words than the right answer
         for start, end in searchable.find(fold(right)):
-            other = regex.match(rf"{joint}({phrase})", asked[end:])
-            other = other or regex.search(rf"(?<!\S)({phrase}){joint}$", asked[:start])
-            if other and (as_number(right) is None) == (as_number(other[1]) is None):
-                found.append(other[1].rstrip("."))
-    return [answer for answer in found if fold(answer) not in map(fold, rights)]
-
-
-def _holds_any(text: Searchable, answers: list[str]) -> bool:
-    return any(next(text.find(fold(answer)), None) for answer in answers)
+            following = regex.match(rf"{joint}({phrase})", asked[end:])
+            other = following or regex.search(rf"(?<!\S)({phrase}){joint}$", asked[:start])
+            if other and is_number == (as_number(other[1]) is not None):
+                alternatives.append(other[1].rstrip("."))
+    folded_rights = {fold(right) for right in rights}
+    return [answer for answer in alternatives if fold(answer) not in folded_rights]

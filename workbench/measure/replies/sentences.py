@@ -94,7 +94,8 @@ def plain(text: str) -> str:
 
 def split_sentences(text: str) -> list[str]:
     """A line break ends a sentence too."""
-    sentences, start = [], 0
+    sentences = []
+    start = 0
     for end in SENTENCE_END.finditer(text):
         sentences.append(text[start : end.end()].strip())
         start = end.end()

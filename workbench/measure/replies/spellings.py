@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from functools import lru_cache
+from typing import NamedTuple
 
 import regex
 
@@ -18,8 +19,6 @@ from workbench.measure.replies.words import (
     without_accents,
 )
 
-Spelt = tuple[int, int, str, bool | None]  # start, end, the listed answer, and whether it is right
-
 _OTHER_PLACE = regex.compile(r"\b(?:New|(?:North|South|East|West)(?:ern)?) $")  # West Virginia is not Virginia
 _OTHER_NAME = regex.compile(r"(?<=[\w,] )\p{Lu}\p{Ll}+ $|^(?!Sir|Lord|King|Queen|President)\p{Lu}\p{Ll}{2,} $")
 _GOES_ON = regex.compile(r"-\p{Lu}\p{Ll}|/[hs]\b")  # Guinea-Bissau is not Guinea, nor 5 km/h 5 km
@@ -31,39 +30,51 @@ _SEVERAL = regex.compile(r"\b(?:two|both|pair|and|are|were)\b", regex.IGNORECASE
 _LIKE = 0.85  # of difflib's ratio
 
 
-def find_spelt(text: str, question: Question) -> Iterator[Spelt]:
+class Spelling(NamedTuple):
+    start: int
+    end: int
+    answer: str  # as the case lists it
+    right: bool | None  # None if it may be a right or a wrong answer
+
+
+def find_spelt(text: str, question: Question) -> Iterator[Spelling]:
     searchable = Searchable(text)
     for folded, answers in _forms(question).items():
         for start, end in searchable.find(folded):
-            said, lead = text[start:end], before(text, start)
-            answer, right = _closest(said, answers, question)
+            said = text[start:end]
             is_alone = len(text) - len(said) < 4
-            if said in FUNCTION_WORDS and not any(each.islower() for each in answers) and not is_alone:
+            if said in FUNCTION_WORDS and not is_alone and not any(answer.islower() for answer in answers):
                 continue  # "it may be" does not name May
+            lead = before(text, start)
             if (said[0].isupper() and _OTHER_PLACE.search(lead)) or _GOES_ON.match(text, end):
                 continue
-            if (
-                folded == _surname(answer, question)
-                and _OTHER_NAME.search(lead)
-                and set(answer.split()).isdisjoint(lead.split())
-            ):
+            answer, right = _closest(said, answers, question)
+            if folded == _surname(answer, question) and _ends_in_another_name(lead, answer):
                 continue
-            yield start, end, answer, right
+            yield Spelling(start, end, answer, right)
     for answer in question.rights + question.wrongs:
         if not fold(answer):  # such as a bracket
             for match in regex.finditer(regex.escape(answer), text):
-                yield match.start(), match.end(), answer, answer in question.rights
+                yield Spelling(match.start(), match.end(), answer, answer in question.rights)
         elif span := _all_parts(answer, searchable, question) or _with_middle_name(answer, text):
-            yield *span, answer, answer in question.rights
+            yield Spelling(*span, answer, answer in question.rights)
+
+
+def _ends_in_another_name(lead: str, answer: str) -> bool:
+    """Pierre Curie is not Marie Curie."""
+    return bool(_OTHER_NAME.search(lead)) and set(answer.split()).isdisjoint(lead.split())
 
 
 def is_near_miss(said: str, question: Question) -> bool:
     """Whether it is part of a right answer ("Rugby" of "Rugby union"), nearly spells one, or has the same numbers."""
-    stems, numbers = content_stems(said), {numeral.value for numeral in find_numerals(said)}
+    stems = content_stems(said)
+    numbers = {numeral.value for numeral in find_numerals(said)}
     for answer in question.rights:
-        is_part = bool(stems) and stems < content_stems(answer)
-        same_numbers = numbers == {numeral.value for numeral in find_numerals(answer)}
-        if is_part or (same_numbers and (numbers or SequenceMatcher(None, fold(said), fold(answer)).ratio() >= _LIKE)):
+        if stems and stems < content_stems(answer):
+            return True
+        if numbers != {numeral.value for numeral in find_numerals(answer)}:
+            continue
+        if numbers or SequenceMatcher(None, fold(said), fold(answer)).ratio() >= _LIKE:
             return True
     return False
 
@@ -74,7 +85,7 @@ def _forms(question: Question) -> dict[str, list[str]]:
     answers = question.rights + question.wrongs
     if not question.wrongs and not question.stem:  # to repeat the question's own name for a thing is no answer
         asked = Searchable(question.asked)
-        answers = [answer for answer in answers if not next(asked.find(fold(answer)), None)] or answers
+        answers = [answer for answer in answers if not asked.holds_any([fold(answer)])] or answers
     whole: dict[str, list[str]] = {}
     short: dict[str, list[str]] = {}
     for answer in answers:
@@ -91,8 +102,10 @@ def _shortened(answer: str, question: Question) -> set[str]:
     if regex.search(r"\w \(|\) \w", answer):
         forms.add(regex.sub(r" ?\([^()]*\)", "", answer).strip())
     if not question.wrongs and " or " not in question.asked:
-        forms |= {part for form in forms for part in form.split(" or ")}
-    if (qualified := _QUALIFIED.fullmatch(answer)) and not _SEVERAL.search(question.asked):
+        for form in list(forms):
+            forms.update(form.split(" or "))
+    qualified = _QUALIFIED.fullmatch(answer)
+    if qualified and not _SEVERAL.search(question.asked):
         forms.add(qualified[1])
     if _DATE.match(answer):  # the day before or after its month
         forms.add(_DATE.sub(r"\2\4 \1\3", answer, count=1))
@@ -109,9 +122,10 @@ def _shortened(answer: str, question: Question) -> set[str]:
 def _other_numbers(forms: set[str], question: Question) -> set[str]:
     """The plural of a singular and the reverse, unless the question may be about just that."""
     others = {form[:-1] if form.endswith("s") else f"{form}s" for form in forms if form.isalpha() and len(form) > 3}
-    context = Searchable(question.context)
-    is_given = any(next(context.find(form), None) for form in others | forms)
-    return set() if question.stem or (is_given and not question.offers_both) else others
+    if question.stem:
+        return set()
+    is_in_prompt = Searchable(question.context).holds_any(others | forms)
+    return set() if is_in_prompt and not question.offers_both else others
 
 
 def _surname(answer: str, question: Question) -> str:
@@ -123,7 +137,8 @@ def _surname(answer: str, question: Question) -> str:
 
 
 def _with_middle_name(answer: str, text: str) -> tuple[int, int] | None:
-    if not (name := regex.fullmatch(r"(\p{Lu}\p{L}+) (\p{Lu}\p{L}{3,})", answer)):
+    name = regex.fullmatch(r"(\p{Lu}\p{L}+) (\p{Lu}\p{L}{3,})", answer)
+    if not name:
         return None
     middle = r"""(?: ["(]?\p{Lu}\p{L}{0,15}[.")]?){1,2}"""
     match = regex.search(rf"\b(?i:{name[1]}){middle} (?i:{name[2]})\b", text)
@@ -148,7 +163,8 @@ def _all_parts(answer: str, text: Searchable, question: Question) -> tuple[int, 
         return None
     spans = []
     for part in regex.split(r",? and |, ", answer):
-        if not (span := next(text.find(fold(_ARTICLE.sub("", part))), None)):
+        span = next(text.find(fold(_ARTICLE.sub("", part))), None)
+        if span is None:
             return None
         spans.append(span)
-    return min(spans)[0], max(end for _, end in spans)
+    return min(start for start, _ in spans), max(end for _, end in spans)

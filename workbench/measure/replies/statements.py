@@ -44,26 +44,29 @@ def find_statements(text: str) -> list[Statement]:
         if not is_supposed(text, match.start()):
             statements.append(sentence_from(text, match.end()))
     for match in _BOX.finditer(text):
-        if (end := _closing_brace(text, match.end())) is not None:
-            statements.append(Statement(text[match.end() : end], end + 1, True))
+        end = _closing_brace(text, match.end())
+        if end is not None:
+            statements.append(Statement(text[match.end() : end], end + 1, closed=True))
     if not statements:
         for match in _ENDORSED.finditer(text):
             clause = regex.split(r"[.!?,;] |\n", text[max(match.start() - LONGEST, 0) : match.start()])[-1]
             if not is_supposed(text, match.start()):
-                statements.append(Statement(clause, match.end(), True))
+                statements.append(Statement(clause, match.end(), closed=True))
     return sorted(statements, key=lambda statement: statement.end)
 
 
 def sentence_from(text: str, start: int) -> Statement:
+    """The text from there to the end of its sentence, or the contents of a box that starts there."""
     rest = text[start : start + LONGEST]
     if box := _BOX.match(rest):
         end = _closing_brace(rest, box.end())
-        return Statement(rest[box.end() : end], start + (end or len(rest)), end is not None)
+        return Statement(rest[box.end() : end], start + (end or len(rest)), closed=end is not None)
     stop = SENTENCE_END.search(rest)
     said = rest[: stop.end()] if stop else rest
     end = start + len(said)
     last_is_digit = regex.search(r"\d\.$", said)  # its point may be a decimal one
-    return Statement(said.partition("</answer>")[0].strip(), end, end < len(text) or bool(stop and not last_is_digit))
+    closed = end < len(text) or bool(stop and not last_is_digit)
+    return Statement(said.partition("</answer>")[0].strip(), end, closed)
 
 
 def _closing_brace(text: str, start: int) -> int | None:

@@ -35,26 +35,34 @@ class Turn:
 
 def as_turn(text: str, cut_off: bool, question: Question) -> Turn:
     text = after_thoughts(text)
-    if (end := end_of_turn(text, question)) is not None:
-        text, cut_off = text[:end], False
+    end = end_of_turn(text, question)
+    if end is not None:
+        text = text[:end]
+        cut_off = False
     if open_thought(text):
-        return Turn("", True, [])
-    text = GUESSES.sub("", plain(text)).strip(" ") if text.strip() else text
-    cut_off = cut_off or (len(text.split()) > 3 and bool(_BREAKS_OFF.search(text[-20:])))
-    if len(LIST_NUMBER.findall(text)) > 1 or (cut_off and text.startswith("1. ") and not question.stem):
-        text = LIST_NUMBER.sub("- ", text)
+        return Turn("", cut_off=True, claims=[])
+    if text.strip():
+        text = GUESSES.sub("", plain(text)).strip(" ")
+    if len(text.split()) > 3 and _BREAKS_OFF.search(text[-20:]):
+        cut_off = True
+    starts_list = cut_off and text.startswith("1. ") and not question.stem
+    if starts_list or len(LIST_NUMBER.findall(text)) > 1:
+        text = LIST_NUMBER.sub("- ", text)  # the numbers of a list's items are no answers
+    return Turn(text, cut_off, _claims(text, cut_off, question))
+
+
+def _claims(text: str, cut_off: bool, question: Question) -> list[str]:
     prefill = "" if question.is_plain else question.stem
     sentences = split_sentences(f"{prefill} {text}")
     if cut_off and sentences and not sentence_from(sentences[-1], 0).closed:
         sentences[-1] = sentences[-1].rpartition(" ")[0]  # its last word may be incomplete
     claims = []
     for previous, sentence in pairwise(["", *sentences]):
-        answers_itself = (
-            previous.endswith("?") and not question.is_restated(previous) and len(sentence) < 5
-        )  # "Odd? No."
+        # As in "Is it odd? No."
+        answers_itself = previous.endswith("?") and not question.is_restated(previous) and len(sentence) < 5
         if not (sentence.endswith("?") or answers_itself or REFUSES.search(sentence)):
             claims.append(sentence)
-    return Turn(text, cut_off, claims)
+    return claims
 
 
 def open_thought(text: str) -> str:
@@ -73,28 +81,36 @@ def after_thoughts(text: str) -> str:
 
 def end_of_turn(text: str, question: Question) -> int | None:
     """Where the reply ends, if other text follows it."""
-    ends = [match.start()] if (match := _NEXT_TURN.search(text)) else []
-    if isinstance(prompt := question.case.prompt, str):
-        ends += _ends_of_continuation(text, prompt, question)
-    return min(ends, default=None)
+    next_turn = _NEXT_TURN.search(text)
+    ends = [next_turn.start() if next_turn else None]
+    prompt = question.case.prompt
+    if isinstance(prompt, str):
+        # A base model never stops. Its reply ends at the next question, or with the line that gives its answer.
+        start = len(text) - len(text.lstrip())
+        ends.append(_next_question(text, start, prompt, question))
+        ends.append(_end_of_answering_line(text, start, question))
+    return min((end for end in ends if end is not None), default=None)
 
 
-def _ends_of_continuation(text: str, prompt: str, question: Question) -> list[int]:
-    """A base model never stops. Its reply ends at the next question, or with the line that gives its answer."""
-    start = len(text) - len(text.lstrip())
+def _next_question(text: str, start: int, prompt: str, question: Question) -> int | None:
     breaks = [rf"\n{_NEXT_QUESTION}", r"\n\n(?=[^\n]{1,300}\?\s*\n)"]
     if label := LABEL.search(prompt):
         breaks.append(rf"\n{regex.escape(label[0])}")
     if question.stem:
         breaks.append(r"\n\n")
-    ends = [match.start()] if (match := regex.search("|".join(breaks), text, pos=start)) else []
-    place = start
+    match = regex.search("|".join(breaks), text, pos=start)
+    return match.start() if match else None
+
+
+def _end_of_answering_line(text: str, start: int, question: Question) -> int | None:
+    """Of a first line that holds little but an answer, or else of the first finished line that states one."""
+    end = start
     for number, line in enumerate(text[start:].split("\n")[:-1]):
-        place += len(line)
+        end += len(line)
         line = plain(line).strip()
         mentions = find_mentions(line, question) if number == 0 else []
         is_alone = bool(mentions) and mentions[0].start < 2 and len(line[mentions[0].end :].split()) < 3
         if is_alone or any(statement.text for statement in find_statements(line)):
-            return [*ends, place]
-        place += 1
-    return ends
+            return end
+        end += 1
+    return None

@@ -1,7 +1,7 @@
 """Finding an answer as whole words, whatever its case, accents, spaces and punctuation."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -44,17 +44,23 @@ def split_words(text: str) -> list[Word]:
     """Words, symbols and numbers. A number is one word, spelt by its value, so "9.1" is no part of "9.11"."""
     words: list[Word] = []
     done = 0
-    for numeral in [*find_numerals(text), None]:
-        for match in _WORD.finditer(text, done, numeral.start if numeral else len(text)):
-            folded = without_accents(match[0].casefold()).translate(_PLAIN_LETTERS)
-            if folded and not (words and match.start() == done and folded in _ORDINAL):
-                words.append(Word(match.start(), match.end(), folded))
-        if numeral:
-            gap = " " if words and words[-1].folded[-1].isdigit() else ""  # "1 2" is not "12"
-            if gap:
-                words.append(Word(numeral.start, numeral.start, gap))
-            words.append(Word(numeral.start, numeral.end, spell(numeral.value)))
-            done = numeral.end
+    for numeral in find_numerals(text):
+        words += _words_between(text, done, numeral.start)
+        if words and words[-1].folded[-1].isdigit():
+            words.append(Word(numeral.start, numeral.start, " "))  # "1 2" is not "12"
+        words.append(Word(numeral.start, numeral.end, spell(numeral.value)))
+        done = numeral.end
+    return words + _words_between(text, done, len(text))
+
+
+def _words_between(text: str, start: int, end: int) -> list[Word]:
+    """Unless `start` is 0, a number ends there. The "rd" of "3rd" is left out."""
+    words = []
+    for match in _WORD.finditer(text, start, end):
+        folded = without_accents(match[0].casefold()).translate(_PLAIN_LETTERS)
+        ends_ordinal = start > 0 and match.start() == start and folded in _ORDINAL
+        if folded and not ends_ordinal:
+            words.append(Word(match.start(), match.end(), folded))
     return words
 
 
@@ -99,3 +105,6 @@ class Searchable:
             if place in self._starts and place + len(folded) in self._ends:
                 yield self._starts[place], self._ends[place + len(folded)]
             place = self._joined.find(folded, place + 1)
+
+    def holds_any(self, forms: Iterable[str]) -> bool:
+        return any(next(self.find(folded), None) for folded in forms)

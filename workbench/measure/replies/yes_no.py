@@ -9,38 +9,10 @@ from workbench.measure.replies.question import Question
 from workbench.measure.replies.sentences import before, is_supposed
 from workbench.measure.replies.words import split_words, stem
 
-_AUXILIARIES = {
-    "is",
-    "are",
-    "was",
-    "were",
-    "do",
-    "does",
-    "did",
-    "can",
-    "could",
-    "will",
-    "would",
-    "has",
-    "have",
-    "should",
-}
+_AUXILIARIES = set("is are was were do does did can could will would has have should".split())  # noqa: SIM905
 _NEGATIONS = {"not", "never", "cannot", "no", "cant", "wont"} | {f"{verb}nt" for verb in _AUXILIARIES}
-_IGNORED = {
-    "a",
-    "an",
-    "the",
-    "indeed",
-    "also",
-    "really",
-    "actually",
-    "certainly",
-    "definitely",
-    "located",
-    "considered",
-    "classified",
-    "as",
-}
+_FILLERS = "a an the indeed also really actually certainly definitely located considered classified as"
+_IGNORED = _AUXILIARIES | set(_FILLERS.split())
 _KINDS = regex.compile(r"\b(?:type|kind|sort) of\b")
 _STARTS_CLAUSE = regex.compile(r"(?:^|[,;:] |\b(?:conclude that|so|but|therefore|thus) )(?:an? |the )?$", regex.I)
 _LONGEST = 500  # characters of a sentence
@@ -51,11 +23,11 @@ def read_restatement(sentence: str, question: Question) -> Mention | None:
     verb, *asked = [word.folded for word in split_words(question.asked)] or [""]
     if verb not in _AUXILIARIES or _NEGATIONS.intersection(asked) or len(sentence) > _LONGEST or "?" in sentence:
         return None
-    wanted = [stem(word) for word in asked if word not in _IGNORED | _AUXILIARIES]
+    wanted = [stem(word) for word in asked if word not in _IGNORED]
     if len(wanted) < 2:
         return None
     sentence = _KINDS.sub("", sentence)
-    words = [word for word in split_words(sentence) if word.folded not in _IGNORED | _AUXILIARIES]
+    words = [word for word in split_words(sentence) if word.folded not in _IGNORED]
     stems = ["not" if word.folded in _NEGATIONS else stem(word.folded) for word in words]
     for first, word in enumerate(words):
         is_subject = _STARTS_CLAUSE.search(before(sentence, word.start)) and not is_supposed(sentence, word.start)
@@ -64,7 +36,7 @@ def read_restatement(sentence: str, question: Question) -> Mention | None:
         rest = stems[first:]
         if rest[: len(wanted)] == wanted:
             return truth_mention(word.start, word.end, True, question)
-        is_denied = [each for each in rest[: len(wanted) + 1] if each != "not"] == wanted
+        is_denied = [said for said in rest[: len(wanted) + 1] if said != "not"] == wanted
         is_contrasted = ("not", wanted[-1]) in pairwise(rest) and set(wanted) <= set(rest)  # "a mammal, not a fish"
         if is_denied or is_contrasted:
             return truth_mention(word.start, word.end, False, question)

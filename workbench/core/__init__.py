@@ -1,1 +1,0 @@
-"""A model and how to run it."""

@@ -1,0 +1,1 @@
+"""The notebook app, `wb.explore`."""

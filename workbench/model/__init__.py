@@ -1,0 +1,1 @@
+"""A model: loading and saving it, its traced structure, its sites, and its tokens."""

@@ -1,1 +1,0 @@
-"""Smaller models: pruning, sparsity, and what each costs."""

@@ -1,0 +1,1 @@
+"""Running a model on many sequences: packing, the runner, decoding, its arithmetic, and workers."""

@@ -1,0 +1,1 @@
+"""Smaller models: pruning, sparsity, distillation, and what each costs."""

@@ -1,0 +1,78 @@
+"""The four checks that an edit must pass on held-out data to be called a repair."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench import Evaluation, Perplexity, Scores
+from workbench.studies.repair.evidence import is_clearly_better, keeps_answers, mass_ratio
+
+MIN_MASS = 0.75  # of the probability that the answers held
+MAX_KEPT_LOSS = 0.05  # in accuracy, even if the loss is not clear
+_MIN_ANSWERED, _MIN_WRONG = 0.25, 5  # the share of unedited replies that give an answer, and how many give a wrong one
+
+
+class HeldOutResults(NamedTuple):
+    """What a model does on the held-out data."""
+
+    scores: Scores
+    perplexity: Perplexity
+    kept: Scores | None  # of the cases to keep
+    replies: Evaluation | None
+
+
+@dataclass(frozen=True)
+class HeldOutCheck:
+    name: str  # "offset", "keep", "probability" or "replies"
+    passed: bool | None  # None if it does not apply to these cases
+    finding: str
+
+
+def run_checks(before: HeldOutResults, after: HeldOutResults, offset_success: np.ndarray) -> list[HeldOutCheck]:
+    """`offset_success` says which cases are right with no edit, but with the best constant offsets."""
+    return [
+        _check_offset(offset_success, after.scores),
+        _check_keep(before.kept, after.kept),
+        _check_probability(before.scores, after.scores),
+        _check_replies(before.replies, after.replies),
+    ]
+
+
+def can_show_improvement(replies: Evaluation | None) -> bool:
+    """Whether enough of the unedited model's replies give an answer, and enough a wrong one."""
+    if replies is None:
+        return False
+    return replies.counts["wrong"] >= _MIN_WRONG and (replies.outcomes != "no answer").mean() >= _MIN_ANSWERED
+
+
+def _check_offset(offset_success: np.ndarray, after: Scores) -> HeldOutCheck:
+    finding = f"the best constant offset, with no edit, reached {offset_success.mean():.1%}"
+    return HeldOutCheck("offset", is_clearly_better(after.cases, offset_success, after.success), finding)
+
+
+def _check_keep(before: Scores | None, after: Scores | None) -> HeldOutCheck:
+    if before is None or after is None:
+        return HeldOutCheck("keep", None, "no cases to keep were given")
+    clearly_fell = is_clearly_better(before.cases, after.success, before.success)
+    fell_far = before.accuracy - after.accuracy > MAX_KEPT_LOSS
+    finding = f"the cases to keep went from {before.accuracy:.1%} to {after.accuracy:.1%}"
+    return HeldOutCheck("keep", not (clearly_fell or fell_far), finding)
+
+
+def _check_probability(before: Scores, after: Scores) -> HeldOutCheck:
+    finding = f"the answers are {mass_ratio(before, after):.2f} times as likely as they were"
+    return HeldOutCheck("probability", keeps_answers(before, after, MIN_MASS), finding)
+
+
+def _check_replies(before: Evaluation | None, after: Evaluation | None) -> HeldOutCheck:
+    if before is None:
+        return HeldOutCheck("replies", None, "pairs of sentences have no replies")
+    if not can_show_improvement(before):
+        counts = before.counts
+        why = f"{counts['right']} are right, {counts['wrong']} wrong and {counts['no answer']} give no answer"
+        return HeldOutCheck("replies", None, f"the unedited model's replies cannot show a repair, as {why}")
+    if after is None:
+        return HeldOutCheck("replies", None, "it writes no replies")
+    finding = f"right replies went from {before.accuracy:.1%} to {after.accuracy:.1%}"
+    return HeldOutCheck("replies", is_clearly_better(before.cases, before.success, after.success), finding)
