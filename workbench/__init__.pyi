@@ -6,6 +6,7 @@ from .cases.decimals import decimal_cases as decimal_cases
 from .cases.reading import read_cases as read_cases
 from .cases.splits import Split as Split
 from .cases.splits import split_cases as split_cases
+from .cases.templates import template_cases as template_cases
 from .cases.text import topics as topics
 from .causal.ablation import ablate as ablate
 from .causal.activations import activations as activations
@@ -28,6 +29,8 @@ from .causal.units import Neuron as Neuron
 from .causal.units import RouterScore as RouterScore
 from .explorer.explorer import Explorer as Explorer
 from .explorer.explorer import explore as explore
+from .measure.answer_places import MovedCases as MovedCases
+from .measure.answer_places import at_answer as at_answer
 from .measure.asking import evaluate as evaluate
 from .measure.evaluation import Evaluation as Evaluation
 from .measure.generation import generate as generate

@@ -94,6 +94,7 @@ class Case:
         related: Cases with the same value stay in one split.
         verbatim: If true, answers get no leading space added.
         options: Listed in the prompt as A, B, C…; `correct` names one.
+        values: What filled each slot, in a case from `wb.template_cases`.
     """
 
     prompt: Prompt
@@ -105,6 +106,7 @@ class Case:
     related: str | None = None
     verbatim: bool = False
     options: list[str] | None = field(default=None, compare=False, repr=False)
+    values: dict[str, Any] | None = field(default=None, compare=False, repr=False)
     source: str | None = field(default=None, compare=False, repr=False)  # where it came from, for error messages
 
     def __post_init__(self) -> None:
@@ -112,9 +114,9 @@ class Case:
             self._list_options()
         if not self.is_sentences:
             self._set("prompt", check_prompt(self.prompt))
-        self._set("correct", _check_answers(self.correct, "correct", self.verbatim))
+        self._set("correct", check_answers(self.correct, "correct", self.verbatim))
         if self.wrong is not None:
-            self._set("wrong", _check_answers(self.wrong, "wrong", self.verbatim))
+            self._set("wrong", check_answers(self.wrong, "wrong", self.verbatim))
         if self.group is not None:
             self._set("group", str(self.group) or None)
         if self.related is not None:
@@ -201,7 +203,7 @@ def answers_text(answers: Answers | None) -> str:
     return " | ".join(as_list(answers))
 
 
-def _check_answers(answers: Any, name: str, verbatim: bool) -> Answers:
+def check_answers(answers: Any, name: str, verbatim: bool) -> Answers:
     answers = array_to_list(answers)
     if not isinstance(answers, list | tuple | range):
         return _check_answer(answers, name, verbatim)

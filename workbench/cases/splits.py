@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 from unicodedata import normalize
 
@@ -50,7 +51,10 @@ def _case_key(case: Case) -> str:
 
 
 def related_sets(cases: Sequence[Case]) -> list[list[int]]:
-    """Rows that belong together: they share a `related` value or a prompt, or one is the other's counterfactual."""
+    """Rows that belong together: they share a `related` value or a prompt, or one is the other's counterfactual.
+
+    A template's counterfactuals do not link its cases, as they would chain all of them into one set.
+    """
     keys = [_case_key(case) for case in cases]
     linked = DisjointSet(keys)
     prompts = set(keys)
@@ -58,7 +62,7 @@ def related_sets(cases: Sequence[Case]) -> list[list[int]]:
     for key, case in zip(keys, cases, strict=True):
         if case.related is not None:
             linked.merge(key, first_keys.setdefault(case.related, key))
-        if case.counterfactual is not None and _loose_key(case.counterfactual) in prompts:
+        if case.values is None and case.counterfactual is not None and _loose_key(case.counterfactual) in prompts:
             linked.merge(key, _loose_key(case.counterfactual))
     rows: dict[str, list[int]] = {}
     for row, key in enumerate(keys):
@@ -93,9 +97,8 @@ def _split_rows(cases: Sequence[Case], shares: Sequence[float], seed: int) -> li
     counts = [part.n_sets for part in parts]
     if min(counts) < MIN_RELATED_SETS:
         raise WorkbenchError(
-            f"Too few cases to split: {len(cases)} cases form {sum(counts)} unrelated sets, which gives {counts[0]} to "
-            f"search, {counts[1]} to validation and {counts[2]} to held-out. Each needs at least {MIN_RELATED_SETS}. "
-            "Add unrelated cases; a few hundred give useful intervals."
+            f"Too few cases to split: {len(cases)} cases form {sum(counts)} unrelated sets, and search, validation and "
+            f"held-out each need at least {MIN_RELATED_SETS}. Add unrelated cases; a few hundred give useful intervals."
         )
     return [part.rows for part in parts]
 
@@ -140,14 +143,19 @@ def split_kept(keep: Cases, searched: Sequence[Case], seed: int) -> tuple[list[C
 
 def _deal(cases: Sequence[Case], shares: Sequence[float], seed: int) -> list[_Part]:
     """Dealing related sets in group order, always to the part that is furthest behind its share, spreads the groups."""
-    dealt: list[list[int]] = [[] for _ in shares]
-    counts = [0] * len(shares)
+    dealt: list[list[list[int]]] = [[] for _ in shares]  # each part's sets
+    sizes = [0] * len(shares)
     for rows in _sets_in_group_order(cases, seed):
-        fullness = [(len(part) + len(rows) / 2) / share for part, share in zip(dealt, shares, strict=True)]
+        fullness = [(size + len(rows) / 2) / share for size, share in zip(sizes, shares, strict=True)]
         behind = fullness.index(min(fullness))
-        dealt[behind] += rows
-        counts[behind] += 1
-    return [_Part(sorted(rows), count) for rows, count in zip(dealt, counts, strict=True)]
+        dealt[behind].append(rows)
+        sizes[behind] += len(rows)
+
+    # With few sets, such as twelve months, the shares give way so that every part has enough.
+    for sets in dealt:
+        while len(sets) < MIN_RELATED_SETS < len(max(dealt, key=len)):
+            sets.append(max(dealt, key=len).pop())
+    return [_Part(sorted(chain.from_iterable(sets)), len(sets)) for sets in dealt]
 
 
 def _sets_in_group_order(cases: Sequence[Case], seed: int) -> list[list[int]]:

@@ -341,7 +341,8 @@ def eval_mode(model: Model) -> Iterator[None]:
             module.training = False
         yield
     finally:
-        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
+        if had_cudnn:  # if it was off, another thread may have done that, and may have turned it on again since
+            torch.backends.cuda.enable_cudnn_sdp(True)
         for module in in_training:
             module.training = True
 
