@@ -170,7 +170,8 @@ _EXPECTED = {}
 
 @pytest.mark.parametrize("name", STUDIES)
 @pytest.mark.usefixtures("any_gap")
-def test_a_study_gives_what_it_does_on_the_cpu(moved, name, embedder):
+def test_a_study_gives_what_it_does_on_the_cpu(moved, name, embedder, monkeypatch):
+    monkeypatch.setattr("workbench.studies.pruning.texts._ROUND_OPENINGS", 8)  # or sampling takes most of the time
     if name not in _EXPECTED:
         _EXPECTED[name] = np.asarray(STUDIES[name](tiny.build(), embedder), dtype=float)
     found, expected = np.asarray(STUDIES[name](moved, embedder), dtype=float), _EXPECTED[name]
