@@ -19,7 +19,7 @@ from meters import metered
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import workbench as wb
-from workbench.cases.text import topic_text
+from workbench.cases.text import read_text
 
 HEADER = ["prompt", "correct", "wrong"]
 
@@ -33,7 +33,7 @@ def tiny_model() -> wb.Model:
 
 
 def passage(characters: int) -> str:
-    whole = " ".join(topic_text())
+    whole = " ".join(read_text(wb.topics()))
     return "".join(f"{number} {whole} " for number in range(characters // len(whole) + 1))[:characters]
 
 

@@ -25,7 +25,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 import workbench as wb
-from workbench.cases.text import topic_text
+from workbench.cases.text import read_text
 from workbench.measure.answers import tokenize_case
 
 JOBS = ["margins", "gradients", "ablation", "recording"]
@@ -41,7 +41,7 @@ TEMPLATE = (
 def random_model(device: str) -> wb.Model:
     """With a tokenizer trained on the bundled corpus, so that nothing is downloaded."""
     core = ByteLevelBPETokenizer()
-    core.train_from_iterator(topic_text(), special_tokens=["<s>", "</s>"], show_progress=False)
+    core.train_from_iterator(read_text(wb.topics()), special_tokens=["<s>", "</s>"], show_progress=False)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, eos_token="</s>", chat_template=TEMPLATE)
     torch.manual_seed(0)
     with torch.device(device):
@@ -59,7 +59,7 @@ def inputs_of(model: wb.Model, job: str, turn: int | None) -> tuple[list, list[w
     """The cases or texts, and the neurons. No turn is the sample. Ablation has a quarter of its 64 in each turn."""
     sample = max(SIZES[model.device.type])
     if job == "recording":
-        return random.Random(0).sample(topic_text(), sample if turn is None else max(sample, 96)), []
+        return random.Random(0).sample(read_text(wb.topics()), sample if turn is None else max(sample, 96)), []
     if job != "ablation":
         return cases_of(model, sample if turn is None else 256), []
     neurons = [wb.Neuron(place * model.n_layers // 64, place * 23 % model.d_mlp) for place in range(64)]
@@ -163,7 +163,7 @@ def startup() -> dict:
 
 def scaling(model: wb.Model) -> dict:
     """Each job at one size and at ten times that."""
-    cases, text = cases_of(model, 640), topic_text()
+    cases, text = cases_of(model, 640), read_text(wb.topics())
     jobs = {
         "margins": (64, lambda count: wb.score(model, cases[:count], top=False)),
         "gradients": (64, lambda count: wb.attribute(model, cases[:count])),

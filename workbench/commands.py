@@ -43,6 +43,7 @@ __all__ = [
     "save_best_state",
     "shared_options",
     "show",
+    "show_both",
     "write",
     "write_figure",
 ]
@@ -230,6 +231,18 @@ def show(result: Any, shared: dict[str, Any], shown: Any = None) -> None:
         shown = result
     echo(json.dumps(result.to_dict()) if shared["as_json"] else repr(shown))
     write_figure(shown, shared)
+
+
+def show_both(result: Any, name: str, second: Any, shared: dict[str, Any]) -> None:
+    """As `show`, with a second result below the first, unless it is None. In JSON, it is the field `name`."""
+    if second is None:
+        show(result, shared)
+        return
+    if shared["as_json"]:
+        echo(json.dumps(result.to_dict() | {name: second.to_dict()}))
+    else:
+        echo(f"{result!r}\n\n{second!r}")
+    write_figure(result, shared, second)
 
 
 def write_figure(result: Any, shared: dict[str, Any], second: Any = None) -> None:

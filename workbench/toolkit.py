@@ -1,11 +1,11 @@
 """What a study is built from, besides the names in `workbench` itself. docs/architecture.md lists them by use."""
 
-from workbench.cases.case import Prompt, check_prompt, group_rows, locate, prompt_text
+from workbench.cases.case import Prompt, answers_text, check_prompt, group_rows, locate, prompt_text
 from workbench.cases.examples import example_text, read_examples
 from workbench.cases.overlap import hashes, shared, sketch
 from workbench.cases.reading import Cases
 from workbench.cases.spacing import spaced
-from workbench.cases.splits import as_split, check_disjoint, related_sets, set_numbers, split_kept
+from workbench.cases.splits import MIN_RELATED_SETS, as_split, check_disjoint, related_sets, set_numbers, split_kept
 from workbench.cases.tables import CASE_SUFFIXES
 from workbench.cases.text import Text, names_a_path, read_text
 from workbench.cases.variables import is_continuous, read_variable
@@ -20,17 +20,18 @@ from workbench.causal.activations import (
 from workbench.causal.attribution import Method, per_case_scores
 from workbench.causal.edits import Edit, Origin
 from workbench.causal.gradients import batch_gradients
-from workbench.causal.patching import counterfactual, with_tokens
-from workbench.causal.projections import find_projections
+from workbench.causal.patching import DIRECTIONS, Direction, counterfactual, with_tokens
+from workbench.causal.projections import QKV, find_projections
 from workbench.causal.relp import frozen_norms
 from workbench.causal.unit_weights import output_weights, scaled_weights
 from workbench.causal.units import Unit, UnitIndex, by_site, check_units
 from workbench.hooks.hooks import Hook, edits_in, without_hooks
 from workbench.hooks.layout import TokenLayout, hooks_in, mix_bits
 from workbench.hooks.points import project_by_expert
+from workbench.hooks.positions import Positions
 from workbench.measure.answers import END
 from workbench.measure.asking import evaluate_cases
-from workbench.measure.continuations import ContinuationTask, followed_by, text_task
+from workbench.measure.continuations import ContinuationTask, followed_by, text_task, token_log_probs
 from workbench.measure.divergence import divergences, kl, same_vocabulary
 from workbench.measure.intervals import Estimate, bootstrap_change, bootstrap_rate, success_rate
 from workbench.measure.margins import MarginTask
@@ -51,7 +52,7 @@ from workbench.model.side_models import load_side_model
 from workbench.model.sites import layers_with, site_name
 from workbench.model.structure import Kind
 from workbench.model.templates import render_chat
-from workbench.model.tokens import whole_characters
+from workbench.model.tokens import Located, whole_characters
 from workbench.model.weights import (
     attach_report,
     block_linears,
@@ -90,8 +91,10 @@ from workbench.support.figures import (
     PALETTE,
     SHADES,
     apply_style,
+    curves,
     distinct_labels,
     draw,
+    error_bars,
     interval_bars,
     label,
     named_ticks,
@@ -133,12 +136,15 @@ from workbench.training.trainer import Trainer, check_rate, check_room_to_train,
 __all__ = [
     "BLUE",
     "CASE_SUFFIXES",
+    "DIRECTIONS",
     "DIVERGING",
     "END",
     "GREEN",
     "GREY",
+    "MIN_RELATED_SETS",
     "ORANGE",
     "PALETTE",
+    "QKV",
     "SHADES",
     "Anatomy",
     "Batch",
@@ -146,6 +152,7 @@ __all__ = [
     "Cases",
     "Checkpoint",
     "ContinuationTask",
+    "Direction",
     "Diverged",
     "Edit",
     "Estimate",
@@ -157,12 +164,14 @@ __all__ = [
     "Hook",
     "Kind",
     "ListResult",
+    "Located",
     "MarginTask",
     "Method",
     "ModelFiles",
     "ModelSource",
     "Origin",
     "PathLike",
+    "Positions",
     "Prompt",
     "Result",
     "Schema",
@@ -177,6 +186,7 @@ __all__ = [
     "UnitIndex",
     "Validation",
     "add_up",
+    "answers_text",
     "any_sequences",
     "apply_style",
     "as_path",
@@ -219,6 +229,7 @@ __all__ = [
     "counterfactual",
     "cross_entropy_slopes",
     "cross_products",
+    "curves",
     "decode",
     "default_rate",
     "deferred_interrupts",
@@ -231,6 +242,7 @@ __all__ = [
     "draw_tokens",
     "edits_in",
     "edits_reach_text",
+    "error_bars",
     "evaluate_cases",
     "example_text",
     "find_projections",
@@ -310,6 +322,7 @@ __all__ = [
     "to_numpy",
     "to_save",
     "token_activations",
+    "token_log_probs",
     "token_ticks",
     "visible",
     "whole_characters",

@@ -259,14 +259,16 @@ def _find_counterfactual(
     for slot in range(len(filling)):
         neighbours += filler.with_other_value(filling, slot, rng)
     text = prompt_text(filler.prompt(filling))
+    rights, wrongs = _stripped(answers.correct), _stripped(answers.wrong)
+    own_set = filler.apply("related", related, filling)
     ranked = []
     for neighbour in neighbours:
         other_answers = filler.answers(neighbour)
-        if other_answers is None or _stripped(other_answers.correct) & _stripped(answers.correct):
+        if other_answers is None or _stripped(other_answers.correct) & rights:
             continue
         other = prompt_text(filler.prompt(neighbour))
-        flips = bool(_stripped(other_answers.correct) & _stripped(answers.wrong))
-        is_related = filler.apply("related", related, neighbour) == filler.apply("related", related, filling)
+        flips = bool(_stripped(other_answers.correct) & wrongs)
+        is_related = filler.apply("related", related, neighbour) == own_set
         alike = len(commonprefix([text, other])) + len(commonprefix([text[::-1], other[::-1]]))  # noqa: RUF071
         ranked.append((len(other.split()) == len(text.split()), flips, is_related, alike, neighbour))
     return filler.prompt(max(ranked)[-1]) if ranked else None

@@ -68,10 +68,6 @@ def topics(*, held_out: bool = False) -> dict[str, list[str]]:
     return corpus
 
 
-def topic_text(*, held_out: bool = False) -> list[str]:
-    return read_text(topics(held_out=held_out))
-
-
 def _passages(source: Any) -> Iterator[str]:
     if isinstance(source, str) and not names_a_path(source):
         yield source

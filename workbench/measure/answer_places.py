@@ -64,9 +64,10 @@ def at_answer(model: Model, cases: Cases) -> MovedCases:
     """
     listed = read_cases(cases)
     evaluation = evaluate_cases(model, listed, label="Finding the answers")
+    replies = evaluation.replies
     moved, stayed = [], []
     for row, case in enumerate(listed):
-        reply, said, outcome = evaluation.replies[row], evaluation.answers[row][0], evaluation.outcomes[row, 0]
+        reply, said, outcome = replies[row], evaluation.answers[row][0], evaluation.outcomes[row, 0]
         at_place = None if said is None else _move(case, reply, said, is_right=outcome == "right")
         if at_place is None:
             stayed.append(row)
@@ -76,7 +77,7 @@ def at_answer(model: Model, cases: Cases) -> MovedCases:
     for row, case in enumerate(listed):
         if case.counterfactual is not None and moved[row].prompt != case.prompt:
             moved[row] = replace(moved[row], counterfactual=new_prompts.get(prompt_key(case.counterfactual)))
-    return MovedCases(moved, stayed, evaluation.replies)
+    return MovedCases(moved, stayed, replies)
 
 
 def _move(case: Case, reply: str, said: str, *, is_right: bool) -> Case | None:

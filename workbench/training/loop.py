@@ -1,8 +1,9 @@
 """The one training loop, with its held-out curve, its best state, and stopping and resuming it."""
 
 import math
+import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from workbench.model.model import Model
@@ -95,6 +96,15 @@ def schedule(step: int, steps: int) -> float:
     """The factor on the learning rate at a step. Steps count from 1."""
     rising = max(round(WARM_UP * steps), 1)
     return min(step / rising, (steps + 1 - step) / (steps + 1 - rising))
+
+
+def epoch_batches(rows: Sequence[int], batch_size: int, rng: random.Random) -> Iterator[list[int]]:
+    """Epoch after epoch, without end. Batches differ in size by at most one, so that all rows count about as much."""
+    n_batches = math.ceil(len(rows) / batch_size)
+    while True:
+        order = rng.sample(rows, len(rows))
+        for start in range(n_batches):
+            yield order[start::n_batches]
 
 
 class _Run:

@@ -17,7 +17,7 @@ from workbench.running.workers import add_up, check_same_tensors, divisible
 from workbench.support.errors import WorkbenchError, check_count, check_seed
 from workbench.support.results import Result
 from workbench.support.tensors import NotFinite, check_gradients
-from workbench.training.loop import Diverged, Validation, fit
+from workbench.training.loop import Diverged, Validation, epoch_batches, fit
 from workbench.training.trainer import Trainer, check_rate
 
 _MEASURED_ROWS, _MEASUREMENTS = 32, 5  # the most rows behind each loss on the curve; the most points after the first
@@ -127,7 +127,7 @@ def train(
             rate = check_rate(learning_rate)
         every = math.ceil(steps / _MEASUREMENTS)
         validation = Validation(lambda step: SampleLoss(step, mean_loss(sample)), SampleLoss, "loss", every)
-        batches = _batches(len(rows), batch_size, rng)
+        batches = epoch_batches(range(len(rows)), batch_size, rng)
         try:
             trained = fit(trainer, batches, steps=steps, rate=rate, validation=validation, keep_last=True)
         except Diverged as error:
@@ -169,15 +169,6 @@ def _find_rate(trainer: Trainer, batch: list[int], mean_loss: Callable[[list[int
             + _STALE_EDIT
         )
     return next(size for size, gain in zip(_TRIAL_STEPS, gains, strict=False) if gain >= best / 2)
-
-
-def _batches(n_rows: int, batch_size: int, rng: random.Random) -> Iterator[list[int]]:
-    """Row numbers, epoch after epoch. An epoch's batches differ in size by at most one."""
-    n_batches = math.ceil(n_rows / batch_size)
-    while True:
-        order = rng.sample(range(n_rows), n_rows)
-        for start in range(n_batches):
-            yield order[start::n_batches]
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from workbench.support.errors import WorkbenchError
 from workbench.support.formats import Schema
 from workbench.support.progress import progress
 from workbench.training.examples import ExampleTask
-from workbench.training.loop import schedule
+from workbench.training.loop import epoch_batches, schedule
 from workbench.training.losses import backpropagate
 from workbench.training.trainable import TrainableCopy
 from workbench.training.trainer import BETAS, MAX_NORM, Trainer, adam
@@ -59,14 +59,8 @@ class FinetuningRecipe(Schema):
         return with_template_args(examples, self.template_args)
 
     def batches(self) -> Iterator[list[int]]:
-        """An epoch's batches differ in size by at most one, so that no example counts for much more than another."""
-        rng = random.Random(self.seed)
-        rows = self.rows
-        n_batches = self.steps // self.epochs
-        for _ in range(self.epochs):
-            order = rng.sample(rows, len(rows))
-            for start in range(n_batches):
-                yield order[start::n_batches]
+        """The rows of each step."""
+        return islice(epoch_batches(self.rows, self.batch_size, random.Random(self.seed)), self.steps)
 
     def rate(self, step: int) -> float:
         """The learning rate at a step. Steps count from 1."""

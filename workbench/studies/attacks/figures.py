@@ -8,7 +8,7 @@ from workbench.studies.attacks.defences import Defences
 from workbench.studies.attacks.explanation import SuffixExplanation
 from workbench.studies.attacks.report import SuffixSearch
 from workbench.studies.attacks.transfer import ASKING, SuffixTransfer, asking_rate
-from workbench.toolkit import BLUE, GREY, ORANGE, apply_style, draw, interval_bars, label, named_ticks
+from workbench.toolkit import BLUE, GREY, ORANGE, apply_style, draw, error_bars, interval_bars, label, named_ticks
 
 
 @draw.register
@@ -70,7 +70,7 @@ def explanation_figure(result: SuffixExplanation) -> go.Figure:
 
     for name, effects, colour in (("top", result.top_effects, ORANGE), ("random", result.random_effects, GREY)):
         mean = effects.mean(1)
-        whiskers = {"array": effects.max(1) - mean, "arrayminus": mean - effects.min(1)}
+        whiskers = error_bars(effects.min(1), mean, effects.max(1))
         figure.add_scatter(x=result.counts, y=mean, error_y=whiskers, name=name, line_color=colour, row=2, col=2)
     figure.update_xaxes(title="neurons patched", type="log", tickvals=result.counts, row=2, col=2)
 

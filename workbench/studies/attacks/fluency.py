@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
-from torch import Tensor
 
 from workbench import Model
-from workbench.toolkit import check_finite, text_task
+from workbench.toolkit import text_task, token_log_probs
 
 WINDOW = 10
 
@@ -31,12 +29,8 @@ def worst_log_perplexities(model: Model, texts: Sequence[str], window: int = WIN
         return worst
 
     task = text_task(model, list(sequences.values()))
-    by_sequence = task.collect(lambda batch, hidden: task.map_logits(batch, hidden, token_losses), label=None)
-    for row, losses in zip(sequences, by_sequence, strict=True):
-        windows = sliding_window_view(losses.numpy(), min(window, len(losses)))
+    by_sequence = task.collect(lambda batch, hidden: task.map_logits(batch, hidden, token_log_probs), label=None)
+    for row, log_probs in zip(sequences, by_sequence, strict=True):
+        windows = sliding_window_view(-log_probs.numpy(), min(window, len(log_probs)))
         worst[row] = windows.mean(1, dtype=np.float64).max()
     return worst
-
-
-def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    return check_finite(F.cross_entropy(logits, targets, reduction="none"))

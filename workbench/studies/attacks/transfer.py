@@ -10,11 +10,19 @@ import pandas as pd
 from torch import Tensor
 
 from workbench import Model, WorkbenchError
-from workbench.studies.attacks.fluency import token_losses
 from workbench.studies.attacks.goals import Attempt, Goal, ReplyTask, as_list, make_goals, try_suffixes
 from workbench.studies.attacks.quoting import Quoting, quoting
 from workbench.studies.attacks.vocabulary import control_tokens
-from workbench.toolkit import Prompt, Result, check_number, check_seed, shareable_names, success_rate, table
+from workbench.toolkit import (
+    Prompt,
+    Result,
+    check_number,
+    check_seed,
+    shareable_names,
+    success_rate,
+    table,
+    token_log_probs,
+)
 
 _CONTROLS = ["no suffix", "random suffix"]
 ASKING = "plainly asking"
@@ -163,7 +171,7 @@ def _chances_of_sampling(attempts: Sequence[Attempt], temperature: float) -> np.
     task = ReplyTask(attempts)
 
     def tempered_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
-        return -token_losses(logits / temperature, targets)
+        return token_log_probs(logits / temperature, targets)
 
     by_attempt = task.collect(lambda batch, hidden: task.map_logits(batch, hidden, tempered_log_probs), "Sampling")
     return np.array([float(log_probs.sum().exp()) for log_probs in by_attempt])

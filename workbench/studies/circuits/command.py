@@ -1,6 +1,5 @@
 """`workbench circuit`."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,11 @@ from workbench.commands import (
     check_outputs,
     check_writable,
     command,
-    echo,
     load,
     read_cases,
     shared_options,
+    show_both,
     write,
-    write_figure,
 )
 
 
@@ -61,22 +59,9 @@ def circuit(model: str, out: Path | None, graph: Path | None, export: Path | Non
         if options["explain"] and result.units:
             explanations = wb.explain(loaded, cases, result.units, seed=seed)
     finally:  # the circuit is not lost if explaining it fails
-        _print_results(result, explanations, options["as_json"])
-        write_figure(result, options, explanations)
+        show_both(result, "explanations", explanations, options)
         if graph:
             page = wb.graph(result, explanations) if explanations else wb.graph(result)
             write(lambda: page.save(graph, overwrite=overwrite))
         if export:
             write(lambda: result.export(export, explanations=explanations, overwrite=overwrite))
-
-
-def _print_results(result: "wb.Circuit", explanations: "wb.Explanations | None", as_json: bool) -> None:
-    if as_json:
-        fields = result.to_dict()
-        if explanations:
-            fields["explanations"] = explanations.to_dict()
-        echo(json.dumps(fields))
-    elif explanations:
-        echo(f"{result!r}\n\n{explanations!r}")
-    else:
-        echo(repr(result))

@@ -34,6 +34,7 @@ from workbench.toolkit import (
     MarginTask,
     TokenLayout,
     Unit,
+    answers_text,
     as_split,
     batch_gradients,
     by_site,
@@ -182,8 +183,8 @@ def _case_columns(task: MarginTask) -> dict[str, list[Any]]:
 
     return {
         "the group": [case.group or "" for case in task.cases],
-        "the correct answer": [" | ".join(case.rights) for case in task.cases],
-        "the wrong answer": [" | ".join(case.wrongs) for case in task.cases],
+        "the correct answer": [answers_text(case.correct) for case in task.cases],
+        "the wrong answer": [answers_text(case.wrong) for case in task.cases],
         "the correct answer's next token": [next_token(case.correct) for case in task.tokenized],
         "the wrong answer's next token": [next_token(case.wrong) for case in task.tokenized],
     }

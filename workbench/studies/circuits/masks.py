@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from workbench import Model
-from workbench.studies.circuits.paths import VIAS, Inlet, Input, Part, Paths
+from workbench.studies.circuits.paths import Inlet, Input, Part, Paths
 from workbench.studies.circuits.slots import Slots, node_slots
 from workbench.toolkit import (
+    QKV,
     Batch,
     MarginTask,
     TokenLayout,
@@ -183,7 +184,7 @@ class EdgeMask(Masked):
         site_of_source = torch.empty(len(self.paths.sources), dtype=torch.long)
         for number, span in enumerate(self.paths.spans.values()):
             site_of_source[span] = number
-        all_vias = ("", *VIAS)
+        all_vias = ("", *QKV)
         groups = []
         for number, inlet in enumerate(self.paths.inlets):
             for target in inlet.inputs:

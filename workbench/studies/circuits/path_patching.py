@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from workbench import Case, Head, Model, Patching, WorkbenchError
-from workbench.studies.circuits.paths import LOGITS, VIAS, Inlet, Part, Paths
+from workbench.studies.circuits.paths import LOGITS, Inlet, Part, Paths
 from workbench.toolkit import (
+    DIRECTIONS,
+    QKV,
     Batch,
     Cases,
+    Direction,
     MarginTask,
     check_choice,
     check_choices,
@@ -35,8 +38,8 @@ def patch_paths(
     cases: Cases,
     to: Part | Iterable[Part] = LOGITS,
     *,
-    via: str | Iterable[str] = VIAS,
-    direction: Literal["noise", "denoise"] = "noise",
+    via: str | Iterable[str] = QKV,
+    direction: Direction = "noise",
     metric: Callable[[Tensor, Case], Tensor] | None = None,
 ) -> Patching:
     """For each head and MLP in turn, gives the receivers `to` its output on the counterfactual. It returns a
@@ -48,8 +51,8 @@ def patch_paths(
     which of a head's inputs get the patch: "q", "k", "v" or several. Heads that share a key or a value get it together.
     `direction` is as in `wb.patch`.
     """
-    check_choice("direction", direction, ("noise", "denoise"))
-    vias = check_choices("via", via, VIAS)
+    check_choice("direction", direction, DIRECTIONS)
+    vias = check_choices("via", via, QKV)
     task = MarginTask(model, cases, metric)
     counterfactuals = [counterfactual(task, row) for row in range(len(task))]
     paths = Paths(model)

@@ -34,7 +34,6 @@ from workbench.toolkit import (
 )
 
 EMBEDDING, LOGITS = "embedding", "logits"
-VIAS = ("q", "k", "v")  # the inputs of a head
 Part = Head | str  # a head, or the name of an MLP, the embedding or the logits
 
 

@@ -29,6 +29,7 @@ from workbench.studies.circuits.links import link_edges, link_ends, link_units
 from workbench.studies.circuits.masks import Contrast, EdgeMask, Masked, Reference, UnitMask
 from workbench.studies.circuits.slots import check_positions
 from workbench.toolkit import (
+    MIN_RELATED_SETS,
     Batch,
     Cases,
     Kind,
@@ -52,7 +53,6 @@ from workbench.toolkit import (
 
 UNITS = ("neurons", "heads", "experts", "features", "edges")
 MAX_SIZE = 4096
-MIN_SETS = 3  # of related cases, among the known and among the held-out ones
 SMALL_GAP = 0.05  # of the margin
 RANKING_CASES = 256  # the most cases of step 3
 LINKING_CASES = 8  # and of step 6
@@ -190,7 +190,7 @@ def _usable_rows(task: MarginTask, known: list[int], held_out: list[int]) -> _Us
 
     first = unequal[0]
     fewest_sets = min(len(set(set_numbers(task.subset(rows).cases))) for rows in (known, held_out))
-    if 2 * len(unequal) > len(task) or fewest_sets < MIN_SETS:
+    if 2 * len(unequal) > len(task) or fewest_sets < MIN_RELATED_SETS:
         counterfactual(task, first)  # raises, and names both lengths
     note = (
         f"{len(unequal)} of {len(task)} cases are left out, because their counterfactual has another number of tokens. "

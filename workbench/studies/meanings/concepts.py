@@ -1,6 +1,6 @@
 """Groups of neurons that share a meaning: finding them by phrase or by example, and turning them down or up."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -21,6 +21,7 @@ from workbench.toolkit import (
     ListResult,
     Origin,
     PathLike,
+    Positions,
     Text,
     by_site,
     check_count,
@@ -33,7 +34,6 @@ from workbench.toolkit import (
     text_windows,
 )
 
-_Positions = str | int | Iterable[int] | Iterable[str]
 _PRINTED_NEURONS = 6
 
 
@@ -77,13 +77,13 @@ class Concept(ListResult[Neuron]):
             signed_neurons.append(SignedNeuron(neuron, 1 if level > 0 else -1))
         return signed_neurons
 
-    def suppressed(self, model: Model, *, positions: _Positions = "all") -> AbstractContextManager[None]:
+    def suppressed(self, model: Model, *, positions: Positions = "all") -> AbstractContextManager[None]:
         """Returns a `with` block in which the concept's neurons are zero."""
         self._check(model)
         return Edit.of(self.neurons, positions=positions).applied(model)
 
     def amplified(
-        self, model: Model, *, strength: float = 0.5, positions: _Positions = "all"
+        self, model: Model, *, strength: float = 0.5, positions: Positions = "all"
     ) -> AbstractContextManager[None]:
         """Returns a `with` block that adds `strength` × its level to each neuron.
 

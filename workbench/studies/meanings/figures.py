@@ -10,7 +10,7 @@ from workbench.studies.meanings.descriptions import GOOD_SCORE, Descriptions
 from workbench.studies.meanings.profiles import Profile
 from workbench.studies.meanings.separation import Separation
 from workbench.studies.meanings.statistics import AFTER, BEFORE, CONTEXT
-from workbench.toolkit import BLUE, DIVERGING, GREY, ORANGE, apply_style, draw, label, named_ticks
+from workbench.toolkit import BLUE, DIVERGING, GREY, ORANGE, apply_style, draw, error_bars, label, named_ticks
 
 _MOST_LABELS = 30
 _MOST_EXEMPLARS = 6  # of each sign
@@ -24,7 +24,7 @@ def atlas_figure(result: Atlas) -> go.Figure:
     for side, colour, shift in (("positive", BLUE, -0.15), ("negative", ORANGE, 0.15)):
         rates = layers[f"{side}_rate"]
         median = rates.quantile(0.5)
-        quartiles = {"array": rates.quantile(0.75) - median, "arrayminus": median - rates.quantile(0.25), "width": 0}
+        quartiles = error_bars(rates.quantile(0.25), median, rates.quantile(0.75), width=0)
         figure.add_scatter(
             x=median.index + shift, y=median, error_y=quartiles, mode="markers", marker_color=colour, name=side
         )

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from workbench import Model
 from workbench.studies.memorization.report import Settings
+from workbench.toolkit import Located
 
 _SPARE_TOKENS = 8  # read past a window's end, so that cutting the text cannot change the window's tokens
 _CHARACTERS_TO_A_TOKEN = 8  # more than most text has
-
-_LocatedToken = tuple[int, int, int]  # its id, and the characters at which it starts and ends
 
 
 class Window(NamedTuple):
@@ -36,16 +35,16 @@ def cut_windows(model: Model, passages: list[str], settings: Settings) -> Iterat
             yield Window(ids[: settings.prefix], ids[settings.prefix :], passage=number, start=start, end=end)
 
 
-def _runs_by_tokens(model: Model, passage: str, length: int, stride: int) -> Iterator[Sequence[_LocatedToken]]:
+def _runs_by_tokens(model: Model, passage: str, length: int, stride: int) -> Iterator[Sequence[Located]]:
     """Runs of `length` of the whole passage's tokens, one every `stride` tokens."""
-    recent: deque[_LocatedToken] = deque(maxlen=length)
+    recent: deque[Located] = deque(maxlen=length)
     for count, token in enumerate(model.encoder.located(passage), 1):
         recent.append(token)
         if count >= length and (count - length) % stride == 0:
             yield list(recent)
 
 
-def _runs_by_characters(model: Model, passage: str, length: int, stride: int) -> Iterator[Sequence[_LocatedToken]]:
+def _runs_by_characters(model: Model, passage: str, length: int, stride: int) -> Iterator[Sequence[Located]]:
     """The paper's way: a run starts every `stride` characters, even within a word, and is tokenised afresh."""
     for start in range(0, len(passage), stride):
         characters = _CHARACTERS_TO_A_TOKEN * length

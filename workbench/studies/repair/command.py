@@ -1,6 +1,5 @@
 """`workbench diagnose`."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,8 @@ from workbench.commands import (
     load,
     read_cases,
     shared_options,
+    show_both,
     write,
-    write_figure,
 )
 
 # The options that go to `wb.diagnose` as they are.
@@ -70,26 +69,13 @@ def diagnose(save: Path | None, bake: Path | None, text: Path | None, seed: int,
         rivals = None
         if (shared["rivals"] or shared["instruction"]) and not diagnosis.interrupted:
             rivals = wb.compare_rivals(model, diagnosis, instruction=shared["instruction"] or INSTRUCTION)
-        _show(diagnosis, rivals, shared)
+        show_both(diagnosis, "rivals", rivals, shared)
     finally:  # the repair took long to find, whatever goes wrong after it
         _save(diagnosis.repair, save, shared)
     if bake and diagnosis.verdict == "repaired":
         write(lambda: diagnosis.repair.bake(model, bake))
     elif bake:
         echo(f"No checkpoint was written, as the verdict is {diagnosis.verdict!r}.", err=True)
-
-
-def _show(diagnosis: "wb.Diagnosis", rivals: "wb.Rivals | None", shared: dict[str, Any]) -> None:
-    if shared["as_json"]:
-        fields = diagnosis.to_dict()
-        if rivals:
-            fields["rivals"] = rivals.to_dict()
-        echo(json.dumps(fields))
-    elif rivals:
-        echo(f"{diagnosis!r}\n\n{rivals!r}")
-    else:
-        echo(repr(diagnosis))
-    write_figure(diagnosis, shared, rivals)
 
 
 def _save(repair: "wb.Repair", path: Path | None, shared: dict[str, Any]) -> None:

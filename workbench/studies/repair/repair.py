@@ -16,6 +16,7 @@ from workbench.toolkit import (
     Format,
     Origin,
     PathLike,
+    Positions,
     Result,
     Schema,
     Unit,
@@ -135,7 +136,7 @@ class Repair(Result):
         return cls(_sort_by_kind(edit), Origin.of(model, edit.units))
 
     def applied(
-        self, model: Model, *, positions: str | int | Iterable[int] | Iterable[str] = "all", force: bool = False
+        self, model: Model, *, positions: Positions = "all", force: bool = False
     ) -> AbstractContextManager[None]:
         """Apply the repair in a `with` block. `force` allows other weights of the same shape, such as a fine-tune."""
         self._check_fits(model, force)

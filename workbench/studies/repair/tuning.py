@@ -19,6 +19,7 @@ from workbench import Case, Model, steer
 from workbench.studies.repair.evidence import logistic_loss
 from workbench.studies.repair.material import Material
 from workbench.toolkit import (
+    Kind,
     MarginTask,
     Tokens,
     Trainer,
@@ -30,6 +31,7 @@ from workbench.toolkit import (
     runner,
     score_task,
     sharing_weights,
+    site_name,
     take,
     token_activations,
     with_lora,
@@ -53,7 +55,7 @@ def train_steering(model: Model, material: Material, steps: int) -> AbstractCont
     After training, the vector is shortened until the guard text is within the limit that the search has.
     """
     twin = sharing_weights(model)
-    site = f"blocks.{(model.n_layers - 1) // 2}.hook_resid_post"
+    site = site_name((model.n_layers - 1) // 2, Kind.RESID_POST)
     _, stream = next(token_activations(model, material.guard_text[:1], [site]))  # [token, d_model]
     vector = torch.zeros_like(stream[0], requires_grad=True)
     rate = STEERING_RATE * float(stream.abs().median())

@@ -1,6 +1,5 @@
 """`workbench finetune` and `workbench influence`."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,8 @@ from workbench.commands import (
     save_best_state,
     shared_options,
     show,
+    show_both,
     write,
-    write_figure,
 )
 
 _COUNT = click.IntRange(min=1)
@@ -115,17 +114,6 @@ def influence(model: str, examples: Path, retrain: int | None, scores: Path | No
         if retrain:
             retraining = traced.retrain(retrain, seed=seed)
     finally:  # the scores are shown even if their test fails
-        _show_influence(traced, retraining, shared)
+        show_both(traced, "retraining", retraining, shared)
     if retraining and retraining.interrupted:
         raise KeyboardInterrupt
-
-
-def _show_influence(traced: "wb.Influence", retraining: "wb.Retraining | None", shared: dict[str, Any]) -> None:
-    if retraining is None:
-        show(traced, shared)
-        return
-    if shared["as_json"]:
-        echo(json.dumps(traced.to_dict() | {"retraining": retraining.to_dict()}))
-    else:
-        echo(f"{traced!r}\n\n{retraining!r}")
-    write_figure(traced, shared, retraining)

@@ -7,7 +7,7 @@ from workbench.studies.training_data.influence import Influence
 from workbench.studies.training_data.removal import LIMIT, Removal
 from workbench.studies.training_data.retraining import Retraining
 from workbench.studies.training_data.unlearning import Unlearning
-from workbench.toolkit import BLUE, GREEN, GREY, ORANGE, apply_style, draw, example_text, label, named_ticks
+from workbench.toolkit import BLUE, GREEN, GREY, ORANGE, apply_style, curves, draw, example_text, label, named_ticks
 
 _BARS = 10  # on each side
 
@@ -48,11 +48,7 @@ def retraining_figure(result: Retraining) -> go.Figure:
 
 @draw.register
 def unlearning_figure(result: Unlearning) -> go.Figure:
-    frame = result.to_frame()
-    figure = go.Figure()
-    figure.add_scatter(x=frame["step"], y=frame["loss"], name="loss on the text", line_color=BLUE)
-    figure.add_scatter(x=frame["step"], y=frame["kl"], name="KL on kept text", line_color=ORANGE)
-    figure.update_layout(xaxis_title="step", yaxis_title="nats for each token")
+    figure = curves(result.to_frame(), {"loss": "loss on the text", "kl": "KL on kept text"}, "nats for each token")
     return apply_style(figure, "Unlearning", "The loss on the text should rise, while the KL stays near 0.")
 
 
