@@ -164,7 +164,7 @@ def demo(args):
         wb.split_cases(wb.decimal_cases(300, phrasings=["bigger", "smaller"])),
     )
     if not (path := args.out / "demo-repair.json").exists():
-        wb.diagnose(model, split, controls=0, text_tokens=1536).repair.save(path)
+        wb.diagnose(model, split, retrain=False, controls=0, text_tokens=1536).repair.save(path)
     units = wb.Repair.load(path).neurons
     found = wb.explain(model, split, units, variables=VARIABLES)
     frame = found.to_frame()

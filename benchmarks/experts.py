@@ -65,7 +65,7 @@ def scoring(model):
 
 def diagnosis(model):
     cases = wb.decimal_cases(160, kinds=["teen", "agree"], phrasings=["bigger", "smaller"], prefill=False)
-    found, seconds = timed(lambda: wb.diagnose(model, cases))
+    found, seconds = timed(lambda: wb.diagnose(model, cases, retrain=False))
     return {"seconds": seconds, "verdict": found.verdict, "report": repr(found).splitlines()}
 
 

@@ -1,4 +1,4 @@
-"""Does `wb.diagnose`, at its default settings, repair real errors on held-out cases?
+"""Does `wb.diagnose`, by zeroing alone, repair real errors on held-out cases?
 
     python benchmarks/repair.py --blimp distractor_agreement_relative_clause.jsonl --text wikitext.txt
 
@@ -41,7 +41,7 @@ def both_orders(cases: list[wb.Case], margins: np.ndarray) -> float:
 
 def true_labels(task: str, split: Split, text: Path | None, seed: int) -> dict[str, Any]:
     model = load(MODELS[task])
-    found = wb.diagnose(model, split, seed=seed)
+    found = wb.diagnose(model, split, retrain=False, controls=5, seed=seed)
     print(found, flush=True)
     overall, groups = found.overall, found.by_group.values()
     row = {
@@ -77,7 +77,7 @@ def shuffled_labels(task: str, split: Split, seed: int) -> dict[str, Any]:
         return [replace(c, correct=c.wrong, wrong=c.correct) if rng.random() < 0.5 else c for c in cases]
 
     shuffled = split._replace(search=shuffle(split.search), validation=shuffle(split.validation))
-    found = wb.diagnose(model, shuffled, controls=0, seed=seed)
+    found = wb.diagnose(model, shuffled, retrain=False, controls=0, seed=seed)
     # The search's last check may drop every neuron. Report what they would have done, so that it hides nothing.
     accepted = [neuron for step in found.steps if step.outcome == "accepted" for neuron in step.neurons]
     with wb.ablate(model, accepted):

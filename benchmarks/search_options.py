@@ -19,7 +19,7 @@ load = lru_cache(1)(wb.load)
 
 
 def run(name: str, cases: list[wb.Case], options: dict) -> dict:
-    found = wb.diagnose(load(name), cases, max_neurons=8, text_tokens=768, controls=0, **options)
+    found = wb.diagnose(load(name), cases, max_neurons=8, retrain=False, text_tokens=768, controls=0, **options)
     return {
         "before": found.overall.before.value,
         "after": str(found.overall.after),

@@ -16,6 +16,7 @@ from shared import remembered
 
 import workbench as wb
 
+UNTRAINED = ("offset", "instruction", "examples")
 INSTRUCTION = "Compare the digits after the decimal point one place at a time, starting with the first."
 UNSEEN = {
     "other word order": {"phrasings": ["numbers-first", "smaller-numbers-first"]},
@@ -26,7 +27,7 @@ UNSEEN = {
 def run(name: str, text: Path | None, seed: int) -> dict:
     model, start = wb.load(name), time.monotonic()
     split = wb.split_cases(wb.decimal_cases(600, phrasings=["bigger", "smaller"], seed=seed), seed=seed)
-    found = wb.diagnose(model, split, max_neurons=64, controls=3, seed=seed)
+    found = wb.diagnose(model, split, max_neurons=64, retrain=False, controls=3, seed=seed)
     print(found, flush=True)
     result = {"summary": found.summary, "repair": repr(found.repair), "seconds": time.monotonic() - start}
     questions = np.array([case.group.partition(", ")[2] for case in split.held_out])
@@ -51,7 +52,7 @@ def run(name: str, text: Path | None, seed: int) -> dict:
     result["no prefill"] = [each.counts | {"first": each.replies[:2]} for each in compared.results.values()]
     result["perplexity on --text"] = compared.perplexities
     print(json.dumps(result, indent=1), flush=True)
-    return result | {"rivals": repr(wb.compare_rivals(model, found, instruction=INSTRUCTION))}
+    return result | {"rivals": repr(wb.compare_rivals(model, found, rivals=UNTRAINED, instruction=INSTRUCTION))}
 
 
 def main() -> None:

@@ -50,3 +50,28 @@ def cases(count=80):
 def pairs(count=30):
     """The cases that the culprit spoils, each with the other sign as its counterfactual."""
     return [wb.Case(case.prompt, " a", " the", counterfactual=case.prompt[:-1] + "=") for case in cases(2 * count)[::2]]
+
+
+def speaking(spill=0.0):
+    """The faulty model, loud enough that its replies start with an answer. With `spill`, the culprit also holds down
+    a third token, which takes over when it is zeroed."""
+    model = faulty()
+    a, the, of = (model.encoder.continuation(word)[0] for word in (" a", " the", " of"))
+    head, embedding = model.hf.lm_head.weight, model.hf.model.embed_tokens.weight
+    with torch.no_grad():
+        head[[a, the], 0] *= 6
+        embedding[[a, the]] = 0
+        embedding[[a, the], 2], head[2, 2] = 1, 3  # then it ends
+        head[of, 1], head[of, 0] = spill, spill
+    return model
+
+
+def stubborn():
+    """It speaks, and has no culprit to zero: "+" itself means " the", by more than an offset could undo. A neuron that
+    fires on "+" writes almost nothing, so only new output weights can fix it."""
+    model = speaking()
+    (plus,) = model.encoder.continuation("+")
+    with torch.no_grad():
+        model.hf.model.embed_tokens.weight[plus, 0] = -3
+        model.hf.model.layers[CULPRIT.layer].mlp.down_proj.weight[:, CULPRIT.index] *= 0.003
+    return model

@@ -14,6 +14,9 @@ from tiny import CASES, TEXT
 from transformers import AutoModelForCausalLM
 
 import workbench as wb
+from workbench.studies.repair.learners import neuron_learner
+from workbench.studies.repair.lessons import Lessons
+from workbench.toolkit import Streams
 
 SITE, UNITS = "blocks.1.hook_resid_post", [wb.Neuron(1, 2), wb.Head(0, 1), wb.Neuron(2, 7)]
 SHORT = {"calibration": TEXT, "calibration_tokens": 380}
@@ -63,7 +66,11 @@ def lineage(model, embedder):
 def diagnosis(model, embedder):
     found = wb.diagnose(model, wb.decimal_cases(60, chat=False), max_neurons=2, controls=1, text_tokens=100)
     rivals = wb.compare_rivals(model, found, rivals=["offset", "steering", "lora"], steps=1)
-    assert all("offloaded" in reason for reason in rivals.skipped.values())
+    assert not rivals.skipped
+    neurons = [wb.Neuron(1, 3), wb.Neuron(2, 5)]
+    material = found.baseline.material
+    learned = Lessons(model, material, Streams(model)).train(neuron_learner(model, material, neurons), 2)
+    assert all(change.any() for change in learned.edit.tensors.values())
     return [found.steps[0].loss, *under(wb.Repair.of(model, UNITS[::2]).applied(model), model)]
 
 

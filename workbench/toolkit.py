@@ -17,6 +17,7 @@ from workbench.causal.activations import (
     slot_means,
     token_activations,
 )
+from workbench.causal.additions import Adapter, Addition, NewWeights, Vector
 from workbench.causal.attribution import Method, per_case_scores
 from workbench.causal.edits import Edit, Origin
 from workbench.causal.gradients import batch_gradients
@@ -29,6 +30,7 @@ from workbench.hooks.hooks import Hook, edits_in, without_hooks
 from workbench.hooks.layout import TokenLayout, hooks_in, mix_bits
 from workbench.hooks.points import project_by_expert
 from workbench.hooks.positions import Positions
+from workbench.measure.answer_places import move_to_answers, move_to_word
 from workbench.measure.answers import END
 from workbench.measure.asking import evaluate_cases
 from workbench.measure.continuations import ContinuationTask, followed_by, text_task, token_log_probs
@@ -39,9 +41,8 @@ from workbench.measure.perplexity import perplexity_of
 from workbench.measure.replies.words import Searchable, fold
 from workbench.measure.scoring import score_task
 from workbench.measure.windows import in_pieces, spans, take, text_windows
-from workbench.model.adapters import sharing_weights, with_lora
 from workbench.model.families import Anatomy, matrix
-from workbench.model.hooking import edits_reach_text, has_foreign_hooks, hooked
+from workbench.model.hooking import are_active, edits_reach_text, has_foreign_hooks, hooked
 from workbench.model.hub import model_class
 from workbench.model.load import ModelSource, by_name
 from workbench.model.memory import check_room, free_bytes
@@ -70,7 +71,8 @@ from workbench.model.weights import (
 from workbench.running import runner
 from workbench.running.arithmetic import cross_products, float32_head, without_autocast
 from workbench.running.decoding import decode, draw_tokens
-from workbench.running.packing import Batch, Tokens, common_prefix
+from workbench.running.packing import Batch, Tokens, common_prefix, shared_length
+from workbench.running.streams import Streams
 from workbench.running.workers import add_up, deferred_interrupts, divisible, in_parts
 from workbench.support.errors import (
     check_choice,
@@ -127,7 +129,7 @@ from workbench.support.tensors import (
 )
 from workbench.training.checkpoints import Checkpoint, Header
 from workbench.training.examples import ExampleTask
-from workbench.training.loop import Diverged, Validation, fit
+from workbench.training.loop import Diverged, Validation, fit, schedule
 from workbench.training.losses import backpropagate, cross_entropy_slopes, next_token_loss
 from workbench.training.runs import FinetuningRecipe, FinetuningRun
 from workbench.training.trainable import TrainableCopy
@@ -146,6 +148,8 @@ __all__ = [
     "PALETTE",
     "QKV",
     "SHADES",
+    "Adapter",
+    "Addition",
     "Anatomy",
     "Batch",
     "ByModel",
@@ -169,6 +173,7 @@ __all__ = [
     "Method",
     "ModelFiles",
     "ModelSource",
+    "NewWeights",
     "Origin",
     "PathLike",
     "Positions",
@@ -177,6 +182,7 @@ __all__ = [
     "Schema",
     "Searchable",
     "Serialisable",
+    "Streams",
     "Text",
     "TokenLayout",
     "Tokens",
@@ -185,10 +191,12 @@ __all__ = [
     "Unit",
     "UnitIndex",
     "Validation",
+    "Vector",
     "add_up",
     "answers_text",
     "any_sequences",
     "apply_style",
+    "are_active",
     "as_path",
     "as_prompts",
     "as_split",
@@ -278,6 +286,8 @@ __all__ = [
     "matrix",
     "mix_bits",
     "model_class",
+    "move_to_answers",
+    "move_to_word",
     "named_ticks",
     "names_a_path",
     "naming",
@@ -301,11 +311,12 @@ __all__ = [
     "save_model",
     "say",
     "scaled_weights",
+    "schedule",
     "score_task",
     "set_numbers",
     "shareable_names",
     "shared",
-    "sharing_weights",
+    "shared_length",
     "site_name",
     "sketch",
     "slot_means",
@@ -326,7 +337,6 @@ __all__ = [
     "token_ticks",
     "visible",
     "whole_characters",
-    "with_lora",
     "with_tokens",
     "without_autocast",
     "without_hooks",

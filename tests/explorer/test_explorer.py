@@ -201,3 +201,23 @@ def test_the_map_gives_its_largest_cells_shades_of_their_own():
     values[0, :2] = 0.2, 1.9
     shown = panels.attribution_map(TokenAttribution(["a"] * 30, values, {}))
     assert len(set(re.findall(r'<td style="background:(#\w+)', shown))) == 3
+
+
+@pytest.mark.real
+def test_it_measures_at_the_answer_in_the_reply_or_at_a_clicked_word():
+    model = wb.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    question = "What number comes just before 29?"
+    app = wb.explore(model, wb.Case(wb.chat(question), "28", "30"))
+    assert app.case == wb.Case(wb.chat(question, prefill="The number that comes just before 29 is"), "28", "30")
+    assert "Measuring at the answer in the reply" in page(app)
+    assert f"<b>{wb.score(model, app.case).margins[0]:+.2f}</b>" in page(app)
+
+    named(app, "29").click()
+    clicked = wb.Case(wb.chat(question, prefill="The number that comes just before"), "28", "29")
+    assert app.case == clicked
+    next(part for part in parts(app) if ".N" in getattr(part, "description", "")).click()
+    named(app, "Ablate").click()
+    assert app.case == clicked and app.repair.neurons
+    named(app, "Prompt").value = "What number comes just before 12?"
+    named(app, "30").click()
+    assert "an earlier prompt" in page(app) and app.case == clicked

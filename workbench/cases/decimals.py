@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
 from workbench.cases import case as case_types
 from workbench.cases.case import Case, Prompt
+from workbench.cases.templates import template_cases
 from workbench.support.errors import WorkbenchError, check_choices, check_count, check_seed, did_you_mean
 
 
@@ -44,6 +46,7 @@ def decimal_cases(
     and an order, the counterfactual is the other order, and pairs with the same fractional parts are related. A
     phrasing is a built-in name (see docs/cases.md), or your own (question with {a} and {b}, start of the answer).
     `chat=False` gives plain text, for models with no template. `prefill=False` leaves the start of the answer out.
+    A case's `values` are its numbers as text, `a` and `b`.
 
         wb.decimal_cases(400)  # asks for the bigger and the smaller, as a liking for big digits would solve either
     """
@@ -68,22 +71,23 @@ def decimal_cases(
         small, big = pools[kind][turn % len(pools[kind])]
         whole = rng.randint(1, 20)
         form = forms[turn % len(forms)]
-        if form in _ASK_SMALLER:
-            asked, correct, wrong = "smaller", f"{whole}.{small}", f"{whole}.{big}"
-        else:
-            asked, correct, wrong = "bigger", f"{whole}.{big}", f"{whole}.{small}"
-        if not prefill:
-            form = form._replace(answer_start="")
-        correct_first = _prompt(form, correct, wrong, chat)
-        correct_second = _prompt(form, wrong, correct, chat)
-        related = f".{small} < .{big}"
-        for order, prompt, other in (
-            ("first", correct_first, correct_second),
-            ("second", correct_second, correct_first),
-        ):
-            group = f"{kind}, {asked} {order}"
-            cases.append(Case(prompt, correct, wrong, group=group, counterfactual=other, related=related))
+        smaller, bigger = f"{whole}.{small}", f"{whole}.{big}"
+        asked, correct, wrong = ("smaller", smaller, bigger) if form in _ASK_SMALLER else ("bigger", bigger, smaller)
+        template = _template(form, chat=chat, prefill=prefill)
+        cases += _both_orders(template, correct, wrong, group=f"{kind}, {asked}", related=f".{small} < .{big}")
     return cases
+
+
+def _both_orders(template: Prompt, correct: str, wrong: str, *, group: str, related: str) -> list[Case]:
+    first, second = template_cases(
+        template,
+        {"a": [correct, wrong], "b": [correct, wrong]},
+        correct=lambda values: correct if values["a"] != values["b"] else None,
+        wrong=wrong,
+        group=lambda values: f"{group} first" if values["a"] == correct else f"{group} second",
+        related=related,
+    )
+    return [replace(first, counterfactual=second.prompt), replace(second, counterfactual=first.prompt)]
 
 
 def _fraction_pairs() -> dict[str, list[tuple[str, str]]]:
@@ -116,8 +120,12 @@ def _read_phrasing(form: str | tuple[str, str]) -> _Phrasing:
     return _Phrasing(*form)
 
 
-def _prompt(form: _Phrasing, first: str, second: str, chat: bool) -> Prompt:
-    question = form.question.replace("{a}", first).replace("{b}", second)
+def _template(form: _Phrasing, *, chat: bool, prefill: bool) -> Prompt:
+    """Any braces but those of the question's two slots are plain text."""
+    question, answer_start = (text.replace("{", "{{").replace("}", "}}") for text in form)
+    question = question.replace("{{a}}", "{a}").replace("{{b}}", "{b}")
+    if not prefill:
+        answer_start = ""
     if chat:
-        return case_types.chat(question, prefill=form.answer_start)
-    return f"{question} {form.answer_start}".rstrip()
+        return case_types.chat(question, prefill=answer_start)
+    return f"{question} {answer_start}".rstrip()

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from accelerate.utils import align_module_device
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench.causal.units import Unit, count_units
 from workbench.model.families import input_axis
@@ -69,14 +70,31 @@ def scaled_weights(model: Model, scales: Iterable[tuple[Unit, float]]) -> dict[s
         module = site_module(model, site)
         is_normed = site_kind(site) == Kind.EXPERTS and module.has_post_expert_norm
         for name, axes in _unit_axes(model, site).items():
-            weight = getattr(module, name)
-            paths = [path for path, other in model.hf.named_parameters(remove_duplicate=False) if other is weight]
-            if len(paths) != 1 or is_normed:
-                raise WorkbenchError(f"{site!r} cannot be baked, as it is shared or normed. Use applied().")
-            if paths[0] not in new_weights:  # an expert and its neurons scale the same weight
-                new_weights[paths[0]] = weight.detach().clone()
-            _scale_in_place(new_weights[paths[0]], axes, factors)
+            if is_normed:
+                raise WorkbenchError(f"{site!r} cannot be baked, as it is normed. Use applied().")
+            _scale_in_place(copy_weight(model, module, name, new_weights), axes, factors)
     return new_weights
+
+
+def copy_weight(model: Model, module: nn.Module, name: str, copies: dict[str, Tensor]) -> Tensor:
+    """A copy of a module's weight, for baking. It is kept in `copies` by its path, and made only once."""
+    weight = getattr(module, name)
+    paths = [path for path, other in model.hf.named_parameters(remove_duplicate=False) if other is weight]
+    if len(paths) != 1:
+        raise WorkbenchError(f"This edit cannot be baked, as {model.name} shares the weights. Use applied().")
+    if not weight.is_floating_point():
+        raise WorkbenchError("Baking needs the weights, which are quantised. Load the model unquantised.")
+    if paths[0] not in copies:
+        copies[paths[0]] = weight.detach().clone()
+    return copies[paths[0]]
+
+
+def add_to_output_weights(model: Model, neuron: Unit, change: Tensor, copies: dict[str, Tensor]) -> None:
+    """Adds [d_model] to what a neuron writes, in the `copies` of the weights."""
+    ((name, axes),) = _unit_axes(model, neuron.site).items()
+    by_neuron = _to_front(copy_weight(model, site_module(model, neuron.site), name, copies), axes)
+    place = np.unravel_index(neuron.index, by_neuron.shape[:-1])  # in a layer of experts, (expert, neuron)
+    by_neuron[place] += change.to(by_neuron.device)
 
 
 def _scale_in_place(weight: Tensor, axes: tuple[int, ...], factors: Tensor) -> None:

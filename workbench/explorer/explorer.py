@@ -1,5 +1,6 @@
 """`wb.explore`: how the app is laid out, and what each click does."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from workbench import (
     Atlas,
     Case,
     Circuit,
+    EditComparison,
     Explanations,
     Model,
     Neuron,
@@ -26,6 +28,7 @@ from workbench.explorer.exploration import CaseResponse, Exploration
 from workbench.explorer.form import CaseForm, as_pair
 from workbench.explorer.neuron_view import NeuronView
 from workbench.explorer.panels import WRAPPED
+from workbench.explorer.place import Place, find_place
 from workbench.explorer.status import StatusLine
 from workbench.studies.meanings.embedder import MINILM
 from workbench.toolkit import Cases, Edit, Kind, PathLike, Unit, check_model, check_units, layers_with
@@ -91,7 +94,7 @@ class Explorer(widgets.VBox):
     """The widget that `wb.explore` returns.
 
     Attributes:
-        case: The case that was last measured.
+        case: The case that was last measured, at its place in the reply.
         repair: The edits so far, as a `Repair`.
         code: Python that reproduces the current state.
     """
@@ -111,6 +114,7 @@ class Explorer(widgets.VBox):
         self._state = Exploration(model, case, Edit())
         self._earlier_edits: list[Edit] = []
         self._unedited: CaseResponse | None = None  # to the state's case, once that has been measured
+        self._place: Place | None = None
         self._ranked: list[Neuron] = []
         self._chosen: Unit | None = None
 
@@ -119,6 +123,8 @@ class Explorer(widgets.VBox):
         self._neuron_view = NeuronView(model, atlas, embedder, self._status.say)
         run = self._button("Run", self._run, style="primary")
         self._form = CaseForm(case, bool(model.tokenizer.chat_template), run, self._clicks)
+        self._words = widgets.HBox(layout=WRAPPED)
+        self._place_note = widgets.HTML()
         self._outcome = widgets.HTML()
         self._restore_buttons = widgets.HBox(layout=WRAPPED)
         self._test_results = widgets.HTML()
@@ -129,6 +135,8 @@ class Explorer(widgets.VBox):
             widgets.HTML(panels.STYLE, layout={"display": "none"}),
             self._clicks,
             self._form,
+            self._words,
+            self._place_note,
             self._outcome,
             self._restore_buttons,
             self._build_editing_row(),
@@ -217,7 +225,13 @@ class Explorer(widgets.VBox):
 
     def _run(self) -> None:
         self._unedited = None
-        self._measure(self._state.edit, self._earlier_edits)
+        self._measure(self._state.edit, self._earlier_edits, find_place(self._model, self._form.case()))
+
+    def _choose_word(self, place: Place, word: re.Match[str]) -> None:
+        typed = self._form.case()
+        if typed.prompt != place.typed.prompt:
+            raise WorkbenchError("That word is from the reply to an earlier prompt. Press Run first.")
+        self._measure(self._state.edit, self._earlier_edits, place._replace(typed=typed).at_word(word))
 
     def _scale_by_factor(self) -> None:
         factor = self._clicks.value(self._factor)
@@ -238,9 +252,13 @@ class Explorer(widgets.VBox):
         if self._earlier_edits:  # a double click can come after the last edit is undone
             self._measure(self._earlier_edits[-1], self._earlier_edits[:-1])
 
-    def _measure(self, edit: Edit, earlier_edits: list[Edit]) -> None:
+    def _measure(self, edit: Edit, earlier_edits: list[Edit], place: Place | None = None) -> None:
         """Measures the case that the form holds now. The state is taken over only once the model has run in it."""
-        state = Exploration(self._model, self._form.case(), edit)
+        place = place or self._place
+        typed = self._form.case()
+        if place is None or place.typed != typed:
+            place = find_place(self._model, typed)
+        state = Exploration(self._model, place.case, edit)
         is_new_case = self._unedited is None or state.case != self._state.case
         before = self._unedited
         if before is None or is_new_case:
@@ -250,6 +268,7 @@ class Explorer(widgets.VBox):
 
         if edit != self._state.edit:
             self._test_results.value = ""
+        self._show_place(place)
         self._state = state
         self._unedited = before
         self._earlier_edits = earlier_edits
@@ -263,6 +282,17 @@ class Explorer(widgets.VBox):
         ]
         if is_new_case:
             self._show_chosen_neuron()
+
+    def _show_place(self, place: Place) -> None:
+        if self._place is None or (place.typed.prompt, place.reply) != (self._place.typed.prompt, self._place.reply):
+            words = []
+            for text, word in place.pieces():
+                button = self._button(text, partial(self._choose_word, place, word), width="auto")
+                words.append(button.add_class("wb-word"))
+            hint = widgets.HTML(panels.note("Its reply. Click the word that is wrong:"))
+            self._words.children = [hint, *words] if words else []
+        self._place = place
+        self._place_note.value = panels.note(place.note) if place.note else ""
 
     def _show_ranking(self, scores: dict[Neuron, float]) -> None:
         self._ranked = list(scores)
@@ -286,7 +316,9 @@ class Explorer(widgets.VBox):
         if self._state.edit.units:
             edits["your edits"] = self._state.edit.applied(self._model)
         needs_replies = any(case.wrong is None for case in cases)
-        self._test_results.value = panels.tested(compare_edits(self._model, cases, edits, replies=needs_replies))
+        comparison = compare_edits(self._model, cases, edits, replies=needs_replies)
+        assert isinstance(comparison, EditComparison)
+        self._test_results.value = panels.tested(comparison)
 
     # The chosen unit
 

@@ -27,6 +27,7 @@ STYLE = """<style>
 .wb-map tfoot th { text-align: left; position: sticky; bottom: 0; background: var(--jp-layout-color1, Canvas); }
 .wb-scale span { padding: 0 10px; }
 .wb-chosen { min-width: 130px; line-height: 32px; }
+.wb-explorer .wb-word { background: none; border-bottom: 1px dotted; margin: 2px 1px; padding: 0 2px; }
 .wb-peak { text-decoration: underline; }
 </style>"""
 WRAPPED = {"flex_flow": "row wrap"}  # the layout of a row of widgets

@@ -58,6 +58,22 @@ class HookOrder(IntEnum):
     EDIT = 0
     SPLICE = 1  # it puts another computation in, such as an SAE, which must see the edits and be seen by the readers
     READ = 2
+    TAP = 3  # it hands the activation on to a later edit, so a gradient must reach it through the readers
+
+
+class Tap:
+    """A hook that keeps its site's activation, for an edit further on in the same pass."""
+
+    args = ()  # by which `edits_in`'s callers compare hooks
+
+    def __call__(self, value: Tensor, layout: TokenLayout) -> None:
+        self._kept = value
+
+    def take(self) -> Tensor:
+        """It lets go of the activation, which would otherwise keep a pass's whole graph alive."""
+        value = self._kept
+        del self._kept
+        return value
 
 
 @dataclass(eq=False)
@@ -157,7 +173,7 @@ class SiteHook:
         else:
             stack.enter_context(module.register_forward_hook(self))
             registered = module._forward_hooks
-        for order in (HookOrder.SPLICE, HookOrder.READ):
+        for order in (HookOrder.SPLICE, HookOrder.READ, HookOrder.TAP):
             for key, hook in list(registered.items()):
                 if isinstance(hook, SiteHook) and hook.order == order:
                     registered.move_to_end(key)
@@ -180,10 +196,10 @@ def attached(hf: nn.Module, entry: str, hooks: Sequence[SiteHook]) -> Iterator[N
 
 
 def edits_in(module: nn.Module) -> list[tuple[str, Hook]]:
-    """Our active hooks that change activations, each with the name of its site."""
+    """Our active hooks that change activations or feed such a change, each with the name of its site."""
     edits = []
     for hook in hooks_in(module):
-        if isinstance(hook, SiteHook) and hook.order == HookOrder.EDIT:
+        if isinstance(hook, SiteHook) and hook.order in (HookOrder.EDIT, HookOrder.TAP):
             edits.append((hook.name, hook.hook))
     return edits
 

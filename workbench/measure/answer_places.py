@@ -17,6 +17,7 @@ from workbench.cases.case import Case, Prompt, prompt_key, prompt_text
 from workbench.cases.reading import Cases, read_cases
 from workbench.cases.spacing import spaced
 from workbench.measure.asking import evaluate_cases
+from workbench.measure.evaluation import Evaluation
 from workbench.measure.judging import Judge
 from workbench.model.model import Model
 from workbench.support.errors import WorkbenchError
@@ -62,9 +63,12 @@ def at_answer(model: Model, cases: Cases) -> MovedCases:
     A wrong answer that the reply gives joins the case's wrong ones. A counterfactual moves with the case whose prompt
     it is, and any other is dropped, as the reply's words would not fit it.
     """
-    listed = read_cases(cases)
-    evaluation = evaluate_cases(model, listed, label="Finding the answers")
-    replies = evaluation.replies
+    return move_to_answers(evaluate_cases(model, read_cases(cases), label="Finding the answers"))
+
+
+def move_to_answers(evaluation: Evaluation) -> MovedCases:
+    """The same for greedy replies that have been made already."""
+    listed, replies = evaluation.cases, evaluation.replies
     moved, stayed = [], []
     for row, case in enumerate(listed):
         reply, said, outcome = replies[row], evaluation.answers[row][0], evaluation.outcomes[row, 0]
@@ -78,6 +82,13 @@ def at_answer(model: Model, cases: Cases) -> MovedCases:
         if case.counterfactual is not None and moved[row].prompt != case.prompt:
             moved[row] = replace(moved[row], counterfactual=new_prompts.get(prompt_key(case.counterfactual)))
     return MovedCases(moved, stayed, replies)
+
+
+def move_to_word(case: Case, before: str, word: str) -> Case:
+    """The case after a reply's first words, `before`, with the word that came next as its first wrong answer."""
+    if word.casefold() in (answer.strip().casefold() for answer in case.rights):
+        raise WorkbenchError(f"{word!r} is the correct answer. Choose the word at which the reply goes wrong.")
+    return _prefilled(case, before, *_as_written(case, word, is_right=False))
 
 
 def _move(case: Case, reply: str, said: str, *, is_right: bool) -> Case | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from workbench.hooks.hooks import Hook, HookOrder, SiteHook, attached, edits_in
+from workbench.hooks.hooks import Hook, HookOrder, SiteHook, Tap, attached, edits_in
 from workbench.hooks.layout import TokenLayout, Tracker, hooks_in, runner_layout
 from workbench.hooks.points import points
 from workbench.hooks.positions import AtChosen, Positions, Selection
@@ -32,8 +32,12 @@ def hooked(
     With `reads`, the hooks run after all edits at their site. `allows_packing` promises that they work on any layout of
     tokens, so that the runner may pack sequences into prefix trees.
     """
-    order = HookOrder.READ if reads else HookOrder.EDIT
-    site_hooks = [SiteHook(name, find_site(model, name), hook, order, allows_packing) for name, hook in hooks.items()]
+    site_hooks = []
+    for name, hook in hooks.items():
+        order = HookOrder.READ if reads else HookOrder.EDIT
+        if isinstance(hook, Tap):
+            order = HookOrder.TAP
+        site_hooks.append(SiteHook(name, find_site(model, name), hook, order, allows_packing))
     entry = model.structure.entry
     with ExitStack() as stack:
         for site_hook in site_hooks:
@@ -64,7 +68,10 @@ def hooked_at(
     """The same for edits that change only the chosen tokens."""
     if selection.everything:
         return hooked(model, hooks, allows_packing=allows_packing)
-    return hooked(model, {name: AtChosen(name, hook, selection) for name, hook in hooks.items()}, allows_packing=False)
+    at_chosen = {
+        name: hook if isinstance(hook, Tap) else AtChosen(name, hook, selection) for name, hook in hooks.items()
+    }
+    return hooked(model, at_chosen, allows_packing=False)
 
 
 def editing(
@@ -87,6 +94,12 @@ def editing(
 def edits_reach_text(module: nn.Module) -> bool:
     """Whether perplexity can show each edit's harm. It meets no generated token, and scores nothing after the last."""
     return all(hook.selection.reaches_any_text for _, hook in edits_in(module) if isinstance(hook, AtChosen))
+
+
+def are_active(model: Model, hooks: Mapping[str, Hook]) -> bool:
+    """Whether these edits act now, at all positions. An edit makes new hooks each time, which have equal `args`."""
+    active = [(site, getattr(hook, "args", hook)) for site, hook in edits_in(model.hf)]
+    return all((site, getattr(hook, "args", hook)) in active for site, hook in hooks.items())
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:

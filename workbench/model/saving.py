@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from accelerate.utils.modeling import get_state_dict_offloaded_model
 
 from workbench.hooks.hooks import Hook, edits_in
 from workbench.model.adapters import merged
-from workbench.model.hooking import has_foreign_hooks
+from workbench.model.hooking import are_active, has_foreign_hooks
 from workbench.support.errors import WorkbenchError, check_choice
 from workbench.support.formats import Format, Schema
 from workbench.support.storage import PathLike, as_path, atomic_write, check_space, check_writable, shareable_name
@@ -57,10 +57,9 @@ def check_destination(folder: PathLike, *sources: str) -> Path:
 
 def to_save(model: Model, baked: Mapping[str, Hook] | None = None) -> Model:
     """The model whose weights alone compute what this one does now. `baked` are edits that the caller writes in."""
-    expected = _comparable((baked or {}).items())
-    active = _comparable(edits_in(model.hf))
-    is_all_baked = len(active) == len(expected) and all(edit in expected for edit in active)
-    if active and not is_all_baked:
+    n_active = len(edits_in(model.hf))
+    is_all_baked = baked and len(baked) == n_active and are_active(model, baked)
+    if n_active and not is_all_baked:
         raise WorkbenchError(
             f"{model.name} has hooks that edit it, which a checkpoint would not keep. Leave the `with` block first; "
             "to keep an edit of neurons, bake it as a repair."
@@ -70,11 +69,6 @@ def to_save(model: Model, baked: Mapping[str, Hook] | None = None) -> Model:
             f"{model.name} has PyTorch hooks of your own, which a checkpoint would not keep. Remove them first."
         )
     return merged(model)
-
-
-def _comparable(edits: Iterable[tuple[str, Hook]]) -> list[tuple[str, Any]]:
-    """An `Edit` makes new partial functions each time, which have equal arguments."""
-    return [(site, getattr(hook, "args", hook)) for site, hook in edits]
 
 
 @contextmanager

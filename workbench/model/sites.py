@@ -85,6 +85,8 @@ def find_site(model: Model, name: str) -> Site:
         return Anatomy(model.hf).final_norm_site()
     if name.startswith(Kind.INPUT_OF):
         return Site(name.removeprefix(Kind.INPUT_OF), "input")
+    if name.startswith(Kind.OUTPUT_OF):
+        return Site(find_site(model, name.removeprefix(Kind.OUTPUT_OF)).path, "output", (model.d_model,))
     if layer is None:
         return Site(name, "output")
 

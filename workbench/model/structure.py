@@ -33,6 +33,7 @@ class Kind:
     PATTERN = "attn.hook_pattern"  # [batch, query, head, key], so that `positions` chooses queries
     FEATURES = "hook_sae_acts_post"  # SAELens's name. It follows that of the site at which the SAE is attached
     INPUT_OF = "input of "  # a module's path follows it
+    OUTPUT_OF = "output of "  # a site of neurons follows it, and it is what their module writes
 
     # These lie around the weights, so they exist only in the families of `families.py`.
     ATTN_IN, MLP_IN = "attn.hook_in", "mlp.hook_in"  # what the projections read: a norm's output, or else the stream

@@ -29,6 +29,7 @@ from workbench.hooks.layout import TokenLayout, hooks_in, takes_any_layout, usin
 from workbench.running import packing, workers
 from workbench.running.arithmetic import centred_keys, float32_head, onednn_matmuls, tree_attention, without_autocast
 from workbench.running.packing import Batch, Past, Tokens, padded, trees
+from workbench.running.streams import find_reuse
 from workbench.support.errors import WorkbenchError, check_count
 from workbench.support.progress import progress
 from workbench.support.tensors import is_out_of_memory, replaced
@@ -226,7 +227,8 @@ def forward(
         for layer, (keys, values) in enumerate(batch.past):
             cache.update(keys, values, layer)
     mask = packing.attention_mask(batch, model.hf, model.device)
-    with torch.set_grad_enabled(grad), _resumed(model, resume):
+    skipping = _reusing_streams(model, batch) if resume is None and into is None else _resumed(model, resume)
+    with torch.set_grad_enabled(grad), skipping:
         hidden = call_model(model, batch.layout, mask, cache).flatten(0, 1)
     if grad and not hidden.requires_grad:  # `logits` follows this, and the head alone may be in training
         hidden.requires_grad_()
@@ -311,6 +313,19 @@ def saving_streams(model: Model, layers: Iterable[int]) -> Iterator[dict[int, Re
                 block = model.hf.get_submodule(model.structure.blocks[layer])
                 stack.enter_context(block.register_forward_pre_hook(keep, prepend=True))
         yield saved
+
+
+@contextmanager
+def _reusing_streams(model: Model, batch: Batch) -> Iterator[None]:
+    """Inside `Streams.below`, a pass starts from what the same batch left earlier."""
+    reuse = find_reuse(model, batch)
+    if reuse is None:
+        yield
+        return
+    resume = Resume(reuse.start, reuse.kept[reuse.start].clone()) if reuse.start else None
+    with saving_streams(model, reuse.to_keep) as saved, _resumed(model, resume):
+        yield
+    reuse.kept.update({layer: kept.stream for layer, kept in saved.items() if kept is not None})
 
 
 @contextmanager

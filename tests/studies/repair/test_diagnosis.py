@@ -31,7 +31,7 @@ def test_a_planted_fault_is_found_and_nothing_else(faulty):
         entry.group: (entry.before.value, entry.after.value) for entry in (found.overall, *found.by_group.values())
     }
     assert rates == {"all": (0.5, 1), "equals": (1, 1), "plus": (0, 1)}
-    assert [control.accuracy for control in found.controls] == [0.5] * 5
+    assert [control.accuracy for control in found.controls] == [0.5] * 3 and found.location == "where the error lives"
     twin = tiny.scaled_weights(faulty, [CULPRIT], 0)
     spaced = [replace(c, correct=" " + c.correct, wrong=" " + c.wrong) for c in found.split.held_out]
     before, after = tiny.margins(faulty, spaced), tiny.margins(twin, spaced)
@@ -56,7 +56,7 @@ def test_held_out_cases_cannot_steer_the_search(faulty):
 def test_a_step_that_harms_text_is_rejected_when_measured(monkeypatch):
     model = planted.faulty(harm=1.0)
     monkeypatch.setattr(search, "predict_harm", lambda *args: (torch.zeros(3 * 48), guard.predict_harm(*args)[1]))
-    found = wb.diagnose(model, planted.cases(), **QUICK)
+    found = wb.diagnose(model, planted.cases(), retrain=False, **QUICK)
     assert any(step.neurons == [CULPRIT] and step.outcome == "harms text" for step in found.steps)
     assert CULPRIT not in found.repair.neurons
     assert CULPRIT in wb.diagnose(model, planted.cases(), max_perplexity_rise=1e6, **QUICK).repair.neurons

@@ -4,7 +4,7 @@ from scipy import stats
 
 import workbench as wb
 from workbench.studies.repair.evidence import estimate_accuracies
-from workbench.studies.repair.verdicts import give_verdict
+from workbench.studies.repair.verdicts import Harm, give_verdict
 
 
 def cases_in(count, size=1, groups=False):
@@ -54,7 +54,9 @@ ALL = np.ones(200, dtype=bool)
 def test_verdicts(groups, after, controls, rise, verdict):
     cases = cases_in(200, groups=groups)
     assert (
-        give_verdict(cases, ODD, after, estimate_accuracies(cases, ODD, after, 0).overall, controls, rise, 0.02)[0]
+        give_verdict(
+            cases, ODD, after, estimate_accuracies(cases, ODD, after, 0).overall, controls, Harm(rise, 0, 0.02)
+        )[0]
         == verdict
     )
 
@@ -62,9 +64,11 @@ def test_verdicts(groups, after, controls, rise, verdict):
 def test_a_fallen_group_is_named_unless_one_set_of_cases_explains_it():
     cases, after = cases_in(200, groups=True), np.where(np.arange(200) < 30, ~ODD, ALL)
     overall = estimate_accuracies(cases, ODD, after, 0).overall
-    assert "'1' fell from 100% to 85%" in give_verdict(cases, ODD, after, overall, [], 0, 0.02)[1]
+    assert "'1' fell from 100% to 85%" in give_verdict(cases, ODD, after, overall, [], Harm(0, 0, 0.02))[1]
     cases += [wb.Case(f"odd {n}", "a", "b", group="few", related="one") for n in range(5)]
-    verdict, summary = give_verdict(cases, np.r_[ODD, [True] * 5], np.r_[ALL, [False] * 5], overall, [], 0, 0.02)
+    verdict, summary = give_verdict(
+        cases, np.r_[ODD, [True] * 5], np.r_[ALL, [False] * 5], overall, [], Harm(0, 0, 0.02)
+    )
     assert verdict == "repaired" and "fell" not in summary
 
 

@@ -31,7 +31,12 @@ def test_a_saved_repair_applies_again(llama, tmp_path):
 def test_format_version_1_opens():
     repair = wb.Repair.load(VERSION_1)
     assert (repair.neurons, repair.scales, repair.offsets) == (NEURONS, [0, 0.5, 0], [0, 0, 2])
-    assert repair.to_dict() == json.loads(VERSION_1.read_text()) | {"version": 3, "heads": [], "experts": []}
+    assert repair.to_dict() == json.loads(VERSION_1.read_text()) | {
+        "version": 4,
+        "kind": "scales",
+        "heads": [],
+        "experts": [],
+    }
 
 
 def test_a_baked_model_keeps_its_history(llama, tmp_path):
@@ -98,7 +103,7 @@ def test_nothing_is_overwritten_or_half_written(llama, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 4}, "Upgrade"),
+        ({"version": 5}, "Upgrade"),
         ({"format": "other"}, "not a repair"),
         ({"neurons": [{"layer": 1}]}, "damaged .it lacks 'index'"),
         ({"neurons": [{"layer": 1, "index": 1, "scale": "x", "offset": 0}]}, "damaged"),
@@ -127,4 +132,4 @@ def test_a_repair_with_heads_saves_and_bakes(model, tmp_path):
 def test_format_version_2_opens():
     repair = wb.Repair.load(path := VERSION_1.with_name("repair-v2.json"))
     assert (repair.neurons, repair.heads, repair.head_scales) == (NEURONS[:1], [wb.Head(1, 2)], [2])
-    assert repair.to_dict() == json.loads(path.read_text()) | {"version": 3, "experts": []}
+    assert repair.to_dict() == json.loads(path.read_text()) | {"version": 4, "kind": "scales", "experts": []}

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,9 @@ import tiny
 import torch
 
 import workbench as wb
-from workbench.studies.repair import prompting, rivals, tuning
+from workbench.studies.repair import learners, prompting, rivals
+from workbench.studies.repair.lessons import Lessons
+from workbench.toolkit import Streams
 
 QUICK = {"text_tokens": 200, "verbose": False, "controls": 1}
 KEEP = [replace(case, prompt="Yes, " + case.prompt) for case in planted.cases(24) if case.group == "equals"]
@@ -22,7 +25,7 @@ def diagnosed():
 
 def test_every_rival_takes_the_same_test_and_the_model_is_left_alone(diagnosed, monkeypatch):
     model, diagnosis = diagnosed
-    monkeypatch.setattr(tuning, "LORA_RATE", 0.02)
+    monkeypatch.setattr(learners, "LORA_RATE", 0.02)
     weights, state = {name: each.clone() for name, each in model.hf.state_dict().items()}, torch.get_rng_state()
     found = wb.compare_rivals(model, diagnosis, instruction="Mind the sign.", steps=12)
     assert [each.name for each in found] == ["repair", *rivals.RIVALS] and not found.skipped
@@ -45,17 +48,35 @@ def test_training_lowers_the_loss_in_every_family(model, diagnosed):
     split = wb.Split(cases, cases, [])
     material = replace(diagnosed[1].baseline.material, split=split, keep_guard=[], allowed_rise=9)
     unedited = wb.score(model, cases).margins.mean()
-    with tuning.train_steering(model, material, 2):
-        assert wb.score(model, cases).margins.mean() > unedited
-    assert wb.score(tuning.train_lora(model, material, 2), cases).margins.mean() > unedited
+    lessons, neurons = Lessons(model, material, Streams(model)), [wb.Neuron(1, 3), wb.Neuron(2, 5)]
+    for make in (learners.vector_learner, learners.lora_learner, partial(learners.neuron_learner, neurons=neurons)):
+        with lessons.train(make(model, material), 2).edit.applied(model):
+            assert wb.score(model, cases).margins.mean() > unedited
 
 
 def test_held_out_labels_cannot_reach_a_rival(diagnosed):
     model, diagnosis = diagnosed
     material = diagnosis.baseline.material
-    blind = replace(material, split=material.split._replace(held_out=None), asked=None, keep_test=None, test_text=None)
-    one, other = tuning.train_lora(model, material, 2), tuning.train_lora(model, blind, 2)
-    tiny.close(wb.score(one, KEEP).margins, wb.score(other, KEEP).margins, 0)
+    hidden = dict.fromkeys(["held_out_replies", "keep_test", "test_text"])
+    blind = replace(material, split=material.split._replace(held_out=None), **hidden)
+    one, other = (
+        Lessons(model, m, Streams(model)).train(learners.lora_learner(model, m), 2) for m in (material, blind)
+    )
+    assert one.edit == other.edit
+
+
+def test_a_trained_rival_is_kept_as_it_was_measured(diagnosed, tmp_path, monkeypatch):
+    model, diagnosis = diagnosed
+    monkeypatch.setattr(learners, "LORA_RATE", 0.02)
+    found = wb.compare_rivals(model, diagnosis, rivals=["offset", "steering", "lora"], steps=6)
+    assert found["offset"].edit is None and found["repair"].edit == diagnosis.repair
+    for name in ("steering", "lora"):
+        edit = wb.Repair.load(found[name].edit.save(tmp_path / name))
+        assert edit.evidence == found[name].summary
+        with edit.applied(model):
+            assert wb.score(model, diagnosis.split.held_out).accuracy == found[name].accuracy.after.value
+        (own,) = wb.compare_edits(model, diagnosis.split, {name: edit.applied(model)}, keep=KEEP, text_tokens=200)
+        assert (own.summary, own.kl) == (found[name].summary, pytest.approx(found[name].kl, abs=1e-6))
 
 
 def test_examples_and_instructions_in_a_chat():

@@ -8,8 +8,7 @@ import numpy as np
 import planted
 import pytest
 import tiny
-import torch
-from planted import CULPRIT
+from planted import CULPRIT, speaking
 
 import workbench as wb
 from workbench.measure.margins import MarginTask
@@ -26,20 +25,6 @@ NEEDED = [wb.Case(f"Some {n} boxes+", "the", "a") for n in range(30)]
 
 def passed(found):
     return {check.name: check.passed for check in found.checks}
-
-
-def speaking(spill=0.0):
-    """The planted model, loud enough that its replies start with an answer. With `spill`, the culprit also holds down
-    a third token, which takes over when it is zeroed."""
-    model = planted.faulty()
-    a, the, of = (model.encoder.continuation(word)[0] for word in (" a", " the", " of"))
-    head, embedding = model.hf.lm_head.weight, model.hf.model.embed_tokens.weight
-    with torch.no_grad():
-        head[[a, the], 0] *= 6
-        embedding[[a, the]] = 0
-        embedding[[a, the], 2], head[2, 2] = 1, 3  # then it ends
-        head[of, 1], head[of, 0] = spill, spill
-    return model
 
 
 def test_one_sided_cases_get_a_warning_before_the_search_and_are_no_repair(monkeypatch):
@@ -101,14 +86,14 @@ def test_cases_to_keep_guard_the_search_and_test_its_result(monkeypatch):
 
 def test_the_summary_says_what_did_not_apply():
     found = wb.diagnose(planted.faulty(), planted.cases(), **QUICK)
-    assert passed(found) == {"offset": True, "keep": None, "probability": True, "replies": None}
+    assert passed(found) == {"offset": True, "keep": None, "probability": True, "replies": None, "questions": True}
     assert found.summary.count("Not checked") == 2 and found.replies_after is None
 
 
 def test_replies_must_improve_and_the_answers_keep_their_probability(monkeypatch):
     found = wb.diagnose(speaking(), planted.cases(), **QUICK)
     assert (found.verdict, found.replies_before.accuracy, found.replies_after.accuracy) == ("repaired", 0.5, 1)
-    spilling, loose = speaking(spill=3), QUICK | {"max_perplexity_rise": 1e3, "max_neurons": 1}
+    spilling, loose = speaking(spill=3), QUICK | {"max_perplexity_rise": 1e3, "max_neurons": 1, "retrain": False}
     assert "loses answers" in {step.outcome for step in wb.diagnose(spilling, planted.cases(), **loose).steps}
     monkeypatch.setattr(search, "MIN_MASS", 0)
     found = wb.diagnose(spilling, planted.cases(), **loose)

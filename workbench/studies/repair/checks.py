@@ -1,4 +1,4 @@
-"""The four checks that an edit must pass on held-out data to be called a repair."""
+"""The checks that an edit must pass on held-out data to be called a repair."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,9 +7,11 @@ import numpy as np
 
 from workbench import Evaluation, Perplexity, Scores
 from workbench.studies.repair.evidence import is_clearly_better, keeps_answers, mass_ratio
+from workbench.studies.repair.questions import QuestionResults
 
 MIN_MASS = 0.75  # of the probability that the answers held
 MAX_KEPT_LOSS = 0.05  # in accuracy, even if the loss is not clear
+MAX_LOST_ANSWERS = 1  # to unrelated questions, beyond those that are gained; any small edit can tip one
 _MIN_ANSWERED, _MIN_WRONG = 0.25, 5  # the share of unedited replies that give an answer, and how many give a wrong one
 
 
@@ -20,11 +22,14 @@ class HeldOutResults(NamedTuple):
     perplexity: Perplexity
     kept: Scores | None  # of the cases to keep
     replies: Evaluation | None
+    kl: float = 0.0  # from the unedited model, on the test text
+    questions: QuestionResults | None = None  # None if the model is as it was
+    searched: np.ndarray | None = None  # which of some search cases are right; measured if the held-out gain is small
 
 
 @dataclass(frozen=True)
 class HeldOutCheck:
-    name: str  # "offset", "keep", "probability" or "replies"
+    name: str  # "offset", "keep", "probability", "replies" or "questions"
     passed: bool | None  # None if it does not apply to these cases
     finding: str
 
@@ -36,6 +41,7 @@ def run_checks(before: HeldOutResults, after: HeldOutResults, offset_success: np
         _check_keep(before.kept, after.kept),
         _check_probability(before.scores, after.scores),
         _check_replies(before.replies, after.replies),
+        _check_questions(after.questions),
     ]
 
 
@@ -43,7 +49,11 @@ def can_show_improvement(replies: Evaluation | None) -> bool:
     """Whether enough of the unedited model's replies give an answer, and enough a wrong one."""
     if replies is None:
         return False
-    return replies.counts["wrong"] >= _MIN_WRONG and (replies.outcomes != "no answer").mean() >= _MIN_ANSWERED
+    return replies.counts["wrong"] >= _MIN_WRONG and often_answers(replies)
+
+
+def often_answers(replies: Evaluation) -> bool:
+    return bool((replies.outcomes != "no answer").mean() >= _MIN_ANSWERED)
 
 
 def _check_offset(offset_success: np.ndarray, after: Scores) -> HeldOutCheck:
@@ -76,3 +86,14 @@ def _check_replies(before: Evaluation | None, after: Evaluation | None) -> HeldO
         return HeldOutCheck("replies", None, "it writes no replies")
     finding = f"right replies went from {before.accuracy:.1%} to {after.accuracy:.1%}"
     return HeldOutCheck("replies", is_clearly_better(before.cases, before.success, after.success), finding)
+
+
+def _check_questions(results: QuestionResults | None) -> HeldOutCheck:
+    if results is None:
+        return HeldOutCheck("questions", None, "replies to unrelated questions")
+    finding = f"{results.n_changed} of {results.n_questions} replies to unrelated questions changed"
+    if results.lost:
+        finding += f", and {len(results.lost)} lost the right answer, as to {results.lost[0].question!r}"
+    elif results.n_changed:
+        finding += ", and none lost the right answer"
+    return HeldOutCheck("questions", len(results.lost) - results.n_gained <= MAX_LOST_ANSWERS, finding)

@@ -20,7 +20,7 @@ from workbench.commands import (
 )
 
 # The options that go to `wb.diagnose` as they are.
-_SETTINGS = ("max_neurons", "max_perplexity_rise", "controls", "method", "heads", "experts", "scales")
+_SETTINGS = ("max_neurons", "retrain", "max_perplexity_rise", "controls", "method", "heads", "experts", "scales")
 
 
 @command(divisible=True)
@@ -30,6 +30,7 @@ _SETTINGS = ("max_neurons", "max_perplexity_rise", "controls", "method", "heads"
 @click.option("--save", type=PATH, help="Write the repair as JSON.")
 @click.option("--bake", type=PATH, help="Write a repaired checkpoint into this new folder, if the repair holds.")
 @click.option("--max-neurons", type=click.IntRange(min=1), default=32, help="The most units to change.")
+@click.option("--retrain/--no-retrain", default=True, help="Retrain the neurons if zeroing does not fix the replies.")
 @click.option("--keep", type=PATH, help="Other cases, which must not get worse. They are read like CASES.")
 @click.option("--heads", is_flag=True, help="Let the search change attention heads too.")
 @click.option("--experts", is_flag=True, help="Let it change whole experts too, in a mixture of experts.")
@@ -38,7 +39,7 @@ _SETTINGS = ("max_neurons", "max_perplexity_rise", "controls", "method", "heads"
 @click.option("--instruction", help="The instruction among the rivals. Implies --rivals.")
 @click.option("--max-perplexity-rise", type=click.FloatRange(0, min_open=True), default=0.02, help="0.02 allows 2%.")
 @click.option("--text", type=PATH, help="Ordinary text to protect, as a file or folder. By default the starter corpus.")
-@click.option("--controls", type=click.IntRange(min=0), default=5, help="How many random neuron sets to compare with.")
+@click.option("--controls", type=click.IntRange(min=0), default=3, help="How many random neuron sets to compare with.")
 @click.option("--method", type=click.Choice(["gradient", "relp"]), default="gradient", help="Attribution.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the split, the controls and the intervals.")
 def diagnose(save: Path | None, bake: Path | None, text: Path | None, seed: int, **shared: Any) -> None:

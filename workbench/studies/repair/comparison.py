@@ -9,8 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench import Case, Evaluation, Model, WorkbenchError, evaluate, read_cases
+from workbench import Case, Evaluation, Model, Split, WorkbenchError, evaluate, read_cases
 from workbench.studies.repair.evidence import Accuracy, estimate_accuracies, interval_columns, relative_rise
+from workbench.studies.repair.held_out import Baseline
+from workbench.studies.repair.material import ALLOWED_RISE, prepare_material
+from workbench.studies.repair.report import Diagnosis
+from workbench.studies.repair.rivals import Rivals, judge_edits
 from workbench.toolkit import (
     Cases,
     MarginTask,
@@ -24,12 +28,14 @@ from workbench.toolkit import (
     evaluate_cases,
     perplexity_of,
     read_text,
+    say,
     score_task,
     table,
     take,
     text_windows,
 )
 
+Edits = Mapping[str, AbstractContextManager[Any]]
 UNEDITED = "unedited"
 _WINDOW = 512  # tokens, as in `wb.perplexity`
 
@@ -106,14 +112,15 @@ def _reply_columns(replies: Evaluation) -> dict[str, str]:
 
 def compare_edits(
     model: Model,
-    cases: Cases,
-    edits: Mapping[str, AbstractContextManager[Any]] | None = None,
+    cases: Cases | Split | Diagnosis,
+    edits: Edits | None = None,
     *,
     replies: bool | Mapping[str, Any] = False,
+    keep: Cases | None = None,
     text: Text | None = None,
     text_tokens: int = 2048,
     seed: int = 0,
-) -> EditComparison:
+) -> EditComparison | Rivals:
     """Measure the same cases without an edit and inside each of some `with` blocks. Returns an `EditComparison`, with
     each one's accuracy by group and its intervals.
 
@@ -122,13 +129,25 @@ def compare_edits(
     `replies=True` judges generated replies instead of margins, and a dict such as {"samples": 8} passes arguments to
     `wb.evaluate`. With `text`, it also measures perplexity on up to `text_tokens` of it. `seed` is for the bootstrap,
     and for samples.
+
+    For a verdict on each edit, give a `Diagnosis` in place of the cases, or a `Split` from `wb.split_cases` whose
+    held-out cases the edits never saw. They then take the test of `wb.diagnose`, and the result is a `Rivals`. With
+    a split, `keep` and `text` are those of `wb.diagnose`.
     """
     check_model(model)
-    listed = read_cases(cases)
     seed = check_seed(seed)
+    check_count("text_tokens", text_tokens, 2)
+    if isinstance(cases, Diagnosis | Split):
+        if not isinstance(replies, bool):
+            raise WorkbenchError("A verdict reads greedy replies. Leave replies out, or give a list of cases.")
+        return _give_verdicts(
+            model, cases, _check_edits(edits), keep=keep, text=text, text_tokens=text_tokens, seed=seed
+        )
+    if keep is not None:
+        raise WorkbenchError("keep is a part of a verdict. Give wb.split_cases(cases) to get one, or leave keep out.")
+    listed = read_cases(cases)
     reply_options = _check_reply_options(replies, seed)
     task = MarginTask(model, listed) if replies in (False, None) else None
-    check_count("text_tokens", text_tokens, 2)
     blocks: dict[str, AbstractContextManager[Any]] = {UNEDITED: nullcontext(), **_check_edits(edits)}
     windows = [] if text is None else take(text_windows(model, read_text(text), _WINDOW), text_tokens)
 
@@ -158,6 +177,31 @@ def compare_edits(
         first_case=results[UNEDITED].first_case,
         results=results,
     )
+
+
+def _give_verdicts(
+    model: Model,
+    cases: Diagnosis | Split,
+    edits: dict[str, AbstractContextManager[Any]],
+    *,
+    keep: Cases | None,
+    text: Text | None,
+    text_tokens: int,
+    seed: int,
+) -> Rivals:
+    if not edits:
+        raise WorkbenchError("Give at least one edit to judge, such as {'mine': wb.ablate(model, ...)}.")
+    if isinstance(cases, Diagnosis):
+        if keep is not None or text is not None:
+            raise WorkbenchError("A diagnosis brings its own keep and text. Give them to wb.diagnose.")
+        if "repair" in edits:
+            raise WorkbenchError("The name 'repair' is taken by the diagnosis's own. Choose another.")
+        return judge_edits(model, cases.baseline, cases, edits)
+    material = prepare_material(
+        model, cases, keep=keep, text=text, text_tokens=text_tokens, allowed_rise=ALLOWED_RISE, seed=seed, report=say
+    )
+    validation = score_task(MarginTask(model, material.split.validation), "Validating", top=False)
+    return judge_edits(model, Baseline.of(model, material, validation), None, edits)
 
 
 def _check_reply_options(replies: bool | Mapping[str, Any], seed: int) -> dict[str, Any]:

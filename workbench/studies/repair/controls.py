@@ -1,16 +1,25 @@
-"""The random controls: units that resemble the chosen ones in all but their role."""
+"""The random controls: units that resemble the chosen ones in all but their role, and get the same treatment."""
 
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
-from workbench import Case, Model
-from workbench.toolkit import Edit, MarginTask, Unit, output_weights, token_activations
+from workbench import Case, Model, Neuron
+from workbench.studies.repair.checks import HeldOutResults
+from workbench.studies.repair.evidence import is_clearly_better, relative_rise, sample_cases
+from workbench.studies.repair.held_out import Baseline
+from workbench.studies.repair.ladder import Found
+from workbench.studies.repair.learners import neuron_learner
+from workbench.studies.repair.search import first_layer
+from workbench.studies.repair.verdicts import Harm
+from workbench.toolkit import Addition, Edit, MarginTask, Streams, Unit, output_weights, token_activations
 
+Location = Literal["where the error lives", "a place where it can be fixed"]
 _NEIGHBOURS = 16  # a stand-in is drawn from this many units that are nearest in strength
+_STRENGTH_CASES = 32  # the most search cases that measure how strongly units write
 
 
 @dataclass(frozen=True)
@@ -20,25 +29,58 @@ class Control:
     neurons: list[Unit]
     accuracy: float  # held-out
     strength: float  # how strongly they write to the residual stream, with the repair's neurons as 1
+    kl: float | None  # on the test text; measured if they were trained
+    does_as_well: bool  # it is not clearly less accurate than the repair, and is not harmful
 
 
 def measure_controls(
-    model: Model, edit: Edit, count: int, rng: random.Random, *, typical: list[Case], held_out: list[Case]
+    model: Model, found: Found, count: int, *, baseline: Baseline, repaired: HeldOutResults, streams: Streams
 ) -> list[Control]:
-    """Draws that many controls, matched in strength on the `typical` cases, and scores each."""
+    """Draws that many controls, and scores each. Trained ones are slow, so the first that does as well is the last."""
     if not count:
         return []
-    strengths = write_strengths(model, typical, edit.units)
+    material, edit = baseline.material, found.repair.edit
+    rng = random.Random(material.seed)
+    strengths = write_strengths(model, sample_cases(material.split.search, _STRENGTH_CASES, rng), edit.units)
     repair_strength = max(_total_strength(edit.units, strengths), 1e-12)
-    task = MarginTask(model, held_out)
+    task = MarginTask(model, material.split.held_out)
     controls = []
     for number in range(1, count + 1):
+        label = f"Random control {number} of {count}"
         stand_ins = draw_stand_ins(edit, strengths, rng)
-        with stand_ins.applied(model):
-            success = task.measure(f"Random control {number} of {count}").success
+        if not stand_ins.units:  # the repair has all the units of its layers
+            break
+        control: Edit | Addition = stand_ins
+        if found.lessons and found.repair.addition:
+            neurons = [unit for unit in stand_ins.units if isinstance(unit, Neuron)]
+            control = found.lessons.train_whole(neuron_learner(model, material, neurons), found.steps)
+        with control.applied(model), streams.below(first_layer(stand_ins.units)):
+            success = task.measure(label).success
+            drift = baseline.text.measure(model, label) if isinstance(control, Addition) else None
+
+        does_as_well = not is_clearly_better(task.cases, success, repaired.scores.success)
+        if drift:
+            rise = relative_rise(baseline.unedited.perplexity, drift.perplexity)
+            does_as_well = does_as_well and not Harm(rise, drift.kl, material.allowed_rise).is_too_large
         strength = _total_strength(stand_ins.units, strengths) / repair_strength
-        controls.append(Control(list(stand_ins.units), float(success.mean()), strength))
+        kl = drift.kl if drift else None
+        controls.append(Control(list(stand_ins.units), float(success.mean()), strength, kl, does_as_well))
+        if drift and does_as_well:
+            break
     return controls
+
+
+def locate_error(controls: list[Control], *, trained: bool) -> tuple[Location | None, str]:
+    """What the controls let one claim for a repair's units, and a sentence that says it."""
+    if not controls:
+        return None, "Not checked: whether random neurons would do as well."
+    treatment = "with the same training" if trained else "changed in the same way"
+    best = max(control.accuracy for control in controls)
+    if any(control.does_as_well for control in controls):
+        location: Location = "a place where it can be fixed"
+        return location, f"Random neurons {treatment} do as well ({best:.1%}), so these are only {location}."
+    location = "where the error lives"
+    return location, f"Random neurons {treatment} do worse (at best {best:.1%}), so these are {location}."
 
 
 def write_strengths(model: Model, cases: list[Case], units: Sequence[Unit]) -> dict[str, Tensor]:

@@ -4,25 +4,28 @@ import random
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from workbench import Case, Expert, Head, Model, Neuron, Scores, Split, WorkbenchError, attribute, effects
-from workbench.studies.repair.controls import measure_controls
-from workbench.studies.repair.evidence import estimate_accuracies
-from workbench.studies.repair.held_out import Assessment, Baseline, measure_held_out
-from workbench.studies.repair.material import Material, prepare_material
-from workbench.studies.repair.offsets import describe_one_sidedness, fit_offsets
-from workbench.studies.repair.repair import Repair, count_text
+from workbench import Expert, Head, Model, Neuron, Scores, Split, WorkbenchError, attribute, effects
+from workbench.studies.repair.controls import Control, locate_error, measure_controls
+from workbench.studies.repair.evidence import estimate_accuracies, sample_cases
+from workbench.studies.repair.held_out import OFFSET_CASES, Assessment, Baseline
+from workbench.studies.repair.ladder import Found, find_repair
+from workbench.studies.repair.material import ALLOWED_RISE, Material, prepare_material
+from workbench.studies.repair.offsets import describe_one_sidedness
+from workbench.studies.repair.repair import Repair
 from workbench.studies.repair.report import Diagnosis, NeuronEffect
-from workbench.studies.repair.search import Search, SearchResult
+from workbench.studies.repair.search import INTERRUPTED, Search, SearchResult, first_layer
 from workbench.studies.repair.verdicts import explain_no_repair
 from workbench.toolkit import (
     Cases,
     Edit,
     MarginTask,
     Method,
+    Streams,
     Text,
     Unit,
     UnitIndex,
@@ -32,11 +35,8 @@ from workbench.toolkit import (
     check_seed,
     divisible,
     say,
-    score_task,
 )
 
-_OFFSET_CASES = 512  # the most search cases that the offset control is fitted on
-_STRENGTH_CASES = 32  # the most search cases that measure how strongly units write
 # Each unit's own effect is measured on as many cases as make this many passes in all, within these limits.
 _EFFECT_PASSES, _MIN_EFFECT_CASES, _MAX_EFFECT_CASES = 256, 8, 32
 
@@ -56,22 +56,26 @@ def diagnose(
     *,
     keep: Cases | None = None,
     max_neurons: int = 32,
+    retrain: bool = True,
     heads: bool = False,
     experts: bool = False,
     scales: Sequence[float] = (0,),
-    max_perplexity_rise: float = 0.02,
+    max_perplexity_rise: float = ALLOWED_RISE,
     text: Text | None = None,
     text_tokens: int = 2048,
-    controls: int = 5,
+    controls: int = 3,
     method: Literal["gradient", "relp"] = "gradient",
     seed: int = 0,
     verbose: bool = True,
 ) -> Diagnosis:
-    """Find neurons whose removal fixes the cases, and test them on cases and text that the search never saw. Returns a
+    """Find a few neurons that fix the cases, and test that on cases and text that the search never saw. Returns a
     `Diagnosis`, with the repair, its evidence and a verdict.
 
         diagnosis = wb.diagnose(model, "cases.csv")
         with diagnosis.repair.applied(model): ...
+
+    It first zeroes neurons. If that does not fix the model's replies, it retrains their output weights, unless
+    `retrain` is False. If the model says other words before its answer, the cases are moved as by `wb.at_answer`.
 
     To split other than 40% search, 20% validation and 40% held-out, pass the result of `wb.split_cases`. A case with no
     wrong answer gets one from what the model says. `keep` are other cases that must not get worse. The search may use
@@ -110,6 +114,7 @@ def diagnose(
     warning = _warn_if_one_sided(model, material)
 
     # 2. Search on the rest.
+    streams = Streams(model)
     search = Search(
         model=model,
         cases=MarginTask(model, material.split.search),
@@ -122,16 +127,17 @@ def diagnose(
         max_neurons=max_neurons,
         max_perplexity_rise=material.allowed_guard_rise,
         rng=random.Random(seed),
+        streams=streams,
         report=report,
-    ).run()
-    repair = Repair.of(model, search.edit.units, scale=search.edit.scales)
+    )
+    found = find_repair(search, material, retrain=retrain)
 
     # 3. Try to refute what it found.
-    report(f"Testing {count_text(search.edit.units)} on {len(material.split.held_out)} held-out cases.")
+    report(f"Testing {found.repair._what} on {len(material.split.held_out)} held-out cases.")
     try:
-        return _test_repair(model, repair, search, material, method=attribution, n_controls=controls, warning=warning)
+        return _test_repair(model, found, material, streams, method=attribution, n_controls=controls, warning=warning)
     except KeyboardInterrupt:
-        raise Interrupted(repair) from None
+        raise Interrupted(found.repair) from None
 
 
 def _check_scales(scales: Sequence[float]) -> list[float]:
@@ -154,7 +160,7 @@ def _index_units(model: Model, *, heads: bool, experts: bool) -> UnitIndex[Any]:
 
 def _warn_if_one_sided(model: Model, material: Material) -> str | None:
     """Returns the warning too, which the summary repeats."""
-    sample = _sample(material.split.search, _OFFSET_CASES, random.Random(material.seed))
+    sample = sample_cases(material.split.search, OFFSET_CASES, random.Random(material.seed))
     warning = describe_one_sidedness(MarginTask(model, sample), MarginTask(model, material.split.validation))
     if warning:
         warnings.warn(warning, stacklevel=4)  # past `diagnose` and its decorator
@@ -163,36 +169,49 @@ def _warn_if_one_sided(model: Model, material: Material) -> str | None:
 
 def _test_repair(
     model: Model,
-    repair: Repair,
-    search: SearchResult,
+    found: Found,
     material: Material,
+    streams: Streams,
     *,
     method: Method,
     n_controls: int,
     warning: str | None,
 ) -> Diagnosis:
-    split, edit = material.split, search.edit
-    rng = random.Random(material.seed)
-    baseline, sample_scores = _measure_baseline(model, material, search, rng)
-    before = baseline.unedited
-    if edit.units:
-        with edit.applied(model):
-            after = measure_held_out(model, material, "repaired", before)
-        neuron_effects = _measure_own_effects(model, edit, before.scores, method, rng)
-        typical = _sample(split.search, _STRENGTH_CASES, rng)
-        controls = measure_controls(model, edit, n_controls, rng, typical=typical, held_out=split.held_out)
-        assessment = baseline.assess(after, [control.accuracy for control in controls])
+    repair, search = found.repair, found.search
+    layer = first_layer(repair.units) if repair.units else 0
+    with streams.below(layer):
+        baseline = Baseline.of(model, material, search.unedited)
+    before = after = baseline.unedited
+    neuron_effects: list[NeuronEffect] = []
+    controls: list[Control] = []
+    if repair.units:
+        with repair.applied(model), streams.below(layer):
+            after = baseline.measure(model, "repaired")
+        run_controls = partial(
+            measure_controls, model, found, n_controls, baseline=baseline, repaired=after, streams=streams
+        )
+        if repair.addition:  # it holds or not whatever its controls do, and those take as long to train as it did
+            assessment = baseline.assess(after)
+            if assessment.verdict == "repaired" and not search.stopped.startswith(INTERRUPTED):
+                controls = run_controls()
+        else:
+            controls = run_controls()
+            rng = random.Random(material.seed)
+            neuron_effects = _measure_own_effects(model, repair.edit, before.scores, method, rng)
+            assessment = baseline.assess(after, [control.accuracy for control in controls])
     else:
-        after = before
-        neuron_effects, controls = [], []
-        assessment = _assess_no_repair(baseline, search, sample_scores)
+        assessment = _assess_no_repair(baseline, search)
 
-    summary = assessment.summary
+    summary, location = assessment.summary, None
+    if assessment.verdict == "repaired":
+        location, claim = locate_error(controls, trained=bool(repair.addition))
+        summary += f" {claim}"
     if warning and assessment.verdict != "no errors":
         summary += f" {warning}"
     return Diagnosis(
         verdict=assessment.verdict,
         summary=summary,
+        location=location,
         repair=replace(repair, evidence=summary),
         overall=assessment.accuracies.overall,
         by_group=assessment.accuracies.by_group,
@@ -202,32 +221,20 @@ def _test_repair(
         perplexity_after=after.perplexity,
         margins_before=before.scores.margins,
         margins_after=after.scores.margins,
-        split=split,
+        split=material.split,
         steps=search.steps,
         stopped=search.stopped,
         checks=assessment.checks,
-        first_case=MarginTask(model, split.search[:1]).first_case,
+        first_case=MarginTask(model, material.split.search[:1]).first_case,
         baseline=baseline,
         repaired=after,
     )
 
 
-def _measure_baseline(
-    model: Model, material: Material, search: SearchResult, rng: random.Random
-) -> tuple[Baseline, Scores]:
-    """The unedited model and the offset control, with the scores of the search cases that the latter was fitted on."""
-    unedited = measure_held_out(model, material, "unedited")
-    sample = _sample(material.split.search, _OFFSET_CASES, rng)
-    sample_scores = score_task(MarginTask(model, sample), "Fitting offsets", top=False)
-    offsets = fit_offsets(model, sample_scores, search.unedited)
-    offset_success = offsets.added_to(model, unedited.scores).success
-    return Baseline(material, unedited, offsets, offset_success), sample_scores
-
-
-def _assess_no_repair(baseline: Baseline, search: SearchResult, sample_scores: Scores) -> Assessment:
+def _assess_no_repair(baseline: Baseline, search: SearchResult) -> Assessment:
     held_out = baseline.unedited.scores
     success = held_out.success
-    others_right = bool(success.all() and sample_scores.success.all())
+    others_right = bool(success.all() and baseline.searched.success.all())
     verdict, summary = explain_no_repair(search, others_right, baseline.unedited.replies)
     accuracies = estimate_accuracies(held_out.cases, success, success, baseline.material.seed)
     return Assessment(verdict, summary, checks=[], accuracies=accuracies)
@@ -239,7 +246,7 @@ def _measure_own_effects(
     """What changing each unit alone does to some held-out errors, and what attribution predicts that it does."""
     errors = [case for case, right in zip(held_out.cases, held_out.success, strict=True) if not right]
     size = int(np.clip(_EFFECT_PASSES // len(edit.units), _MIN_EFFECT_CASES, _MAX_EFFECT_CASES))
-    cases = _sample(errors or held_out.cases, size, rng)
+    cases = sample_cases(errors or held_out.cases, size, rng)
 
     measured: dict[Unit, float] = {}
     for scale in dict.fromkeys(edit.scales):
@@ -256,7 +263,3 @@ def _measure_own_effects(
         NeuronEffect(unit, predicted=(scale - 1) * attributions[unit.kind][unit], measured=measured[unit])
         for unit, scale, _ in edit
     ]
-
-
-def _sample(cases: list[Case], size: int, rng: random.Random) -> list[Case]:
-    return rng.sample(cases, min(len(cases), size))

@@ -3,6 +3,7 @@
 Throughout, `was` and `now` say for each case whether it is right before and after an edit.
 """
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, SupportsFloat
@@ -63,6 +64,15 @@ def is_clearly_better(cases: Sequence[Case], was: np.ndarray, now: np.ndarray) -
     gains = gains_by_set(cases, was, now)
     n_improved, n_changed = (gains > 0).sum(), np.count_nonzero(gains)
     return bool(stats.binom.sf(n_improved - 1, n_changed, 0.5) <= 0.05)
+
+
+def share_fixed(was: np.ndarray, now: np.ndarray) -> float:
+    """The share of the errors that are gone, less any new ones."""
+    return float((now.sum() - was.sum()) / max((~was).sum(), 1))
+
+
+def sample_cases(cases: list[Case], size: int, rng: random.Random) -> list[Case]:
+    return rng.sample(cases, min(len(cases), size))
 
 
 def mass_ratio(before: Scores, after: Scores) -> float:

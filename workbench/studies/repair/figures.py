@@ -6,12 +6,15 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from workbench.studies.repair.comparison import UNEDITED, EditComparison
-from workbench.studies.repair.repair import Repair, count_text
+from workbench.studies.repair.controls import Control
+from workbench.studies.repair.repair import Repair
 from workbench.studies.repair.report import Diagnosis
 from workbench.studies.repair.rivals import Rivals
 from workbench.toolkit import BLUE, GREEN, GREY, ORANGE, apply_style, draw, interval_bars, label, named_ticks
 
 _EDIT_COLOURS = (ORANGE, BLUE, GREEN, GREY)
+_KL_TITLE, _GAIN_TITLE = "KL on other text (nats)", "gain in held-out accuracy"
+_OWN_SYMBOLS = ("cross", "x", "pentagon", "bowtie", "hourglass")  # for a user's own edits
 _RIVAL_MARKERS = {  # a colour and a symbol
     "repair": (BLUE, "circle"),
     "offset": (GREY, "star"),
@@ -24,7 +27,9 @@ _RIVAL_MARKERS = {  # a colour and a symbol
 
 @draw.register
 def diagnosis_figure(result: Diagnosis) -> go.Figure:
-    """Held-out accuracy on top. Below it are the search, and the check on attribution."""
+    """Held-out accuracy on top. Below it are the search, and the check on attribution or on location."""
+    is_trained = result.repair.addition is not None
+    last_title = "Random neurons, trained alike" if is_trained else "Each neuron alone, on held-out errors"
     top_height = 100 + 30 * len(result.by_group)
     figure = make_subplots(
         rows=2,
@@ -33,13 +38,16 @@ def diagnosis_figure(result: Diagnosis) -> go.Figure:
         row_heights=[top_height, 260],
         vertical_spacing=130 / (top_height + 390),
         horizontal_spacing=0.12,
-        subplot_titles=["Held-out accuracy, with 95% intervals", "The search", "Each neuron alone, on held-out errors"],
+        subplot_titles=["Held-out accuracy, with 95% intervals", "The search", last_title],
     )
     _add_accuracy_panel(figure, result)
     _add_search_panel(figure, result)
-    _add_effects_panel(figure, result)
+    if is_trained:
+        _add_location_panel(figure, result)
+    else:
+        _add_effects_panel(figure, result)
     figure.update_annotations(font_size=14)
-    title = f"A repair of {count_text(result.repair.units)}: {result.verdict}, perplexity {result.perplexity_rise:+.1%}"
+    title = f"A repair of {result.repair._what}: {result.verdict}, perplexity {result.perplexity_rise:+.1%}"
     first_sentence = result.summary.partition(". ")[0]
     apply_style(figure, title, label(first_sentence, 130), height=top_height + 600)
     return figure.update_layout(legend={"orientation": "h", "y": -0.12}, margin={"t": 120})
@@ -70,11 +78,13 @@ def _add_accuracy_panel(figure: go.Figure, result: Diagnosis) -> None:
 
 
 def _add_search_panel(figure: go.Figure, result: Diagnosis) -> None:
-    accepted, rejected = [], []
+    accepted, rejected, retrained = [], [], []
     n_accepted = 0
     for step in result.steps:
         point = {"units": n_accepted + len(step.neurons), "accuracy": step.accuracy}
-        if step.outcome in ("start", "accepted"):
+        if step.retrained:
+            retrained.append(point | {"units": len(step.neurons)})
+        elif step.outcome in ("start", "accepted"):
             accepted.append(point)
             n_accepted += len(step.neurons)
         else:
@@ -88,8 +98,32 @@ def _add_search_panel(figure: go.Figure, result: Diagnosis) -> None:
     add_points(accepted, "accepted step", "lines+markers", "square")
     if rejected:
         add_points(rejected, "rejected step", "markers", "x")
+    if retrained:
+        add_points(retrained, "retrained", "markers", "triangle-up")
     figure.update_xaxes(title="units changed", minallowed=-0.5, row=2, col=1)
     figure.update_yaxes(title="validation accuracy", tickformat=".0%", minallowed=-0.02, maxallowed=1.02, row=2, col=1)
+
+
+def _add_location_panel(figure: go.Figure, result: Diagnosis) -> None:
+    marker = {"color": BLUE, "size": 11}
+    gain = [result.overall.change.value]
+    figure.add_scatter(x=[result.kl], y=gain, mode="markers", marker=marker, showlegend=False, row=2, col=2)
+    points = _control_points(result.controls, result.overall.before.value)
+    figure.add_trace(points.update(showlegend=False), row=2, col=2)
+    figure.update_xaxes(title=_KL_TITLE, rangemode="tozero", row=2, col=2)
+    figure.update_yaxes(title=_GAIN_TITLE, tickformat="+.0%", rangemode="tozero", row=2, col=2)
+
+
+def _control_points(controls: list[Control], unedited_accuracy: float) -> go.Scatter:
+    """Gain against harm, for the controls that were trained."""
+    trained = [control for control in controls if control.kl is not None]
+    return go.Scatter(
+        x=[control.kl for control in trained],
+        y=[control.accuracy - unedited_accuracy for control in trained],
+        mode="markers",
+        marker={"color": GREY, "symbol": "diamond-open", "size": 11, "line_width": 2},
+        name="random neurons, trained alike",
+    )
 
 
 def _add_effects_panel(figure: go.Figure, result: Diagnosis) -> None:
@@ -111,28 +145,32 @@ def repair_figure(result: Repair) -> go.Figure:
     counts = np.bincount([unit.layer for unit in result.units], minlength=result.origin.n_layers)
     figure = go.Figure(go.Bar(y=counts, marker_color=BLUE))
     figure.update_layout(xaxis_title="layer", yaxis={"title": "units changed", "dtick": 1})
-    return apply_style(figure, f"A repair of {count_text(result.units)}", "How many it changes in each layer.")
+    return apply_style(figure, f"A repair of {result._what}", "How many units it changes in each layer.")
 
 
 @draw.register
 def rivals_figure(result: Rivals) -> go.Figure:
     """Gain against harm: to other text, and to the cases to keep if there are any."""
     frame = result.to_frame()
-    harms = {"rise in perplexity on other text": frame["perplexity_rise"]}
+    harms = {_KL_TITLE: frame["kl"], "rise in perplexity on it": frame["perplexity_rise"]}
     if frame["kept"].notna().all():
         harms["loss on the cases to keep"] = -frame["kept"]
     figure = make_subplots(cols=len(harms), shared_yaxes=True, horizontal_spacing=0.04)
     for column, (title, harm) in enumerate(harms.items(), 1):
         _add_rivals_panel(figure, frame, harm, title, column)
+    controls = _control_points(result.controls, result.methods[0].accuracy.before.value)
+    if controls.x:
+        figure.add_trace(controls, row=1, col=1)
     figure.update_yaxes(tickformat="+.0%")
-    figure.update_yaxes(title="gain in held-out accuracy", col=1)
-    how = f"Up and left is better. A filled marker passed every check. Lines are 95% intervals.<br>{result.summary}"
+    figure.update_yaxes(title=_GAIN_TITLE, col=1)
+    how = "Up and left is better. A filled marker passed every check. Lines are 95% intervals."
+    how += f"<br>{label(result.summary, 130)}"
     return apply_style(figure, "The repair and its rivals", how, 500).update_layout(margin={"t": 120})
 
 
 def _add_rivals_panel(figure: go.Figure, frame: pd.DataFrame, harm: pd.Series, title: str, column: int) -> None:
     for row, (name, verdict) in enumerate(zip(frame["method"], frame["verdict"], strict=True)):
-        colour, symbol = _RIVAL_MARKERS[name]
+        colour, symbol = _RIVAL_MARKERS.get(name, (ORANGE, _OWN_SYMBOLS[row % len(_OWN_SYMBOLS)]))
         if verdict != "repaired":
             symbol += "-open"
         method = frame[row : row + 1]
@@ -142,14 +180,12 @@ def _add_rivals_panel(figure: go.Figure, frame: pd.DataFrame, harm: pd.Series, t
             error_y=interval_bars(method, "gain", width=3, thickness=1, color=colour),
             mode="markers",
             marker={"color": colour, "size": 13, "symbol": symbol, "line_width": 2, "line_color": colour},
-            name=f"{name}: {verdict}",
+            name=f"{label(name)}: {verdict}",
             showlegend=column == 1,
             row=1,
             col=column,
         )
-    low, high = min(harm.min(), 0), max(harm.max(), 0.01)
-    padding = (high - low) / 10
-    figure.update_xaxes(title=title, tickformat="+.1%", range=[low - padding, high + padding], col=column)
+    figure.update_xaxes(title=title, tickformat=".3f" if title == _KL_TITLE else "+.1%", rangemode="tozero", col=column)
 
 
 @draw.register

@@ -1,28 +1,33 @@
-"""A repair: changes to a few neurons and other units, which can be applied, saved, or baked into the weights."""
+"""A repair: an edit of one model, which can be applied, saved, or baked into the weights."""
 
 import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 
 from workbench import Expert, Head, Model, Neuron, RouterScore, WorkbenchError
+from workbench.studies.repair.repair_file import read_repair, repair_fields, tensor_fields
 from workbench.toolkit import (
+    Addition,
     Edit,
-    Format,
+    Hook,
+    Kind,
+    NewWeights,
     Origin,
     PathLike,
     Positions,
     Result,
-    Schema,
     Unit,
+    are_active,
     as_path,
     check_model,
     check_units,
+    layers_with,
     record_step,
     save_model,
     scaled_weights,
@@ -30,46 +35,18 @@ from workbench.toolkit import (
     write_json,
 )
 
-
-class _StoredUnit(Schema):
-    layer: int
-    index: int
-    scale: float
-
-
-class _StoredNeuron(_StoredUnit):
-    offset: float
-
-
-class _StoredExpert(_StoredUnit):
-    kind: Literal["expert", "router score"]
-
-
-class _StoredRepair(Schema):
-    model: Origin
-    evidence: str | None
-    neurons: list[_StoredNeuron]
-    heads: list[_StoredUnit] = []  # noqa: RUF012 (pydantic copies it); version 1 lacks it
-    experts: list[_StoredExpert] = []  # noqa: RUF012 (likewise); versions 1 and 2 lack it
-
-
-FORMAT = Format(
-    name="workbench.repair",
-    version=3,
-    schema=_StoredRepair,
-    what="a repair",
-    fix="Give a whole file that Repair.save or `diagnose --save` wrote.",
-    older=(1, 2),
-)
+_WITHOUT_UNITS = {"vector": "a steering vector", "adapter": "a LoRA adapter"}
 
 
 @dataclass(frozen=True, repr=False)
 class Repair(Result):
-    """Changes to a few units: a neuron's activation becomes activation × scale + offset, and other units are scaled.
+    """An edit of one model. Either it scales a few units, where a neuron's activation becomes activation × scale +
+    offset, or it was trained: new output weights for a few neurons, a steering vector, or a LoRA adapter.
 
-    `wb.diagnose` finds one, and `Repair.of` makes one.
+    `wb.diagnose` finds one, `wb.compare_rivals` gives the trained rivals as such, and `Repair.of` makes one.
 
     Attributes:
+        kind: "scales", "weights", "vector" or "adapter".
         units: Its neurons, then its heads, then its experts and router scores.
         neurons, scales, offsets: Its neurons, with the scale and offset of each.
         heads, head_scales: Its attention heads, with the scale of each.
@@ -85,6 +62,11 @@ class Repair(Result):
     edit: Edit  # in the order of `units`
     origin: Origin
     evidence: str | None = None
+    addition: Addition | None = None  # what was trained. The `edit` then only lists any neurons, with scales of 1
+
+    @property
+    def kind(self) -> str:
+        return self.addition.kind if self.addition else "scales"
 
     @property
     def units(self) -> list[Unit]:
@@ -135,11 +117,23 @@ class Repair(Result):
                 raise WorkbenchError("A repair scales a head or an expert, but gives it no offset. Use wb.ablate.")
         return cls(_sort_by_kind(edit), Origin.of(model, edit.units))
 
+    @classmethod
+    def _trained(cls, model: Model, addition: Addition) -> "Repair":
+        edit = Edit.of(addition.neurons if isinstance(addition, NewWeights) else [], scale=1.0)
+        return cls(edit, Origin.of(model, _witnesses(model, edit, addition)), addition=addition)
+
     def applied(
         self, model: Model, *, positions: Positions = "all", force: bool = False
     ) -> AbstractContextManager[None]:
         """Apply the repair in a `with` block. `force` allows other weights of the same shape, such as a fine-tune."""
         self._check_fits(model, force)
+        if self._compounds and are_active(model, self._hooks(model)):
+            raise WorkbenchError(
+                f"This repair is already applied to {model.name}, and a second time would change it further. Leave "
+                "the outer `with` block first."
+            )
+        if self.addition:
+            return self.addition.applied(model, positions)
         return replace(self.edit, positions=positions).applied(model)
 
     def bake(self, model: Model, folder: PathLike, *, force: bool = False) -> Path:
@@ -151,44 +145,30 @@ class Repair(Result):
             )
         if any(weight.is_meta for weight in model.hf.parameters()):
             raise WorkbenchError("An offloaded model cannot be baked. Load it whole, for instance with device='cpu'.")
-        model = to_save(model, self.edit.hooks())
-        weights = scaled_weights(model, [(unit, scale) for unit, scale, _ in self.edit])
-        baked = record_step(copy.copy(model), model, "repaired", self._history_summary(), {"units": self._names()})
+        model = to_save(model, self._hooks(model))
+        details = {"units": self._names()}
+        if self.addition:
+            weights = self.addition.baked_weights(model)
+            details["trained"] = self.addition.digest
+        else:
+            weights = scaled_weights(model, [(unit, scale) for unit, scale, _ in self.edit])
+        baked = record_step(copy.copy(model), model, "repaired", self._history_summary(), details)
         with save_model(baked, folder, None, weights) as draft:
             self.save(draft / "baked_repair.json")
         return as_path(folder)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write the repair as JSON, and return the path."""
-        return write_json(path, self.to_dict(), overwrite=overwrite, indent=2)
+        return write_json(path, self.to_dict() | tensor_fields(self.addition), overwrite=overwrite, indent=2)
 
     @classmethod
     def load(cls, path: PathLike) -> "Repair":
         """Read a repair that `save` wrote."""
-        path = as_path(path)
-        stored = FORMAT.read(path)
-        try:
-            return cls(_read_edit(stored), stored.model, stored.evidence)
-        except WorkbenchError as error:
-            raise FORMAT.damaged(path, error) from error
+        return cls(*read_repair(as_path(path)))
 
     def to_dict(self) -> dict[str, Any]:
-        neurons, heads, experts = [], [], []
-        for unit, scale, offset in self.edit:
-            entry = {"layer": unit.layer, "index": unit.index, "scale": scale}
-            if isinstance(unit, Neuron):
-                neurons.append({**entry, "offset": offset})
-            elif isinstance(unit, Head):
-                heads.append(entry)
-            else:
-                experts.append({"kind": unit.kind, **entry})
-        return FORMAT.header | {
-            "model": asdict(self.origin),
-            "evidence": self.evidence,
-            "neurons": neurons,
-            "heads": heads,
-            "experts": experts,
-        }
+        """Returns what `save` writes, but for the tensors of a trained repair."""
+        return repair_fields(self.edit, self.origin, self.evidence, self.kind)
 
     def to_frame(self) -> pd.DataFrame:
         rows = [(unit.layer, unit.index, scale, offset) for unit, scale, offset in self.edit]
@@ -198,17 +178,37 @@ class Repair(Result):
         return frame
 
     def __repr__(self) -> str:
-        return f"Repair of {count_text(self.units)} in {self.origin.name}: {self._names() or 'none'}"
+        if self.kind in _WITHOUT_UNITS:
+            return f"Repair of {self.origin.name} by {self._what}"
+        return f"Repair of {self._what} in {self.origin.name}: {self._names() or 'none'}"
+
+    @property
+    def _what(self) -> str:
+        if self.kind == NewWeights.kind:
+            return "1 retrained neuron" if len(self.units) == 1 else f"{len(self.units)} retrained neurons"
+        return _WITHOUT_UNITS.get(self.kind) or count_text(self.units)
+
+    @property
+    def _compounds(self) -> bool:
+        """Whether making the edit twice differs from making it once."""
+        return bool(self.addition) or any(scale and (scale != 1 or offset) for _, scale, offset in self.edit)
+
+    def _hooks(self, model: Model) -> dict[str, Hook]:
+        return self.addition.hooks(model) if self.addition else self.edit.hooks()
 
     def _names(self) -> str:
+        if self.addition:
+            return " ".join(map(str, self.units))
         return " ".join(scaled_name(unit, scale) for unit, scale, _ in self.edit)
 
     def _history_summary(self) -> str:
-        return f"Repaired by scaling {count_text(self.units)}. {self.evidence or 'No test of it was recorded.'}"
+        how = self._what if self.addition else f"scaling {self._what}"
+        return f"Repaired by {how}. {self.evidence or 'No test of it was recorded.'}"
 
     def _is_baked_into(self, model: Model) -> bool:
+        digest = self.addition.digest if self.addition else None
         for step in model.history:
-            if step["step"] != "repaired":
+            if step["step"] != "repaired" or step.get("trained") != digest:
                 continue
             if step.get("units") == self._names():
                 return True
@@ -227,21 +227,29 @@ class Repair(Result):
                 f"{model.name} {shape}. Load that model, or diagnose this one."
             )
         check_units(model, self.units)
+        if self.addition:
+            self.addition.check_fits(model)
         if force:
             return
-        compounds = any(scale not in (0, 1) for scale in self.edit.scales)
-        if compounds and self._is_baked_into(model):
+        if self._compounds and self._is_baked_into(model):
             raise WorkbenchError(
-                f"This repair is already baked into {model.name}, and would scale its units a second time. Use that "
+                f"This repair is already baked into {model.name}, and would change it a second time. Use that "
                 f"model as it is, or apply the repair to {origin.name}."
             )
-        if Origin.of(model, self.units).fingerprint != origin.fingerprint:
+        if Origin.of(model, _witnesses(model, self.edit, self.addition)).fingerprint != origin.fingerprint:
             revision = f" at revision {origin.revision}" if origin.revision else ""
             raise WorkbenchError(
                 f"This repair was made for {origin.name}{revision}, and the weights of its neurons differ in "
                 f"{model.name} (or its list of neurons was edited). Load that model, or pass force=True to apply it "
                 "anyway."
             )
+
+
+def _witnesses(model: Model, edit: Edit, addition: Addition | None) -> Sequence[Unit]:
+    """The units whose weights identify the model. A vector or an adapter has none, so each layer lends a neuron."""
+    if addition is None or edit.units:
+        return edit.units
+    return [Neuron(layer, 0) for layer in layers_with(model, Kind.NEURONS)]
 
 
 def _sort_by_kind(edit: Edit) -> Edit:
@@ -253,18 +261,6 @@ def _sort_by_kind(edit: Edit) -> Edit:
         scales=[edit.scales[place] for place in order],
         offsets=[edit.offsets[place] for place in order],
     )
-
-
-def _read_edit(stored: _StoredRepair) -> Edit:
-    units: list[Unit] = [Neuron(entry.layer, entry.index) for entry in stored.neurons]
-    units += [Head(entry.layer, entry.index) for entry in stored.heads]
-    for entry in stored.experts:
-        kind = Expert if entry.kind == Expert.kind else RouterScore
-        units.append(kind(entry.layer, entry.index))
-    others = [*stored.heads, *stored.experts]
-    scales = [entry.scale for entry in [*stored.neurons, *others]]
-    offsets = [entry.offset for entry in stored.neurons] + [0.0] * len(others)
-    return Edit(units, scales, offsets)
 
 
 def count_text(units: Sequence[Unit]) -> str:

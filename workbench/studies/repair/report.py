@@ -8,16 +8,17 @@ import pandas as pd
 
 from workbench import Evaluation, Perplexity, Split
 from workbench.studies.repair.checks import HeldOutCheck, HeldOutResults
-from workbench.studies.repair.controls import Control
+from workbench.studies.repair.controls import Control, Location
 from workbench.studies.repair.evidence import Accuracy, interval_columns, relative_rise
 from workbench.studies.repair.held_out import Baseline
-from workbench.studies.repair.repair import Repair, count_text, scaled_name
+from workbench.studies.repair.repair import Repair
 from workbench.studies.repair.search import INTERRUPTED, SearchStep
 from workbench.studies.repair.verdicts import Verdict
-from workbench.toolkit import Result, Unit, table
+from workbench.toolkit import Result, Unit, prompt_text, table
 
 _WIDTH = 100  # of a printed paragraph
-_MARKS = {True: "passed", False: "FAILED", None: "skipped"}
+_SHOWN = 76  # characters of a prompt or a reply
+_GROUPS = 4  # that are printed
 
 
 @dataclass(frozen=True)
@@ -35,25 +36,28 @@ class Diagnosis(Result):
 
     Attributes:
         verdict, summary: One verdict, such as "repaired", and sentences that explain it.
+        location: For a repair that holds, "where the error lives" or "a place where it can be fixed".
         repair: The `Repair`, which is empty if nothing was found.
         overall, by_group: Held-out accuracy .before and .after, and its .change, as (value, low, high).
-        checks: The four checks. Each has .name, .finding and .passed.
+        checks: The five checks. Each has .name, .finding and .passed.
         offset_accuracy: Held-out accuracy with the best constant offsets, and no repair.
         replies_before, replies_after: The `Evaluation` of the held-out replies, or None.
-        neuron_effects: Each .neuron's .predicted and .measured effect when changed alone.
-        controls: Random units in its place. Each has .neurons, .accuracy and .strength.
+        neuron_effects: Each .neuron's .predicted and .measured effect when changed alone. Empty if retrained.
+        controls: Random units in its place. Each has .neurons, .accuracy, .strength, .kl and .does_as_well.
         perplexity_before, perplexity_after: On text that the search never saw.
         perplexity_rise: The relative change in it: 0.01 is 1% worse.
+        kl: The KL from the unedited model on that text, in nats for each token.
         margins_before, margins_after: Those of the held-out cases, in order.
-        split: The search, validation and held-out cases.
+        split: The search, validation and held-out cases, moved to their answers if they were.
         steps: Every proposal that the search measured.
         stopped, interrupted: Why the search ended, and whether Ctrl-C ended it.
         first_case: How the first case's prompt and answers were joined.
     """
 
-    _derived = ("perplexity_rise", "interrupted", "offset_accuracy")
+    _derived = ("perplexity_rise", "kl", "interrupted", "offset_accuracy")
     verdict: Verdict
     summary: str
+    location: Location | None
     repair: Repair
     overall: Accuracy
     by_group: dict[str, Accuracy]
@@ -94,6 +98,10 @@ class Diagnosis(Result):
     def perplexity_rise(self) -> float:
         return relative_rise(self.perplexity_before, self.perplexity_after)
 
+    @property
+    def kl(self) -> float:
+        return self.repaired.kl
+
     def to_frame(self) -> pd.DataFrame:
         """Held-out accuracy by group, with the ends of each 95% interval."""
         rows = [
@@ -109,49 +117,55 @@ class Diagnosis(Result):
         return pd.DataFrame(rows)
 
     def __repr__(self) -> str:
-        paragraphs = [textwrap.fill(self.summary, _WIDTH), self._describe_search(), self._describe_accuracy()]
-        if self.checks:
-            lines = [f"  {_MARKS[check.passed]:>7}  {check.name}: {check.finding}" for check in self.checks]
-            paragraphs.append("\n".join(lines))
-        if self.neuron_effects:
-            paragraphs.append(self._describe_effects())
-        if self.controls:
-            paragraphs.append(self._describe_controls())
+        heading = f"Verdict: {self.verdict}"
         if self.repair.units:
-            paragraphs.append(
-                f"Perplexity on {self.perplexity_after.n_tokens.sum():,} tokens of other text: "
-                f"{self.perplexity_before:.2f} → {self.perplexity_after:.2f} ({self.perplexity_rise:+.1%})"
-            )
+            heading += f", with {self.repair._what}"
+        paragraphs = [
+            "\n".join([heading, *self._example_lines()]),
+            textwrap.fill(self.summary, _WIDTH),
+            self._describe_accuracy(),
+            self._describe_search(),
+        ]
         return "\n\n".join(paragraphs)
 
-    def _describe_search(self) -> str:
-        split = self.split
-        text = (
-            f"From {len(split.search)} search, {len(split.validation)} validation and {len(split.held_out)} held-out "
-            f"cases. The search stopped because {self.stopped}."
-        )
-        return f"{textwrap.fill(text, _WIDTH)}\n{self.first_case}"
+    def _example_lines(self) -> list[str]:
+        """The first held-out reply that was wrong, whatever became of it."""
+        before, after = self.replies_before, self.replies_after
+        if before is None or after is None or not self.repair.units or not before.counts["wrong"]:
+            return []
+        row = before.outcomes[:, 0].tolist().index("wrong")
+        prompt = prompt_text(before.cases[row].prompt)
+        if len(prompt) > _SHOWN:
+            prompt = f"…{prompt[-_SHOWN:]}"
+        lines = [f"  prompt: {prompt!r}"]
+        for name, replies in (("before:", before), ("after: ", after)):
+            reply = replies.replies[row]
+            if len(reply) > _SHOWN:
+                reply = f"{reply[:_SHOWN]}…"
+            lines.append(f"  {name} {reply!r} ({replies.outcomes[row, 0]})")
+        return lines
 
     def _describe_accuracy(self) -> str:
+        groups = list(self.by_group.values())
+        title = "Held-out accuracy by the margin, with 95% intervals"
+        if len(groups) > _GROUPS:
+            groups = sorted(groups, key=lambda group: (group.after.value, group.before.value))[:_GROUPS]
+            title += f", and the worst {_GROUPS} of {len(self.by_group)} groups"
         rows = []
-        for accuracy in [self.overall, *self.by_group.values()]:
+        for accuracy in [self.overall, *groups]:
             rows.append((accuracy.group, accuracy.n_cases, str(accuracy.before), str(accuracy.after)))
         frame = pd.DataFrame(rows, columns=["group", "cases", "before", "after"])
         if not self.repair.units:
             frame = frame.drop(columns="after")
-        return f"Held-out accuracy, with 95% intervals:\n{table(frame)}"
+        return f"{title}:\n{table(frame)}"
 
-    def _describe_effects(self) -> str:
-        scales = {unit: scale for unit, scale, _ in self.repair.edit}
-        rows = []
-        for effect in self.neuron_effects:
-            name = scaled_name(effect.neuron, scales[effect.neuron])
-            rows.append((name, f"{effect.predicted:+.2f}", f"{effect.measured:+.2f}"))
-        frame = pd.DataFrame(rows, columns=["neuron", "predicted", "measured"])
-        units = count_text(self.repair.units)
-        return f"The {units}, and how each alone changes the margin of some held-out errors:\n{table(frame)}"
-
-    def _describe_controls(self) -> str:
-        strength = np.mean([control.strength for control in self.controls])
-        accuracies = ", ".join(f"{control.accuracy:.1%}" for control in self.controls)
-        return f"Random neurons of the same layers, at {strength:.0%} of the repair's write strength: {accuracies}"
+    def _describe_search(self) -> str:
+        split = self.split
+        sentences = [
+            f"From {len(split.search)} search, {len(split.validation)} validation and {len(split.held_out)} held-out "
+            f"cases. The search stopped because {self.stopped}.",
+            self.baseline.material.moved,
+        ]
+        if self.repair.units:
+            sentences.append(f"The repair changes {self.repair._names()}.")
+        return f"{textwrap.fill(' '.join(filter(None, sentences)), _WIDTH)}\n{self.first_case}"

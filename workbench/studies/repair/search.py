@@ -22,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench import Model, Scores
+from workbench import Model, Neuron, Scores
 from workbench.studies.repair.evidence import gains_by_set, keeps_answers, logistic_loss, relative_rise
 from workbench.studies.repair.guard import predict_harm
 from workbench.studies.repair.repair import count_text, scaled_name
@@ -30,6 +30,8 @@ from workbench.toolkit import (
     Edit,
     MarginTask,
     Method,
+    NewWeights,
+    Streams,
     Tokens,
     Unit,
     UnitIndex,
@@ -65,12 +67,18 @@ class SearchStep:
     perplexity_rise: float | None  # on the guard text; not measured if the step had already failed
     outcome: str  # "start", "accepted", "no help", "loses answers", "breaks kept" or "harms text"
     scales: list[float] = field(default_factory=list)
+    retrained: bool = False  # if so, its neurons have new output weights, and no earlier step is applied
+    replies: float | None = None  # the share of right validation replies, where they were read
 
     def __str__(self) -> str:
         text = f"{self.outcome:>13}: validation {self.accuracy:6.1%}, loss {self.loss:.3f}"
         if self.perplexity_rise is not None:
             text += f", perplexity {self.perplexity_rise:+.1%}"
+        if self.replies is not None:
+            text += f", right replies {self.replies:.1%}"
         names = " ".join(map(scaled_name, self.neurons, self.scales))
+        if self.retrained:
+            names = f"{len(self.neurons)} neurons retrained"
         return f"{text}  {names}".rstrip()
 
 
@@ -95,13 +103,16 @@ class Search:
     method: Method
     max_neurons: int
     max_perplexity_rise: float
+    streams: Streams
     rng: random.Random
     report: Callable[[str], None]
 
     def run(self) -> SearchResult:
         """Ctrl-C ends it with the steps accepted so far."""
         self._steps: list[SearchStep] = []
-        self._unedited = self._current = score_task(self.validation, "Validating")
+        self._first_round: tuple[Tensor, Tensor, Tensor] | None = None  # margins, scores and costs, with no edit
+        with self.streams.below():
+            self._unedited = self._current = score_task(self.validation, "Validating")
         self._min_gain = MIN_GAIN * logistic_loss(self._unedited.margins)
         self._record([], self._unedited, "start", rise=None)
         try:
@@ -124,6 +135,7 @@ class Search:
                 return f"{PATIENCE} proposals in a row failed when measured"
             if failures == 0:  # after a failure the model has not changed, so neither have the scores
                 margins, scores = self._attribute()
+                self._first_round = self._first_round or (margins, scores, cost.clone())
             picks = propose(margins, scores, cost, self._step_size(), self._min_gain, self.scales)
             if not picks:
                 return "no other neuron is predicted to help"
@@ -139,7 +151,7 @@ class Search:
                 failures += 1
             if self._current.success.all():
                 return ALL_RIGHT
-        return f"it reached max_neurons={self.max_neurons}"
+        return f"it reached its limit of {self.max_neurons}"
 
     def _start_guards(self) -> Tensor:
         """Measures the guards with no edit. Returns each unit's cost: its predicted fraction of the allowed harm."""
@@ -179,13 +191,14 @@ class Search:
         """Measures and records a step, and returns whether it is accepted. The cheapest tests come first."""
         loss_to_beat = logistic_loss(self._current.margins) - self._min_gain * len(picks)
         rise = None
-        with self._edit(picks).applied(self.model):
+        edit = self._edit(picks)
+        with edit.applied(self.model), self.streams.below(first_layer(edit.units)):
             edited = score_task(self.validation, "Validating")
             if logistic_loss(edited.margins) >= loss_to_beat:
                 outcome = "no help"
             elif not keeps_answers(self._unedited, edited, MIN_MASS):
                 outcome = "loses answers"
-            elif self._kept_accuracy() < self._least_kept_accuracy:
+            elif self.breaks_kept():
                 outcome = "breaks kept"
             else:
                 rise = relative_rise(self._unedited_perplexity, perplexity_of(self.model, self.guard_text))
@@ -194,6 +207,27 @@ class Search:
             self._current = edited
         self._record(picks, edited, outcome, rise)
         return outcome == "accepted"
+
+    def breaks_kept(self) -> bool:
+        """Under whatever hooks are active."""
+        return self._kept_accuracy() < self._least_kept_accuracy
+
+    def neurons_to_retrain(self, count: int) -> list[Neuron]:
+        """After `run`: the neurons that it accepted, then those that would help most if they were zeroed or doubled.
+
+        The latter come from the upper half of the layers, so that training can leave the rest out.
+        """
+        assert self._first_round is not None
+        margins, scores, cost = self._first_round
+        accepted = [unit for unit in self._edit().units if isinstance(unit, Neuron)]
+        cost = cost.clone()
+        for columns in self.index.columns.values():
+            first = self.index.unit(columns.start)
+            if not isinstance(first, Neuron) or first.layer < self.model.n_layers // 2:
+                cost[columns] = torch.inf
+        others = [self.index.unit(pick.column) for pick in propose(margins, scores, cost, count, -math.inf, (0, 2))]
+        neurons = [neuron for neuron in dict.fromkeys(accepted + others) if NewWeights.can_change(self.model, neuron)]
+        return neurons[:count]
 
     def _kept_accuracy(self) -> float:
         if not self.keep:
@@ -246,6 +280,10 @@ def _predict_gains(margins: Tensor, scores: Tensor, cost: Tensor, scale: float) 
     loss = F.softplus(-margins).mean()
     losses = [F.softplus((1 - scale) * block - margins[:, None]).mean(0) for block in scores.split(_BLOCK, dim=1)]
     return loss - torch.cat(losses) - loss * cost * (1 - scale) ** 2
+
+
+def first_layer(units: Sequence[Unit]) -> int:
+    return min(unit.layer for unit in units)
 
 
 def _draw_sample(task: MarginTask, rng: random.Random) -> MarginTask:

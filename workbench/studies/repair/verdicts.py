@@ -8,7 +8,7 @@ from scipy import stats
 
 from workbench import Case, Evaluation
 from workbench.studies.repair.checks import HeldOutCheck
-from workbench.studies.repair.evidence import Accuracy, is_clearly_better
+from workbench.studies.repair.evidence import Accuracy, is_clearly_better, share_fixed
 from workbench.studies.repair.search import INTERRUPTED, SearchResult
 from workbench.toolkit import group_rows
 
@@ -23,19 +23,28 @@ Verdict = Literal[
     "unspecific",
     "flipped",
     "worse",
+    "memorised",
     "not generalised",
     "nothing found",
     "no errors",
 ]
 
+MEMORISED_SHARE = 0.5
+# Gains and losses cancel in a perplexity, so it can hide a large change. The default 2% allows a KL of 0.1.
+_KL_PER_RISE = 5
 _BALANCE = "Add cases in which the same answers, and the same positions, have the opposite roles."
 # For each verdict on an edit, the claim that opens its summary and the advice that ends it.
 _WORDING: dict[Verdict, tuple[str, str]] = {
     "flipped": ("The bias has only flipped", _BALANCE),
     "worse": ("The repair makes things worse", "Check that the splits are labelled alike."),
+    "memorised": (
+        "The repair has memorised cases, and has not learned a rule",
+        "If they are separate facts, put each one among the search cases, and hold out other wordings of it, as with "
+        "related='{wording}' in wb.template_cases. If there is a rule, add more varied cases.",
+    ),
     "not generalised": ("Nothing generalises beyond chance", "Add cases, or raise max_neurons."),
     "unspecific": ("These neurons are not special", "Add cases that noise cannot flip."),
-    "harmful": ("The repair harms other text", "Raise text_tokens, or lower max_neurons."),
+    "harmful": ("The repair harms other text or replies", "Raise text_tokens, or lower max_perplexity_rise."),
     "bias": ("The repair may only favour some answers over others", _BALANCE),
     "partial": (
         "The repair helps overall, but breaks many cases that were right",
@@ -63,17 +72,31 @@ _GUARDS = {
 }
 
 
+class Harm(NamedTuple):
+    """What an edit does to text that it never saw."""
+
+    perplexity_rise: float
+    kl: float
+    allowed_rise: float
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.perplexity_rise > self.allowed_rise or self.kl > _KL_PER_RISE * self.allowed_rise
+
+
 def give_verdict(
     cases: Sequence[Case],
     was: np.ndarray,
     now: np.ndarray,
     overall: Accuracy,
     controls: Sequence[float],
-    perplexity_rise: float,
-    allowed_rise: float,
+    harm: Harm,
     checks: Sequence[HeldOutCheck] = (),
+    fixed_in_search: float = 0.0,
 ) -> tuple[Verdict, str]:
-    """The first verdict that applies to an edit, and its summary. `controls` are the random controls' accuracies."""
+    """The first verdict that applies to an edit, and its summary. `controls` are the random controls' accuracies, and
+    `fixed_in_search` is the share of the search cases' errors that the edit removes.
+    """
     changes = _Changes(cases, was, now)
     failed = {check.name for check in checks if check.passed is False}
     verdict: Verdict
@@ -82,14 +105,16 @@ def give_verdict(
         verdict = "flipped"
     elif is_clearly_better(cases, now, was):
         verdict = "worse"
+    elif _is_memorised(overall, share_fixed(was, now), fixed_in_search):
+        verdict = "memorised"
+        detail = f"It removes {fixed_in_search:.0%} of the errors among the cases that it was fitted to."
     elif overall.change.low <= 0 or not is_clearly_better(cases, was, now):
         verdict = "not generalised"
     elif controls and max(controls) >= now.mean():
         verdict = "unspecific"
         detail = f"Random ones reached {max(controls):.1%}."
-    elif perplexity_rise > allowed_rise:
+    elif harm.is_too_large or "questions" in failed:
         verdict = "harmful"
-        detail = f"Perplexity rose by {perplexity_rise:.1%}."
     elif "offset" in failed:
         verdict = "bias"
     elif changes.breaks_many():
@@ -102,7 +127,14 @@ def give_verdict(
         verdict = "replies not improved"
     else:
         verdict = "repaired"
-    return verdict, _summarise(verdict, changes, detail, checks)
+    return verdict, _summarise(verdict, changes, detail, checks, harm)
+
+
+def _is_memorised(overall: Accuracy, fixed_held_out: float, fixed_in_search: float) -> bool:
+    """Whether most search errors are gone, and clearly fewer held-out ones: under half that share."""
+    most_fixed_held_out = overall.change.high / max(1 - overall.before.value, 1e-9)
+    is_far_less = fixed_held_out < MEMORISED_SHARE * fixed_in_search
+    return fixed_in_search > 1 / 2 and is_far_less and most_fixed_held_out < fixed_in_search
 
 
 class _Fall(NamedTuple):
@@ -154,7 +186,7 @@ class _Changes:
         return "; ".join(clauses)
 
 
-def _summarise(verdict: Verdict, changes: _Changes, detail: str, checks: Sequence[HeldOutCheck]) -> str:
+def _summarise(verdict: Verdict, changes: _Changes, detail: str, checks: Sequence[HeldOutCheck], harm: Harm) -> str:
     claim, advice = _WORDING[verdict]
     skipped = [check for check in checks if check.passed is None]
     if any(check.name == "replies" for check in skipped):
@@ -166,6 +198,10 @@ def _summarise(verdict: Verdict, changes: _Changes, detail: str, checks: Sequenc
     findings = "; ".join(check.finding for check in checks if check.passed is not None)
     if findings:
         sentences.append(f"{findings[0].upper()}{findings[1:]}.")
+    if harm.kl:
+        sentences.append(
+            f"On other text, perplexity changed by {harm.perplexity_rise:+.1%}, with a KL of {harm.kl:.3f}."
+        )
     sentences += [f"Not checked: {check.finding}." for check in skipped]
     sentences.append(advice)
     return " ".join(sentence for sentence in sentences if sentence)
