@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 import torch
 from nine_eleven import VARIABLES
-from shared import peak_megabytes, remembered
+from shared import ZEROING, peak_megabytes, remembered
 
 import workbench as wb
 from workbench.measure.margins import MarginTask
@@ -164,7 +164,7 @@ def demo(args):
         wb.split_cases(wb.decimal_cases(300, phrasings=["bigger", "smaller"])),
     )
     if not (path := args.out / "demo-repair.json").exists():
-        wb.diagnose(model, split, retrain=False, controls=0, text_tokens=1536).repair.save(path)
+        wb.diagnose(model, split, controls=0, text_tokens=1536, **ZEROING).repair.save(path)
     units = wb.Repair.load(path).neurons
     found = wb.explain(model, split, units, variables=VARIABLES)
     frame = found.to_frame()

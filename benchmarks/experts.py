@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from shared import remembered
+from shared import ZEROING, remembered
 
 import workbench as wb
 from workbench.cases.text import read_text
@@ -65,7 +65,7 @@ def scoring(model):
 
 def diagnosis(model):
     cases = wb.decimal_cases(160, kinds=["teen", "agree"], phrasings=["bigger", "smaller"], prefill=False)
-    found, seconds = timed(lambda: wb.diagnose(model, cases, retrain=False))
+    found, seconds = timed(lambda: wb.diagnose(model, cases, **ZEROING))
     return {"seconds": seconds, "verdict": found.verdict, "report": repr(found).splitlines()}
 
 

@@ -11,7 +11,7 @@ import json
 import re
 from pathlib import Path
 
-from shared import remembered
+from shared import ZEROING, remembered
 
 import workbench as wb
 
@@ -50,7 +50,7 @@ def replies(model: wb.Model, repair: wb.Repair) -> dict:
 
 
 def find_repair(model: wb.Model, split: wb.Split) -> wb.Repair:
-    diagnosis = wb.diagnose(model, split, max_neurons=64, retrain=False, controls=0)
+    diagnosis = wb.diagnose(model, split, max_neurons=64, controls=0, **ZEROING)
     if diagnosis.interrupted:
         raise SystemExit("Interrupted, so the repair was not saved.")
     print(diagnosis)

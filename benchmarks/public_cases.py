@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from shared import remembered
+from shared import ZEROING, remembered
 
 import workbench as wb
 
@@ -113,7 +113,7 @@ def sibling(data: Path) -> dict:
     cases, others = (cases_of(data, name)[:150] for name in BLIMP[2:])
     for name, keep in (("alone", None), ("with keep", others)):
         with warnings.catch_warnings(action="ignore"):  # the summary repeats the warning
-            diagnosis = wb.diagnose(model, cases, keep=keep, text_tokens=768, controls=1)
+            diagnosis = wb.diagnose(model, cases, keep=keep, text_tokens=768, controls=1, **ZEROING)
         kept = wb.compare_edits(model, others, {"repair": diagnosis.repair.applied(model)}).overall["repair"]
         found[name] = f"{diagnosis.verdict}. {diagnosis.summary} The sibling: {kept.before} → {kept.after}."
     return found

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from shared import BLIMP_COLUMNS, remembered
+from shared import BLIMP_COLUMNS, ZEROING, remembered
 
 import workbench as wb
 from workbench.cases.case import prompt_key
@@ -41,7 +41,7 @@ def both_orders(cases: list[wb.Case], margins: np.ndarray) -> float:
 
 def true_labels(task: str, split: Split, text: Path | None, seed: int) -> dict[str, Any]:
     model = load(MODELS[task])
-    found = wb.diagnose(model, split, retrain=False, controls=5, seed=seed)
+    found = wb.diagnose(model, split, controls=5, seed=seed, **ZEROING)
     print(found, flush=True)
     overall, groups = found.overall, found.by_group.values()
     row = {
@@ -77,7 +77,7 @@ def shuffled_labels(task: str, split: Split, seed: int) -> dict[str, Any]:
         return [replace(c, correct=c.wrong, wrong=c.correct) if rng.random() < 0.5 else c for c in cases]
 
     shuffled = split._replace(search=shuffle(split.search), validation=shuffle(split.validation))
-    found = wb.diagnose(model, shuffled, retrain=False, controls=0, seed=seed)
+    found = wb.diagnose(model, shuffled, controls=0, seed=seed, **ZEROING)
     # The search's last check may drop every neuron. Report what they would have done, so that it hides nothing.
     accepted = [neuron for step in found.steps if step.outcome == "accepted" for neuron in step.neurons]
     with wb.ablate(model, accepted):

@@ -1,16 +1,12 @@
-"""Batched generation beside stock transformers, and a diagnosis beside that of an earlier release.
+"""Batched generation beside stock transformers, and the demo beside that of an earlier release.
 
     python benchmarks/reply_speed.py generation
-    git worktree add ../release 6fc18d8 && python benchmarks/reply_speed.py diagnosis --release ../release
+    git worktree add ../release 28df443 && python benchmarks/reply_speed.py demo --release ../release
 
 Run it on an idle machine. Each measurement is kept under --out, so a second call carries on.
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -21,23 +17,11 @@ from shared import peak_megabytes, remembered
 import workbench as wb
 
 TOKENS, PROMPTS, SIZES = 16, 128, (16, 32, 64, 128)
-# It runs under either release, so it uses only what both have.
-DIAGNOSIS = """
-import json, time, workbench as wb
-model = wb.load("HuggingFaceTB/SmolLM2-360M-Instruct")
-start, added = time.monotonic(), [0.0]
-if hasattr(wb, "evaluate"):  # time the checks that the earlier release lacks
-    from workbench.studies.repair import diagnosis, held_out
-    def timed(function):
-        def run(*args, **kwargs):
-            begun, found = time.monotonic(), function(*args, **kwargs)
-            added[0] += time.monotonic() - begun
-            return found
-        return run
-    held_out.evaluate_cases, diagnosis.score_task = timed(held_out.evaluate_cases), timed(diagnosis.score_task)
-found = wb.diagnose(model, wb.decimal_cases(300, phrasings="bigger"))
-print(json.dumps({"seconds": time.monotonic() - start, "of which new checks": added[0], "summary": found.summary,
-    "verdict": found.verdict, "neurons": len(found.repair.neurons), "accuracy": str(found.overall.after)}))
+DEMO = """
+import runpy, sys
+sys.path.insert(0, sys.argv[1])
+demo, sys.argv = sys.argv[1] + "/examples/demo.py", sys.argv[:1]
+runpy.run_path(demo)
 """
 MEMORY = """
 import sys, workbench as wb
@@ -84,9 +68,11 @@ def generation(folder: Path) -> dict:
     }
 
 
-def diagnose_under(checkout: Path) -> dict:
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
-    return json.loads(subprocess.check_output([sys.executable, "-c", DIAGNOSIS], cwd=checkout, env=environment))
+def demo_under(checkout: Path) -> dict:
+    """That checkout's own demo, with its own package."""
+    start = time.monotonic()
+    megabytes = peak_megabytes(DEMO, checkout)
+    return {"seconds": time.monotonic() - start, "peak MB": megabytes}
 
 
 def memory() -> dict:
@@ -97,7 +83,7 @@ def memory() -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["generation", "diagnosis", "memory"])
+    parser.add_argument("parts", nargs="+", choices=["generation", "demo", "memory"])
     parser.add_argument("--release", type=Path, help="a checkout of the earlier release")
     parser.add_argument("--out", type=Path, default=Path("out/reply_speed"))
     args = parser.parse_args()
@@ -106,10 +92,10 @@ def main() -> None:
     if "memory" in args.parts:
         print("peak MB at 100 and at 1,000 cases", remembered(args.out / "memory.json", memory), flush=True)
     for name, checkout in {"now": Path(__file__).parents[1], "release": args.release}.items():
-        if checkout and "diagnosis" in args.parts:
+        if checkout and "demo" in args.parts:
             print(
                 name,
-                remembered(args.out / f"diagnosis-{name}.json", partial(diagnose_under, checkout.resolve())),
+                remembered(args.out / f"demo-{name}.json", partial(demo_under, checkout.resolve())),
                 flush=True,
             )
 

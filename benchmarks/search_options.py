@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 import pandas as pd
-from shared import BLIMP_COLUMNS, remembered
+from shared import BLIMP_COLUMNS, ZEROING, remembered
 
 import workbench as wb
 
@@ -19,7 +19,7 @@ load = lru_cache(1)(wb.load)
 
 
 def run(name: str, cases: list[wb.Case], options: dict) -> dict:
-    found = wb.diagnose(load(name), cases, max_neurons=8, retrain=False, text_tokens=768, controls=0, **options)
+    found = wb.diagnose(load(name), cases, max_neurons=8, text_tokens=768, controls=0, **options, **ZEROING)
     return {
         "before": found.overall.before.value,
         "after": str(found.overall.after),

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from workbench.cases.text import read_text
 from workbench.support.storage import atomic_write
 
 BLIMP_COLUMNS = {"prompt": "one_prefix_prefix", "correct": "one_prefix_word_good", "wrong": "one_prefix_word_bad"}
+ZEROING = {"retrain": False, "text": read_text(None)}  # for a diagnosis that only zeroes, guarded by the starter corpus
 
 
 def remembered(path: Path, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from shared import remembered
+from shared import ZEROING, remembered
 
 import workbench as wb
 
@@ -27,7 +27,7 @@ UNSEEN = {
 def run(name: str, text: Path | None, seed: int) -> dict:
     model, start = wb.load(name), time.monotonic()
     split = wb.split_cases(wb.decimal_cases(600, phrasings=["bigger", "smaller"], seed=seed), seed=seed)
-    found = wb.diagnose(model, split, max_neurons=64, retrain=False, controls=3, seed=seed)
+    found = wb.diagnose(model, split, max_neurons=64, controls=3, seed=seed, **ZEROING)
     print(found, flush=True)
     result = {"summary": found.summary, "repair": repr(found.repair), "seconds": time.monotonic() - start}
     questions = np.array([case.group.partition(", ")[2] for case in split.held_out])

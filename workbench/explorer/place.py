@@ -46,7 +46,7 @@ def find_place(model: Model, typed: Case) -> Place:
         return Place(typed, reply, typed, "")
     why = f"Where the prompt ends, the two answers have a probability of {probability:.1%}."
     (moved,) = move_to_answers(replies)
-    if moved.prompt == typed.prompt:
+    if moved.prompt == typed.prompt and _as_pair(moved) == typed:
         return Place(typed, reply, typed, f"{why} No later place in the reply was found, so they are measured there.")
     before = prompt_text(moved.prompt)[len(prompt_text(typed.prompt)) :].removeprefix(" → ")
     case = _as_pair(moved)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import planted
@@ -11,7 +12,9 @@ import torch
 from planted import CULPRIT
 
 import workbench as wb
-from workbench.studies.repair import ladder, learners, questions
+from workbench.studies.repair import ladder, learners, moving, questions
+from workbench.studies.repair.case_losses import AnswerLoss
+from workbench.studies.repair.lessons import Lessons
 from workbench.studies.repair.reference import Reference
 from workbench.toolkit import Trainer, text_task, text_windows
 
@@ -129,3 +132,48 @@ def test_cases_are_moved_to_the_answer_and_an_answer_that_is_lost_is_named():
         lost = found.baseline.questions.measure(model, None).lost
     assert lost[0].question == "What is the capital of Spain?" and "Madrid" in lost[0].before
     assert "Madrid" not in lost[0].after
+
+
+def test_ctrl_c_in_the_controls_or_a_failed_training_loses_no_result(monkeypatch):
+    def raising(error):
+        def fail(*args):
+            raise error
+
+        return fail
+
+    monkeypatch.setattr(Lessons, "train_whole", raising(KeyboardInterrupt))
+    found = wb.diagnose(planted.stubborn(), planted.cases(), **QUICK)
+    assert (found.verdict, found.location, found.interrupted) == ("repaired", None, True)
+    monkeypatch.setattr(ladder, "PASSING", 2)
+    monkeypatch.setattr(Trainer, "step", raising(wb.WorkbenchError("Memory ran out")))
+    found = wb.diagnose(planted.speaking(), planted.cases(), **QUICK)
+    assert (found.verdict, found.repair.neurons) == ("repaired", [CULPRIT]) and "Memory ran out" in found.stopped
+
+
+def test_cases_take_the_replies_spelling_and_move_only_if_many_answer_later():
+    def place(prompt, replies, wrong="no"):
+        cases = [wb.Case(prompt(f"Is {n} odd?"), "yes", wrong) for n in range(len(replies))]
+        said = wb.judge(cases, replies)
+        return moving._place(cases, said, moving._answers_later(said))
+
+    assert place(wb.chat, ["Yes."])[0].rights == ["Yes"]
+    assert place(wb.chat, ["The answer is no.", *["yes"] * 9], wrong=None)[0].wrong is None
+    later = ["The answer is no.", *["yes"] * 9]
+    assert place(wb.chat, later)[0].prompt[-1]["content"] == "The answer is"
+    later = [" I think no.", *[" yes"] * 9]
+    assert place(lambda text: f"{text} A:", later)[0].prompt == "Is 0 odd? A:"
+    assert place(lambda text: f"{text} A:", later[:4])[0].prompt == "Is 0 odd? A: I think"
+
+
+def test_the_loss_is_the_answers_cross_entropy_and_a_number_must_end(llama):
+    cases = [wb.Case("It is", " 9", " 9.5", verbatim=True), wb.Case("It was", " a town", " the", verbatim=True)]
+    loss = AnswerLoss(llama, SimpleNamespace(split=wb.Split(cases, [], []), given_prompts={}))
+    expected = 0
+    for case in cases:
+        ids, start = llama.tokenize(case.prompt + case.correct), llama.tokenize(case.prompt).shape[1]
+        log_probs = tiny.logits(llama, ids)[0].log_softmax(1)
+        expected -= sum(log_probs[place - 1, ids[0, place]] for place in range(start, ids.shape[1]))
+        if case.correct == " 9":
+            stops = set(llama.encoder.word_boundaries) - set(llama.encoder.continuation("."))
+            expected -= log_probs[-1, list(stops)].logsumexp(0)
+    assert loss.backpropagate(tiny.build(), [0, 1], 1.0) == pytest.approx(float(expected) / 2, rel=1e-4)

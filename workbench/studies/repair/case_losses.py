@@ -21,7 +21,8 @@ from workbench.toolkit import (
 
 
 class AnswerLoss:
-    """The cross-entropy of each case's first right answer. A number must also end there, or 9.8 could become 9.81.
+    """The cross-entropy of each case's first right answer. It must also end there if it is a number, or if a
+    wrong answer goes on from it. Otherwise 9.8 could become 9.81.
 
     The words with which the model leads up to a moved case's answer count only by the log-probability that they lose.
     If they were learned they would swamp the answer, and if they were left out the reply would drift on its way there.
@@ -29,17 +30,21 @@ class AnswerLoss:
 
     def __init__(self, model: Model, material: Material) -> None:
         sequences, starts, targets = [], [], []
-        self._is_number, self._n_leading = [], []
+        self._n_leading = []
+        self._going_on: list[list[int] | None] = []  # the next tokens of such wrong answers; None if it need not end
         for case in material.split.search:
-            prompt, (answered, *_) = model.encoder.with_answers(case, case.prompt)
+            prompt, joined = model.encoder.with_answers(case, case.prompt)
+            answered, wrongs = joined[0], joined[len(case.rights) :]
+            model.encoder.check_fits(len(answered), 0)
             given = material.given_prompts.get(prompt_text(case.prompt))
             answer_start = max(shared_length(prompt, answered), 1)
             start = answer_start if given is None else max(shared_length(model.encoder.prompt(given).ids, answered), 1)
-            is_number = case.rights[0][-1:].isdigit()
-            sequences.append(Tokens(answered if is_number else answered[:-1], start))
+            going_on = [wrong[len(answered)] for wrong in wrongs if wrong[: len(answered)] == answered]
+            must_end = bool(going_on) or case.rights[0][-1:].isdigit()
+            sequences.append(Tokens(answered if must_end else answered[:-1], start))
             starts.append(start)
             targets.append(answered[start:])
-            self._is_number.append(is_number)
+            self._going_on.append(going_on if must_end else None)
             self._n_leading.append(max(answer_start - start, 0))
         self.task = ContinuationTask(model, sequences, starts, targets)
         self._unedited = [torch.empty(0)] * len(sequences)
@@ -59,10 +64,15 @@ class AnswerLoss:
                 n_leading = self._n_leading[row]
                 lost = F.relu(self._unedited[row][:n_leading] - log_probs[:n_leading])
                 losses.append(lost.sum() - log_probs[n_leading:].sum())
-            ends = batch.last[[self._is_number[row] for row in batch_rows]]
-            if len(ends):
-                after = runner.logits(model, hidden[ends]).log_softmax(1)
-                losses.append(-after[:, model.encoder.word_boundaries].logsumexp(1).sum().cpu())
+            going_on = [self._going_on[row] for row in batch_rows]
+            ending = [place for place, tokens in enumerate(going_on) if tokens is not None]
+            if ending:
+                logits = runner.logits(model, hidden[batch.last[ending]])
+                stops = torch.zeros_like(logits, dtype=torch.bool)
+                stops[:, model.encoder.word_boundaries] = True
+                for line, place in enumerate(ending):
+                    stops[line, going_on[place]] = False
+                losses.append((logits.logsumexp(1) - logits.where(stops, -torch.inf).logsumexp(1)).sum().cpu())
             loss = weight * torch.stack(losses).sum() / len(rows)
             loss.backward()
             total += loss.item()

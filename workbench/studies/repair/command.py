@@ -38,7 +38,7 @@ _SETTINGS = ("max_neurons", "retrain", "max_perplexity_rise", "controls", "metho
 @click.option("--rivals", is_flag=True, help="Also measure an offset, prompting, a steering vector and LoRA.")
 @click.option("--instruction", help="The instruction among the rivals. Implies --rivals.")
 @click.option("--max-perplexity-rise", type=click.FloatRange(0, min_open=True), default=0.02, help="0.02 allows 2%.")
-@click.option("--text", type=PATH, help="Ordinary text to protect, as a file or folder. By default the starter corpus.")
+@click.option("--text", type=PATH, help="Ordinary text to protect, as a file or folder. By default a bundled mixture.")
 @click.option("--controls", type=click.IntRange(min=0), default=3, help="How many random neuron sets to compare with.")
 @click.option("--method", type=click.Choice(["gradient", "relp"]), default="gradient", help="Attribution.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the split, the controls and the intervals.")
@@ -53,7 +53,7 @@ def diagnose(save: Path | None, bake: Path | None, text: Path | None, seed: int,
         check_writable(bake, folder=True)
     check_outputs(shared, [save, bake], [shared["cases"], shared["keep"], text])
     split = wb.split_cases(read_cases(shared), seed=seed)
-    passages = read_text(text)
+    passages = read_text(text) if text else None
     keep = read_cases(shared, "keep") if shared["keep"] else None
     model = load(shared["model"], shared["revision"], shared)
     settings = {name: shared[name] for name in _SETTINGS}

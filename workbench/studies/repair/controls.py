@@ -80,7 +80,8 @@ def locate_error(controls: list[Control], *, trained: bool) -> tuple[Location | 
         location: Location = "a place where it can be fixed"
         return location, f"Random neurons {treatment} do as well ({best:.1%}), so these are only {location}."
     location = "where the error lives"
-    return location, f"Random neurons {treatment} do worse (at best {best:.1%}), so these are {location}."
+    how = "do worse or harm other text" if trained else "do worse"
+    return location, f"Random neurons {treatment} {how} (at best {best:.1%}), so these are {location}."
 
 
 def write_strengths(model: Model, cases: list[Case], units: Sequence[Unit]) -> dict[str, Tensor]:

@@ -81,9 +81,9 @@ def diagnose(
     wrong answer gets one from what the model says. `keep` are other cases that must not get worse. The search may use
     `heads` and whole `experts` too, and other `scales` than 0, such as (0, 2, 3); `max_neurons` counts all its units.
 
-    `text` is ordinary text, by default the starter corpus: up to `text_tokens` of its first half guard the search, and
-    as many of its second half check the result. `controls` is the number of random neuron sets. `verbose` prints each
-    step to standard error. Ctrl-C ends the search early, and what it has found is still tested.
+    `text` is ordinary text, by default a bundled mixture: up to `text_tokens` of its first half guard the search,
+    and as many of its second half check the result. `controls` is the number of random neuron sets. `verbose` prints
+    each step to standard error. Ctrl-C ends the search or the training early, and the best edit is still tested.
 
     After Ctrl-C during the test, the KeyboardInterrupt has the untested `.repair`. For a first look, lower `controls`
     and `text_tokens`.
@@ -192,8 +192,13 @@ def _test_repair(
         )
         if repair.addition:  # it holds or not whatever its controls do, and those take as long to train as it did
             assessment = baseline.assess(after)
-            if assessment.verdict == "repaired" and not search.stopped.startswith(INTERRUPTED):
-                controls = run_controls()
+            try:
+                if assessment.verdict == "repaired" and not search.stopped.startswith(INTERRUPTED):
+                    controls = run_controls()
+            except KeyboardInterrupt:
+                search = search._replace(stopped=f"{INTERRUPTED} while its controls were trained")
+            except WorkbenchError as error:
+                search = search._replace(stopped=f"{search.stopped}; its controls failed ({error})")
         else:
             controls = run_controls()
             rng = random.Random(material.seed)

@@ -1,6 +1,8 @@
 """Ordinary text, which a repair must not harm."""
 
+import json
 import math
+import random
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, islice
@@ -8,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench import Model, WorkbenchError
+from workbench import Model, WorkbenchError, data_path
 from workbench.toolkit import (
     Batch,
     Text,
@@ -30,7 +32,7 @@ _PIECE = 64 * _WINDOW  # the most characters in one of the pieces of a long text
 
 def split_text(model: Model, text: Text | None, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
     """Windows to guard the search, from the text's first half, and windows to test its result, from its second."""
-    passages: list[str] = read_text(text)
+    passages: list[str] = _default_text() if text is None else read_text(text)
     if sum(map(len, passages)) > _LONG:
         pieces = list(in_pieces(passages, _WINDOW))
         guard, test = _halve_by_characters(model, pieces, tokens)
@@ -41,10 +43,24 @@ def split_text(model: Model, text: Text | None, tokens: int) -> tuple[list[Token
     if len(windows) < 2:
         raise WorkbenchError(
             "The text is too short: one half guards the search and the other checks the result. "
-            f"Give two different passages or more than {_WINDOW} tokens, or leave it out to use the starter corpus."
+            f"Give two different passages or more than {_WINDOW} tokens, or leave it out to use the default text."
         )
     half = len(windows) // 2
     return take(windows[:half], tokens), take(windows[half:], tokens)
+
+
+def _default_text() -> list[str]:
+    """Each passage of the starter corpus, followed by two starts of documents of other kinds.
+
+    The corpus alone has few names, dates or quotations, and so it misses harm to them.
+    """
+    lines = data_path("openings.jsonl").read_text("utf-8").splitlines()
+    openings = [opening["text"] for opening in map(json.loads, lines) if opening["domain"] != "chat"]
+    random.Random(0).shuffle(openings)
+    passages: list[str] = []
+    for three in zip(read_text(None), openings[::2], openings[1::2], strict=False):
+        passages += three
+    return passages
 
 
 def _halve_by_characters(model: Model, pieces: list[str], tokens: int) -> tuple[list[Tokens], list[Tokens]]:

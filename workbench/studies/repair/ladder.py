@@ -11,6 +11,7 @@ Where the model's replies give no answers, there is nothing to train on, and the
 from dataclasses import replace
 from typing import NamedTuple
 
+from workbench import WorkbenchError
 from workbench.studies.repair.evidence import logistic_loss
 from workbench.studies.repair.learners import neuron_learner
 from workbench.studies.repair.lessons import Lessons
@@ -47,7 +48,9 @@ def find_repair(search: Search, material: Material, *, retrain: bool) -> Found:
         stopped = ladder.climb(max_neurons)
     except KeyboardInterrupt:
         stopped = INTERRUPTED
-        search.report("Interrupted: testing the best edit so far. Press Ctrl-C again to stop.")
+        search.report("Testing the best edit so far. Press Ctrl-C again to stop.")
+    except WorkbenchError as error:  # such as too little memory; what was found until then is still of use
+        stopped = f"retraining failed ({error})"
     result = result._replace(stopped=stopped, steps=result.steps + ladder.steps)
     return Found(ladder.best, result, ladder.lessons, ladder.best_steps)
 
@@ -85,6 +88,8 @@ class _Ladder:
         self.lessons = self.lessons or Lessons(model, self.material, search.streams)
         learned = self.lessons.train(neuron_learner(model, self.material, neurons), steps)
         repair = Repair._trained(model, learned.edit)
+        if not self.best.units:  # in case of Ctrl-C before it is measured
+            self.best, self.best_steps = repair, steps
         with repair.applied(model), search.streams.below(first_layer(neurons)):
             validated = score_task(search.validation, "Validating")
             if learned.perplexity_rise > search.max_perplexity_rise:
@@ -94,6 +99,8 @@ class _Ladder:
             else:
                 outcome = "accepted"
         replies = None
+        if outcome != "accepted" and self.best is repair:
+            self.best = Repair.of(model, [])
         if outcome == "accepted":
             replies = self._right_replies(repair)
             if replies > self.best_replies:

@@ -31,10 +31,10 @@ from workbench.toolkit import (
     Addition,
     Streams,
     Trainer,
-    perplexity_of,
     progress,
     related_sets,
     runner,
+    say,
     schedule,
     take,
     text_task,
@@ -42,8 +42,8 @@ from workbench.toolkit import (
 
 KL_WEIGHT = 8.0
 _STEP_CASES, _STEP_TEXT_TOKENS, _STEP_REPLIES = 16, 64, 2
-_TEXT_TOKENS = 768  # the most guard text that is trained on
-_SHORTENINGS, _SHORTER = 6, 0.8  # how often at most an edit that harms the text is shortened, and by what factor
+_TEXT_TOKENS = 1024  # the most guard text that is trained on
+_SHORTENINGS = 4  # how often at most an edit that harms the text is shortened
 
 
 class _Batch(NamedTuple):
@@ -78,7 +78,7 @@ class Lessons:
         text = take(material.guard_text[:half], _TEXT_TOKENS)
         self._unseen_text = material.guard_text[half:] or text
         with streams.below():
-            self._unedited_perplexity = perplexity_of(model, self._unseen_text)
+            self._unedited_perplexity = self._perplexity()
         self._losses: dict[str, AnswerLoss | MarginLoss | Reference] = {
             "cases": AnswerLoss(model, material) if material.gives_answers else MarginLoss(model, split.search),
             "text": Reference(text_task(model, text), "Reading ordinary text"),
@@ -108,7 +108,10 @@ class Lessons:
                             )
                         bar.update()
             except KeyboardInterrupt:
+                if not trainer.steps:
+                    raise
                 interrupted = True
+                say("Interrupted: measuring what has been learned so far.")
             edit, rise = self._shorten(learner.make_edit().detached())
         return Learned(edit, rise, interrupted)
 
@@ -141,14 +144,22 @@ class Lessons:
                 edit.tensors[name].backward(tensor.grad, retain_graph=True)
         return total
 
+    def _perplexity(self) -> float:
+        """As a total, for which even a worker with no window runs the model. An edit's block needs that."""
+        task = text_task(self.model, self._unseen_text)
+        log_prob = runner.total(self.model, task.sequences, lambda batch: sum(task.run(batch)), cache=0)
+        return math.exp(-log_prob / task.n_targets.sum())
+
     def _shorten(self, edit: Addition) -> tuple[Addition, float]:
         """The edit, weakened until the guard text is within its limit, and the rise in perplexity there."""
-        for shortenings in range(_SHORTENINGS + 1):
-            shortened = edit.detached(_SHORTER**shortenings)
+        limit, factor = self.material.allowed_guard_rise, 1.0
+        for _ in range(_SHORTENINGS + 1):
+            shortened = edit.detached(factor)
             with shortened.applied(self.model):
-                rise = relative_rise(self._unedited_perplexity, perplexity_of(self.model, self._unseen_text))
-            if rise <= self.material.allowed_guard_rise:
+                rise = relative_rise(self._unedited_perplexity, self._perplexity())
+            if rise <= limit:
                 break
+            factor *= max(0.97 * math.sqrt(limit / rise), 0.5)  # harm grows with about the square of an edit's size
         return shortened, rise
 
 

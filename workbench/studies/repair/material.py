@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from workbench import Case, Evaluation, Model, Neuron, Split, read_cases, split_cases
 from workbench.studies.repair.checks import often_answers
 from workbench.studies.repair.guard import split_text
+from workbench.studies.repair.moving import ask, place_kept, place_split
 from workbench.studies.repair.repair import Repair
 from workbench.studies.repair.wrong_answers import with_wrong_answers
 from workbench.toolkit import (
@@ -16,14 +17,10 @@ from workbench.toolkit import (
     Tokens,
     UnitIndex,
     check_disjoint,
-    evaluate_cases,
-    move_to_answers,
-    prompt_text,
     split_kept,
 )
 
 ALLOWED_RISE = 0.02  # in perplexity, by default
-_MIN_LATER = 0.25  # the share of the replies that must give their answer later, for the cases to be moved there
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,9 @@ class Material:
 
     @property
     def gives_answers(self) -> bool:
-        """Whether the model replies with answers, so that an edit can be trained to give the right ones."""
+        """Whether all cases have replies, which often give answers, so that an edit can be trained on those."""
+        if any(case.is_sentences for case in self.split.search + self.split.validation):
+            return False
         return self.validation_replies is not None and often_answers(self.validation_replies)
 
     @property
@@ -76,17 +75,10 @@ def prepare_material(
         _check_tokens(model, keep_guard + keep_test)
     guard_text, test_text = split_text(model, text, text_tokens)
 
-    validation_replies = _ask(model, split.validation, "Validation replies")
-    held_out_replies = _ask(model, split.held_out, "Replies, unedited")
-    moved = ""
-    given_prompts = {}
-    if validation_replies and _answers_later(validation_replies):
-        replies = [_ask(model, split.search, "Finding the answers"), validation_replies, held_out_replies]
-        given = split.search
-        split, moved = _move(split, replies)
-        given_prompts = {
-            prompt_text(new.prompt): old.prompt for old, new in zip(given, split.search, strict=True) if old.prompt
-        }
+    validation_replies = ask(model, split.validation, "Validation replies")
+    held_out_replies = ask(model, split.held_out, "Replies, unedited")
+    split, moved, given_prompts = place_split(model, split, validation_replies, held_out_replies)
+    if moved:
         report(moved)
 
     n_incomplete = sum(case.wrong is None for part in split for case in part)
@@ -98,50 +90,14 @@ def prepare_material(
         held_out_replies=held_out_replies,
         moved=moved,
         given_prompts=given_prompts,
-        keep_guard=with_wrong_answers(model, keep_guard),
-        keep_test=with_wrong_answers(model, keep_test),
+        keep_guard=with_wrong_answers(model, place_kept(model, keep_guard)),
+        keep_test=with_wrong_answers(model, place_kept(model, keep_test)),
         guard_text=guard_text,
         test_text=test_text,
         allowed_rise=allowed_rise,
         seed=seed,
         witness=witness,
     )
-
-
-def _ask(model: Model, cases: list[Case], label: str) -> Evaluation | None:
-    """Pairs of sentences have no replies."""
-    asked = [case for case in cases if not case.is_sentences]
-    return evaluate_cases(model, asked, label=label) if asked else None
-
-
-def _answers_later(replies: Evaluation) -> bool:
-    """Whether the model says other words before its answer.
-
-    After plain text or a prefill, a few replies do so by chance, and their words may change which answer is right.
-    """
-    later = [
-        case for case, moved in zip(replies.cases, move_to_answers(replies), strict=True) if moved.prompt != case.prompt
-    ]
-    return len(later) >= _MIN_LATER * len(replies.cases) or any(not case.is_continued for case in later)
-
-
-def _move(split: Split, replies_by_part: list[Evaluation | None]) -> tuple[Split, str]:
-    """The cases at their answers, and a sentence about them."""
-    parts = []
-    n_moved = 0
-    for part, replies in zip(split, replies_by_part, strict=True):
-        if replies is None:
-            parts.append(part)
-            continue
-        moved = move_to_answers(replies)
-        n_moved += len(moved) - len(moved.stayed)
-        in_order = iter(moved)
-        parts.append([case if case.is_sentences else next(in_order) for case in part])
-    n_cases = sum(map(len, split))
-    sentence = f"{n_moved} of {n_cases} cases are measured where the model's own reply gives its answer."
-    if n_moved < n_cases:
-        sentence += " The others stay where their prompts end, as their replies have no such place."
-    return Split(*parts), sentence
 
 
 def _read_split(model: Model, cases: Cases | Split, seed: int) -> Split:

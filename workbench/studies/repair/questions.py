@@ -63,8 +63,9 @@ class OtherQuestions:
     def measure(self, model: Model, label: str) -> QuestionResults:
         """Under whatever hooks are active. One pass shows which replies change, and only those are written again."""
         changed = np.flatnonzero(~_as_task(model, self._prompts, self._replies).measure(label).success).tolist()
-        n_gained, lost = 0, []
+        n_changed, n_gained, lost = 0, 0, []
         for row, reply in zip(changed, _reply(model, [self._prompts[row] for row in changed]), strict=True):
+            n_changed += reply != self._replies[row]  # a tie in 16 bits can differ between the two kinds of pass
             before, after = _text(model, self._replies[row]), _text(model, reply)
             question = str(self._cases[row].prompt)
             asked = replace(self._cases[row], prompt=_as_prompt(model, question))
@@ -73,7 +74,7 @@ class OtherQuestions:
                 n_gained += 1
             if was_right and not is_right:
                 lost.append(LostAnswer(question, before, after))
-        return QuestionResults(len(self._cases), len(changed), n_gained, lost)
+        return QuestionResults(len(self._cases), n_changed, n_gained, lost)
 
 
 def _as_prompt(model: Model, question: str) -> Prompt:

@@ -131,10 +131,10 @@ def give_verdict(
 
 
 def _is_memorised(overall: Accuracy, fixed_held_out: float, fixed_in_search: float) -> bool:
-    """Whether most search errors are gone, and clearly fewer held-out ones: under half that share."""
+    """Whether two thirds of the search errors are gone, and clearly fewer held-out ones: under half that share."""
     most_fixed_held_out = overall.change.high / max(1 - overall.before.value, 1e-9)
     is_far_less = fixed_held_out < MEMORISED_SHARE * fixed_in_search
-    return fixed_in_search > 1 / 2 and is_far_less and most_fixed_held_out < fixed_in_search
+    return fixed_in_search >= 2 / 3 and is_far_less and most_fixed_held_out < fixed_in_search
 
 
 class _Fall(NamedTuple):
