@@ -96,7 +96,7 @@ def test_a_diagnosis_can_choose_experts(mixtral):
 def test_format_version_3_opens(tmp_path):
     repair = wb.Repair.load(path := Path(__file__).parents[1] / "fixtures" / "repair-v3.json")
     assert repair.units == [wb.Neuron(0, 50), wb.Expert(1, 2), wb.RouterScore(2, 3)] and repair.expert_scales == [0, 2]
-    assert repair.to_dict() == json.loads(path.read_text())
+    assert repair.to_dict() == json.loads(path.read_text()) | {"version": 4, "kind": "scales"}
     assert "1 neurons and 1 experts and 1 router scores" in repr(repair)
 
 

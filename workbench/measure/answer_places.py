@@ -23,6 +23,7 @@ from workbench.model.model import Model
 from workbench.support.errors import WorkbenchError
 
 _SENTENCE_END = re.compile(r"[.!?](?=\s|$)|[。\n]|$")
+_SENTENCE_START = re.compile(r"(?:^|[.!?:\n])\W*\Z")
 _JOINT = r",? (?:and|or|with|vs\.?) "
 _PLACES_TRIED = 20
 
@@ -88,7 +89,7 @@ def move_to_word(case: Case, before: str, word: str) -> Case:
     """The case after a reply's first words, `before`, with the word that came next as its first wrong answer."""
     if word.casefold() in (answer.strip().casefold() for answer in case.rights):
         raise WorkbenchError(f"{word!r} is the correct answer. Choose the word at which the reply goes wrong.")
-    return _prefilled(case, before, *_as_written(case, word, is_right=False))
+    return _prefilled(case, before, *_as_written(case, before, word, is_right=False))
 
 
 def _move(case: Case, reply: str, said: str, *, is_right: bool) -> Case | None:
@@ -99,14 +100,17 @@ def _move(case: Case, reply: str, said: str, *, is_right: bool) -> Case | None:
         return judge(0, text, False).right is right
 
     if not is_right:  # of "the month of March", as many words as the right answer has
-        said = " ".join(said.split()[-len(case.rights[0].split()) :])
+        words, n_wanted = said.split(), len(case.rights[0].split())
+        if case.is_continued and len(words) > n_wanted:  # a continuation's last word is seldom its answer
+            return None
+        said = " ".join(words[-n_wanted:])
     spellings = [said, *(case.rights if is_right else case.wrongs)]
     for match in list(_whole(spellings).finditer(reply))[:_PLACES_TRIED]:
         before = reply[: match.start()]
         sentence_end = _SENTENCE_END.search(reply, match.end())
         assert sentence_end is not None
         rest = reply[match.end() : sentence_end.end()]
-        rights, wrongs = _as_written(case, match[0], is_right=is_right)
+        rights, wrongs = _as_written(case, before, match[0], is_right=is_right)
         rivals = wrongs if is_right else rights
         if _is_listed(before, rest, rivals) or not is_judged(before + match[0] + rest, is_right):
             continue
@@ -133,11 +137,14 @@ def _whole(answers: list[str]) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z0-9])(?<![0-9]\.)(?:{'|'.join(choices)})(?![a-z0-9]|\.[0-9])", re.IGNORECASE)
 
 
-def _as_written(case: Case, written: str, *, is_right: bool) -> tuple[list[str], list[str]]:
+def _as_written(case: Case, before: str, written: str, *, is_right: bool) -> tuple[list[str], list[str]]:
     """The right and wrong answers in the reply's own spelling, which has a capital at the start of a sentence."""
     rights = [answer.strip() for answer in case.rights]
     wrongs = [answer.strip() for answer in case.wrongs]
-    if written[0].isupper() and written not in rights + wrongs:
+    lead_in = prompt_text(case.prompt) + before if case.is_continued else before
+    is_listed = written.casefold() in (answer.casefold() for answer in rights + wrongs)
+    # Any other word has its capital for the same reason only at the start of a sentence. Elsewhere it may be a name.
+    if written[0].isupper() and written not in rights + wrongs and (is_listed or _SENTENCE_START.search(lead_in)):
         rights = [answer[:1].upper() + answer[1:] for answer in rights]
         wrongs = [answer[:1].upper() + answer[1:] for answer in wrongs]
     if is_right:

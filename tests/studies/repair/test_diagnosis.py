@@ -90,8 +90,10 @@ def test_it_runs_on_every_family_and_reports_what_the_repair_does(model):
     ]
     found = wb.diagnose(model, cases, max_neurons=3, max_perplexity_rise=10, controls=1, **QUICK)
     assert len(found.repair.neurons) <= 3
+    # A case may have taken the spelling of the model's reply, which leaves the space to be joined.
+    spaced = [wb.Case(c.prompt, f" {c.correct.strip()}", f" {c.wrong.strip()}") for c in found.split.held_out]
     with found.repair.applied(model):
-        close(found.margins_after, tiny.margins(model, found.split.held_out))
+        close(found.margins_after, tiny.margins(model, spaced))
 
 
 def test_a_model_that_is_right_is_left_alone(faulty):

@@ -145,7 +145,7 @@ def test_a_few_pairs_of_sentences_do_not_switch_off_the_replies_check():
 
 def test_wrong_replies_are_not_no_errors_and_an_empty_repair_still_knows_its_model():
     cases = [replace(case, wrong=None) for case in planted.cases(100) if case.group != "plus"]
-    with pytest.warns(UserWarning, match="fixed preference"):
+    with pytest.warns(UserWarning, match="always right"):
         found = wb.diagnose(planted.faulty(), cases, **QUICK)
     assert (found.verdict, found.replies_before.accuracy) == ("nothing found", 0) and "replies_before" in found.summary
     with pytest.raises(wb.WorkbenchError, match="made for"):
