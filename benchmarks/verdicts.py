@@ -15,7 +15,7 @@ from itertools import product
 from pathlib import Path
 
 import pandas as pd
-from shared import remembered
+from shared import ZEROING, remembered
 
 import workbench as wb
 
@@ -46,11 +46,11 @@ def make_cases(model: wb.Model, template: str, flipped: float, seed: int) -> lis
     return [wb.Case(text, *pair[:: -1 if liked != (rng.random() < flipped) else 1]) for text, pair in drawn.items()]
 
 
-def run(name: str, template: str, flipped: float, seed: int) -> dict:
+def run(name: str, template: str, flipped: float, seed: int, options: dict) -> dict:
     cases = make_cases(load(name), template, flipped, seed)
     with warnings.catch_warnings(record=True, action="always") as caught:
         found = wb.diagnose(
-            load(name), cases, max_neurons=16, max_perplexity_rise=0.2, text_tokens=256, controls=0, verbose=False
+            load(name), cases, max_neurons=16, max_perplexity_rise=0.2, text_tokens=256, controls=0, **options
         )
     return {
         "verdict": found.verdict,
@@ -66,12 +66,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=["biases", "noise"])
     parser.add_argument("--out", type=Path, default=Path("out/verdicts"))
+    parser.add_argument("--zeroing", action="store_true", help="do not retrain any neurons")
     args = parser.parse_args()
+    options = {"verbose": False} | (ZEROING if args.zeroing else {})
+    out = args.out / "zeroing" if args.zeroing else args.out
     for part in args.parts:
         rows = []
         for seed, (name, template) in enumerate(product(MODELS, TEMPLATES)):
             flipped = 0.5 if part == "noise" else 0.1 * (seed % 2)
-            found = remembered(args.out / f"{part}-{seed}.json", partial(run, name, template, flipped, seed))
+            found = remembered(out / f"{part}-{seed}.json", partial(run, name, template, flipped, seed, options))
             rows.append({"model": Path(name).name, "template": template, "flipped": flipped} | found)
         frame = pd.DataFrame(rows)
         print(f"{part}\n{frame.round(2).to_string()}\n{frame.groupby('flipped').verdict.value_counts()}", flush=True)

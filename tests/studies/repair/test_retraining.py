@@ -165,7 +165,8 @@ def test_cases_take_the_replies_spelling_and_move_only_if_many_answer_later():
     assert place(lambda text: f"{text} A:", later[:4])[0].prompt == "Is 0 odd? A: I think"
 
 
-def test_the_loss_is_the_answers_cross_entropy_and_a_number_must_end(llama):
+def test_the_loss_is_the_answers_cross_entropy_and_a_number_must_end():
+    llama = tiny.build()
     cases = [wb.Case("It is", " 9", " 9.5", verbatim=True), wb.Case("It was", " a town", " the", verbatim=True)]
     loss = AnswerLoss(llama, SimpleNamespace(split=wb.Split(cases, [], []), given_prompts={}))
     expected = 0
@@ -176,4 +177,11 @@ def test_the_loss_is_the_answers_cross_entropy_and_a_number_must_end(llama):
         if case.correct == " 9":
             stops = set(llama.encoder.word_boundaries) - set(llama.encoder.continuation("."))
             expected -= log_probs[-1, list(stops)].logsumexp(0)
-    assert loss.backpropagate(tiny.build(), [0, 1], 1.0) == pytest.approx(float(expected) / 2, rel=1e-4)
+    assert loss.backpropagate(llama, [0, 1], 1.0) == pytest.approx(expected.item() / 2, rel=1e-4)
+
+
+def test_a_full_stop_is_learned_where_the_model_would_go_on_to_the_wrong_answer():
+    model = planted.speaking()
+    cases = [wb.Case("1 red things", "=", wrong, verbatim=True) for wrong in (" the", " a")]
+    task = AnswerLoss(model, SimpleNamespace(split=wb.Split(cases, [], []), given_prompts={})).task
+    assert [model.encoder.decode(target, special=False) for target in task.targets] == ["=.", "= the"]

@@ -155,7 +155,7 @@ def rivals_figure(result: Rivals) -> go.Figure:
     harms = {_KL_TITLE: frame["kl"], "rise in perplexity on it": frame["perplexity_rise"]}
     if frame["kept"].notna().all():
         harms["loss on the cases to keep"] = -frame["kept"]
-    figure = make_subplots(cols=len(harms), shared_yaxes=True, horizontal_spacing=0.04)
+    figure = make_subplots(cols=len(harms), shared_yaxes=True, horizontal_spacing=0.08)
     for column, (title, harm) in enumerate(harms.items(), 1):
         _add_rivals_panel(figure, frame, harm, title, column)
     controls = _control_points(result.controls, result.methods[0].accuracy.before.value)
@@ -185,7 +185,7 @@ def _add_rivals_panel(figure: go.Figure, frame: pd.DataFrame, harm: pd.Series, t
             row=1,
             col=column,
         )
-    figure.update_xaxes(title=title, tickformat=".3f" if title == _KL_TITLE else "+.1%", rangemode="tozero", col=column)
+    figure.update_xaxes(title=title, tickformat=".3f" if title == _KL_TITLE else "+.1%", col=column)
 
 
 @draw.register

@@ -45,7 +45,7 @@ _WORDING: dict[Verdict, tuple[str, str]] = {
     "not generalised": ("Nothing generalises beyond chance", "Add cases, or raise max_neurons."),
     "unspecific": ("These neurons are not special", "Add cases that noise cannot flip."),
     "harmful": ("The repair harms other text or replies", "Raise text_tokens, or lower max_perplexity_rise."),
-    "bias": ("The repair may only favour some answers over others", _BALANCE),
+    "bias": ("The repair may only favour some answers over others", f"{_BALANCE} If they do, add more varied cases."),
     "partial": (
         "The repair helps overall, but breaks many cases that were right",
         "Add cases like those that it breaks.",
