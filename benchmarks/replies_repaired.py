@@ -3,9 +3,10 @@
     python benchmarks/replies_repaired.py --text wikitext.txt decimals negation granite versions numbers roles places
 
 Decimals and negation chose the settings of the training, with another seed. The last three errors were chosen before
-that, by their rate of wrong replies alone, but "numbers" then showed that a reply's first words need a guard.
- Each repair is also judged on other wordings and on neighbouring tasks, none
-of which the diagnosis sees. All prompts are model-written. Finished runs are kept, so the script can resume.
+that, by their rate of wrong replies alone, but "numbers" then showed that a reply's first words need a guard. Each
+repair is also judged on other wordings and on neighbouring tasks. The diagnosis sees none of their cases, but its
+exercises were written after sums had got worse, and practise the same kinds of skill. All prompts are model-written.
+Finished runs are kept, so the script can resume.
 """
 
 import argparse

@@ -165,6 +165,15 @@ def test_cases_take_the_replies_spelling_and_move_only_if_many_answer_later():
     assert place(lambda text: f"{text} A:", later[:4])[0].prompt == "Is 0 odd? A: I think"
 
 
+def test_stray_numbers_in_rambling_replies_change_no_case_and_start_no_training():
+    cases = [wb.Case(f"Of {n}.5 and {n}.25, the bigger is", f"{n}.5", f"{n}.25") for n in range(8)]
+    rambling = wb.judge(cases, [" 30 miles", *[" begs 698orce furn"] * 3, *[" so on"] * 4])
+    assert rambling.counts["wrong"] == 4 and not moving.often_has_place(rambling)
+    assert moving.often_has_place(wb.judge(cases, [" 30", " 31", *[" so on"] * 6]))
+    split = wb.Split(cases, cases, cases)
+    assert moving.place_split(None, split, rambling, rambling).split == split
+
+
 def test_the_loss_is_the_answers_cross_entropy_and_a_number_must_end():
     llama = tiny.build()
     cases = [wb.Case("It is", " 9", " 9.5", verbatim=True), wb.Case("It was", " a town", " the", verbatim=True)]

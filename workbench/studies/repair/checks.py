@@ -49,11 +49,8 @@ def can_show_improvement(replies: Evaluation | None) -> bool:
     """Whether enough of the unedited model's replies give an answer, and enough a wrong one."""
     if replies is None:
         return False
-    return replies.counts["wrong"] >= _MIN_WRONG and often_answers(replies)
-
-
-def often_answers(replies: Evaluation) -> bool:
-    return bool((replies.outcomes != "no answer").mean() >= _MIN_ANSWERED)
+    answered = float((replies.outcomes != "no answer").mean())
+    return replies.counts["wrong"] >= _MIN_WRONG and answered >= _MIN_ANSWERED
 
 
 def _check_offset(offset_success: np.ndarray, after: Scores) -> HeldOutCheck:

@@ -1,11 +1,12 @@
 """The one way in which every edit is trained: a repair's neurons, its random controls, a steering vector and LoRA.
 
-Each step lowers the sum of three losses:
+Each step lowers the sum of four losses:
 
 1. On some search cases, the cross-entropy of the right answer's tokens against the whole vocabulary. Where the model's
    replies give no answers, it is the logistic loss of the margins, plus any probability that the answers lose.
 2. On some of the cases to keep, that second kind of loss.
 3. The KL from the unedited model, by turns on ordinary text and on its own replies to other questions.
+4. The KL on short exercises, such as sums. Ordinary text seldom calls for such skills, and so does not protect them.
 
 The steps go through fixed batches, so the layers below an edit are computed only once for each.
 """
@@ -21,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench import Case, Model, WorkbenchError
+from workbench import Case, Model, WorkbenchError, data_path
 from workbench.studies.repair.case_losses import AnswerLoss, MarginLoss
 from workbench.studies.repair.evidence import relative_rise
 from workbench.studies.repair.material import Material
@@ -38,6 +39,7 @@ from workbench.toolkit import (
     schedule,
     take,
     text_task,
+    text_windows,
 )
 
 KL_WEIGHT = 8.0
@@ -47,7 +49,7 @@ _SHORTENINGS = 4  # how often at most an edit that harms the text is shortened
 
 
 class _Batch(NamedTuple):
-    kind: str  # "cases", "keep", "text" or "replies"
+    kind: str  # "cases", "keep", "text", "replies" or "exercises"
     rows: list[int]
 
 
@@ -88,10 +90,14 @@ class Lessons:
         if replies:
             self._losses["replies"] = replies
             self._guard_batches.append(_batch_rows("replies", [1] * len(replies), _STEP_REPLIES, rng))
+        lines = data_path("exercises.txt").read_text("utf-8").splitlines()
+        exercises = list(text_windows(model, lines, _STEP_TEXT_TOKENS))
+        self._losses["exercises"] = Reference(text_task(model, exercises), "Reading the exercises")
         if material.keep_guard:
             self._losses["keep"] = MarginLoss(model, material.keep_guard)
         self._case_batches = _batch_cases("cases", split.search, rng)
         self._keep_batches = _batch_cases("keep", material.keep_guard, rng)
+        self._exercise_batches = _batch_rows("exercises", [len(line.ids) for line in exercises], _STEP_TEXT_TOKENS, rng)
 
     def train(self, learner: Learner, steps: int) -> Learned:
         """Ctrl-C ends it with what has been learned so far."""
@@ -124,9 +130,9 @@ class Lessons:
 
     def _steps(self) -> Iterator[list[_Batch]]:
         """Without end, and the same for every edit."""
-        cases, kept = cycle(self._case_batches), cycle(self._keep_batches)
+        cases, kept, exercises = cycle(self._case_batches), cycle(self._keep_batches), cycle(self._exercise_batches)
         for guards in cycle([cycle(batches) for batches in self._guard_batches]):
-            step = [next(cases), next(guards)]
+            step = [next(cases), next(guards), next(exercises)]
             if self._keep_batches:
                 step.append(next(kept))
             yield step
@@ -137,7 +143,7 @@ class Lessons:
         total = 0.0
         with replace(edit, tensors=gathering).applied(self.model):
             for kind, rows in batches:
-                weight = KL_WEIGHT if kind in ("text", "replies") else 1.0
+                weight = 1.0 if kind in ("cases", "keep") else KL_WEIGHT
                 total += self._losses[kind].backpropagate(self.model, rows, weight)
         for name, tensor in gathering.items():
             if tensor.grad is not None:

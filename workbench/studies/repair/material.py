@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from workbench import Case, Evaluation, Model, Neuron, Split, read_cases, split_cases
-from workbench.studies.repair.checks import often_answers
 from workbench.studies.repair.guard import split_text
-from workbench.studies.repair.moving import ask, place_kept, place_split
+from workbench.studies.repair.moving import ask, often_has_place, place_kept, place_split
 from workbench.studies.repair.repair import Repair
 from workbench.studies.repair.wrong_answers import with_wrong_answers
 from workbench.toolkit import (
@@ -45,7 +44,7 @@ class Material:
         """Whether all cases have replies, which often give answers, so that an edit can be trained on those."""
         if any(case.is_sentences for case in self.split.search + self.split.validation):
             return False
-        return self.validation_replies is not None and often_answers(self.validation_replies)
+        return often_has_place(self.validation_replies)
 
     @property
     def allowed_guard_rise(self) -> float:

@@ -9,6 +9,7 @@ from workbench.toolkit import Prompt, evaluate_cases, move_to_answers, prompt_te
 # After plain text or a prefill, a few replies give their answer later by chance, and their words may change which
 # answer is right. So this share of them must, for the cases to be moved.
 _MIN_LATER = 0.25
+_MIN_PLACED = 0.25  # the share of replies that must have a place for their answer, for any to be of use
 
 
 class Placed(NamedTuple):
@@ -23,10 +24,19 @@ def ask(model: Model, cases: list[Case], label: str) -> Evaluation | None:
     return evaluate_cases(model, asked, label=label) if asked else None
 
 
+def often_has_place(replies: Evaluation | None) -> bool:
+    """A model that rambles names a number now and then. That is read as a wrong answer, but it has no place."""
+    if replies is None:
+        return False
+    n_placed = len(replies.cases) - len(move_to_answers(replies).stayed)
+    return n_placed >= _MIN_PLACED * len(replies.cases)
+
+
 def place_split(model: Model, split: Split, validation: Evaluation | None, held_out: Evaluation | None) -> Placed:
     """The replies to the validation cases decide. If they change nothing, the search cases are not even asked."""
     may_move = validation is not None and _answers_later(validation)
-    if _place(split.validation, validation, may_move) == split.validation:
+    is_informative = may_move or often_has_place(validation)
+    if not is_informative or _place(split.validation, validation, may_move) == split.validation:
         return Placed(split, "", {})
     replies = [ask(model, split.search, "Finding the answers"), validation, held_out]
     placed = Split(*(_place(part, said, may_move) for part, said in zip(split, replies, strict=True)))
