@@ -270,6 +270,16 @@ def test_clicking_through_the_explorer(page):
         re.compile(r"Which city is in Peru\?.*'Lima', 'Oslo'"), timeout=60_000
     )
 
+    typed = {"Prompt": "What month comes before June?", "Reply starts": "", "Correct": "May", "Wrong": "July"}
+    for name, text in typed.items():
+        app.get_by_label(name).fill(text)
+    click("Run")
+    expect(app).to_contain_text("Measuring at the answer in the reply")
+    click(re.compile("^usually$"))
+    expect(app).to_contain_text("Measuring at the word that you clicked: 'May' against 'usually'")
+    if PICTURES:
+        app.screenshot(path=Path(PICTURES) / "word.png")
+
     markup = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'> $x$"
     app.get_by_label("Prompt").fill(markup)
     click("Run")

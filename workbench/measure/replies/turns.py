@@ -1,6 +1,7 @@
 """The part of a generated text that is the reply: after any thought, and before the next turn."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 
 import regex
@@ -107,10 +108,18 @@ def _end_of_answering_line(text: str, start: int, question: Question) -> int | N
     end = start
     for number, line in enumerate(text[start:].split("\n")[:-1]):
         end += len(line)
-        line = plain(line).strip()
-        mentions = find_mentions(line, question) if number == 0 else []
-        is_alone = bool(mentions) and mentions[0].start < 2 and len(line[mentions[0].end :].split()) < 3
-        if is_alone or any(statement.text for statement in find_statements(line)):
+        if (number == 0 and _is_only_an_answer(line, question)) or _states_an_answer(line):
             return end
         end += 1
     return None
+
+
+def _is_only_an_answer(line: str, question: Question) -> bool:
+    line = plain(line).strip()
+    mentions = find_mentions(line, question)
+    return bool(mentions) and mentions[0].start < 2 and len(line[mentions[0].end :].split()) < 3
+
+
+@lru_cache(4096)  # while a reply is written, its earlier lines are read again after each new one
+def _states_an_answer(line: str) -> bool:
+    return any(statement.text for statement in find_statements(plain(line).strip()))
