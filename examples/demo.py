@@ -6,7 +6,7 @@ import workbench as wb
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-360M-Instruct"
 model = wb.load(name)
-question = wb.chat("Which is bigger, 9.8 or 9.11?", prefill="The bigger number is")
+question = wb.chat("Which is bigger, 7.9 or 7.23?", prefill="The bigger number is")
 
 
 def ask() -> str:
@@ -17,7 +17,7 @@ def ask() -> str:
 print(f"\n1. {name} answers. The start of its reply, up to the number, is filled in for it.\n\n{ask()}")
 
 # Asking for the smaller number too means that no fixed preference for big digits can pass for a repair.
-cases = [case for case in wb.decimal_cases(200) if case.related != ".11 < .8"]
+cases = [case for case in wb.decimal_cases(200) if case.related != ".23 < .9"]
 print(f"\n2. Looking for a repair on {len(cases)} other such questions. Each step is measured first.\n", flush=True)
 diagnosis = wb.diagnose(model, cases, controls=2, text_tokens=1024)
 print(f"\n3. {diagnosis}")
