@@ -10,13 +10,13 @@ from torch import Tensor
 
 from workbench import Case, Model
 from workbench.studies.repair.material import Material
+from workbench.studies.repair.questions import greedy_tokens
 from workbench.toolkit import (
     ContinuationTask,
     MarginTask,
     Prompt,
     Searchable,
     Tokens,
-    decode,
     fold,
     prompt_text,
     runner,
@@ -60,15 +60,12 @@ class AnswerLoss:
     def __init__(self, model: Model, material: Material) -> None:
         given, cases = material.given_prompts, material.split.search
         self._rows = [_answered(model, case, given.get(prompt_text(case.prompt))) for case in cases]
-        following: dict[int, list[int]] = {}
-        prompts = [row.ids for row in self._rows]
-        for finished in decode(model, prompts, [_FOLLOWING] * len(prompts), lambda logits, rows: logits.argmax(1)):
-            following |= finished
+        following = greedy_tokens(model, [row.ids for row in self._rows], _FOLLOWING)
 
         boundaries = set(model.encoder.word_boundaries)
         sequences, targets = [], []
         for number, row in enumerate(self._rows):
-            after = tuple(following[number])
+            after = following[number]
             words = Searchable(model.encoder.decode(after))
             if any(next(words.find(fold(wrong.strip())), None) for wrong in cases[number].wrongs if wrong.strip()):
                 # The unedited model would go on to a wrong answer, so a full stop is learned with the right one.

@@ -78,9 +78,8 @@ def _place(cases: list[Case], replies: Evaluation | None, may_move: bool) -> lis
     placed = []
     for case in cases:
         moved = case if case.is_sentences else next(at_answers)
-        if (
-            case.wrong is None
-        ):  # all such cases get their wrong answers by one rule, or those would give the labels away
+        # All cases with no wrong answer get theirs by one rule, or those would give the labels away.
+        if case.wrong is None:
             moved = replace(moved, wrong=None)
         is_new = may_move if moved.prompt != case.prompt else _answers(moved) != _answers(case)
         placed.append(moved if is_new else case)

@@ -90,12 +90,16 @@ def _tokenize(model: Model, questions: list[str]) -> dict[str, Ids]:
     return prompts
 
 
-def _reply(model: Model, prompts: Sequence[Ids]) -> list[Ids]:
+def greedy_tokens(model: Model, prompts: Sequence[Ids], count: int) -> list[Ids]:
     """The first tokens of each greedy reply."""
     replies: dict[int, list[int]] = {}
-    for finished in decode(model, prompts, [_REPLY_TOKENS] * len(prompts), lambda logits, rows: logits.argmax(1)):
+    for finished in decode(model, prompts, [count] * len(prompts), lambda logits, rows: logits.argmax(1)):
         replies |= finished
     return [tuple(replies[row]) for row in range(len(prompts))]
+
+
+def _reply(model: Model, prompts: Sequence[Ids]) -> list[Ids]:
+    return greedy_tokens(model, prompts, _REPLY_TOKENS)
 
 
 def _text(model: Model, reply: Ids) -> str:
