@@ -30,6 +30,7 @@ HEADINGS = {
     "repair": "Repair",
     "instruments": "Instruments",
     "circuits": "Circuits",
+    "hypotheses": "Hypotheses",
     "meanings": "What neurons mean",
     "explorer": "The explorer",
     "pruning": "Smaller models",

@@ -75,3 +75,41 @@ def stubborn():
         model.hf.model.embed_tokens.weight[plus, 0] = -3
         model.hf.model.layers[CULPRIT.layer].mlp.down_proj.weight[:, CULPRIT.index] *= 0.003
     return model
+
+
+WRITER, READER, BYSTANDER = wb.Neuron(0, 3), wb.Neuron(1, 5), wb.Neuron(2, 9)
+
+
+def relaying():
+    """It answers " a" after "+" and " the" after "=", by way of a variable in channel 2 of the stream.
+
+    The writer copies a faint mark of "+" there. The reader turns that into channel 0, which the output head reads, and
+    which otherwise says " the". The bystander writes to channel 0 too, but never fires.
+    """
+    words, hf = tokenizer(), stock("llama", initializer_range=0.002, tie_word_embeddings=False)
+    plus, equals, a, the = (words.encode(text, add_special_tokens=False)[0] for text in ("+", "=", " a", " the"))
+    embedding, channels = hf.model.embed_tokens.weight, torch.eye(32)
+    with torch.no_grad():
+        embedding.normal_(generator=torch.Generator().manual_seed(0))
+        embedding[:, :3] = torch.tensor([-1.0, 0.0, 0.0])
+        embedding[plus] = embedding[equals] + 0.1 * channels[1]
+        hf.lm_head.weight[a, 0], hf.lm_head.weight[the, 0] = 2.0, -2.0
+        for neuron, reads, writes in (
+            (WRITER, 20 * channels[1], 0.5 * channels[2]),
+            (READER, channels[2], 0.3 * channels[0]),
+        ):
+            mlp = hf.model.layers[neuron.layer].mlp
+            mlp.gate_proj.weight[neuron.index] = mlp.up_proj.weight[neuron.index] = reads
+            mlp.down_proj.weight[:, neuron.index] = writes
+        hf.model.layers[BYSTANDER.layer].mlp.down_proj.weight[:, BYSTANDER.index] = channels[0]
+    return wb.load(hf, words)
+
+
+def signs():
+    """Cases for that model, with their values."""
+    return wb.template_cases(
+        "{n} {age} things{sign}",
+        {"n": range(30), "age": ["old", "new"], "sign": ["+", "="]},
+        correct=lambda v: "a" if v["sign"] == "+" else "the",
+        wrong=lambda v: "the" if v["sign"] == "+" else "a",
+    )

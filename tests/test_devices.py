@@ -106,6 +106,18 @@ def circuits(model, embedder):
     return [each.empty for each in found]
 
 
+@mock.patch("workbench.studies.hypotheses.swaps.STEPS", 1)
+@mock.patch("workbench.studies.hypotheses.report.HypothesisTest.is_plausible", True)
+@mock.patch("workbench.studies.hypotheses.report.HypothesisTest.holds", True)
+def hypotheses(model, embedder):
+    """A random model has no winner, so one is forced, and every step runs."""
+    sign = wb.Hypothesis("sign", lambda v: v["sign"], lambda v, sign: "a" if sign == "+" else "the")
+    found = wb.compare_hypotheses(model, planted.signs()[:64], sign, repair=wb.Repair.of(model, UNITS[:1]))
+    assert found.writers.units and found.readers.units and np.isfinite(found.through_subspace).all()
+    assert np.isfinite(under(found["sign"].subspace.steered(model, "+", positions=-1), model)).all()
+    return found["sign"].estimates
+
+
 STUDIES = {
     "score": lambda m, _: [*margins(m), *wb.score(m, CASES, top=False, whole=True).margins, loss(m)],
     "answers": lambda m, _: [
@@ -124,6 +136,7 @@ STUDIES = {
     "direct effects": lambda m, _: wb.direct_effects(m, CASES).heads,
     "paths": paths,
     "circuits": circuits,
+    "hypotheses": hypotheses,
     "steer": lambda m, _: [under(how(m, SITE, torch.ones(32), positions=-1), m) for how in (wb.steer, wb.project_out)],
     "diagnose": diagnosis,
     "meanings": meanings,

@@ -18,6 +18,14 @@ import workbench as wb
 from workbench.support.figures import StaticFigure
 
 MARKUP = "<script>$x$</script>"
+
+
+def hypotheses(_):
+    sign = wb.Hypothesis(MARKUP, lambda v: MARKUP + v["sign"], lambda v, sign: "a" if sign[-1] == "+" else "the")
+    cases = [replace(case, prompt=MARKUP + case.prompt) for case in planted.signs()]
+    return wb.compare_hypotheses(planted.relaying(), cases, sign)
+
+
 RESULTS = {
     "scores": lambda m: wb.score(m, [replace(case, prompt=MARKUP + case.prompt, group=MARKUP) for case in CASES]),
     "bare scores": lambda m: wb.score(m, CASES, top=False),
@@ -40,6 +48,8 @@ RESULTS = {
     "explanations": lambda m: wb.explain(
         m, planted.cases(), [planted.CULPRIT, wb.Head(0, 0)], variables={MARKUP: "group"}
     ),
+    "hypotheses": hypotheses,
+    "a hypothesis": lambda m: hypotheses(m)[MARKUP],
     "head attribution": lambda m: wb.attribute(m, wb.Case(MARKUP, "a", "b"), units="heads"),
     "routing": lambda m: wb.routing(wb.load(shrinking.stock("mixtral"), m.tokenizer), MARKUP),
     "perplexity": lambda m: wb.perplexity(m, text_tokens=300),

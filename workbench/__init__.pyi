@@ -56,6 +56,11 @@ from .studies.circuits.explanations import Explanations as Explanations
 from .studies.circuits.graph import graph as graph
 from .studies.circuits.path_patching import patch_paths as patch_paths
 from .studies.circuits.search import circuit as circuit
+from .studies.hypotheses.comparison import compare_hypotheses as compare_hypotheses
+from .studies.hypotheses.hypothesis import Hypothesis as Hypothesis
+from .studies.hypotheses.report import HypothesisComparison as HypothesisComparison
+from .studies.hypotheses.report import HypothesisTest as HypothesisTest
+from .studies.hypotheses.subspace import Subspace as Subspace
 from .studies.instruments.attention import Attention as Attention
 from .studies.instruments.attention import attention as attention
 from .studies.instruments.direct import DirectEffects as DirectEffects

@@ -40,6 +40,7 @@ from workbench.measure.margins import MarginTask
 from workbench.measure.perplexity import perplexity_of
 from workbench.measure.replies.words import Searchable, fold
 from workbench.measure.scoring import score_task
+from workbench.measure.slots import Slots, check_positions, describe_slot, node_slots
 from workbench.measure.windows import in_pieces, spans, take, text_windows
 from workbench.model.families import Anatomy, matrix
 from workbench.model.hooking import are_active, edits_reach_text, has_foreign_hooks, hooked
@@ -182,6 +183,7 @@ __all__ = [
     "Schema",
     "Searchable",
     "Serialisable",
+    "Slots",
     "Streams",
     "Text",
     "TokenLayout",
@@ -220,6 +222,7 @@ __all__ = [
     "check_gradients",
     "check_model",
     "check_number",
+    "check_positions",
     "check_probability",
     "check_prompt",
     "check_rate",
@@ -241,6 +244,7 @@ __all__ = [
     "decode",
     "default_rate",
     "deferred_interrupts",
+    "describe_slot",
     "did_you_mean",
     "differ",
     "distinct_labels",
@@ -292,6 +296,7 @@ __all__ = [
     "names_a_path",
     "naming",
     "next_token_loss",
+    "node_slots",
     "output_weights",
     "per_case_scores",
     "perplexity_of",

@@ -79,6 +79,10 @@ def prompt_text(prompt: Prompt) -> str:
     return prompt if isinstance(prompt, str) else " → ".join(turn["content"] for turn in prompt)
 
 
+class SlotValues(dict[str, Any]):
+    """The `values` of a case that was made from a template."""
+
+
 @dataclass(frozen=True)
 class Case:
     """One test of a model: a prompt, the answers that should follow it, and those that should not.
@@ -94,7 +98,7 @@ class Case:
         related: Cases with the same value stay in one split.
         verbatim: If true, answers get no leading space added.
         options: Listed in the prompt as A, B, C…; `correct` names one.
-        values: What filled each slot, in a case from `wb.template_cases`.
+        values: What filled each slot of a template, or the other cells of its row in a file.
     """
 
     prompt: Prompt

@@ -61,6 +61,7 @@ def _row_fields(row: Row, columns: Mapping[str, Column]) -> dict[str, Any]:
     if "options" in from_several:  # a gap among them stays, since closing it would change the later letters
         while fields["options"] and is_blank(fields["options"][-1]):
             fields["options"].pop()
+    fields["values"] = {name: cell for name, cell in row.cells if column_key(name) not in FIELDS} or None
     return fields
 
 
@@ -99,6 +100,7 @@ def build_case(fields: dict[str, Any], as_chat: bool, prefill: str, where: str) 
         related=_read_label(fields.get("related")),
         verbatim=verbatim,
         options=fields.get("options"),
+        values=fields.get("values"),
         source=fields.get("source") or where,
     )
 

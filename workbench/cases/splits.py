@@ -10,7 +10,7 @@ from unicodedata import normalize
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from workbench.cases.case import Case, Prompt, case_text, locate, prompt_key
+from workbench.cases.case import Case, Prompt, SlotValues, case_text, locate, prompt_key
 from workbench.cases.reading import Cases, read_cases
 from workbench.support.errors import WorkbenchError, check_number, check_seed
 
@@ -62,7 +62,8 @@ def related_sets(cases: Sequence[Case]) -> list[list[int]]:
     for key, case in zip(keys, cases, strict=True):
         if case.related is not None:
             linked.merge(key, first_keys.setdefault(case.related, key))
-        if case.values is None and case.counterfactual is not None and _loose_key(case.counterfactual) in prompts:
+        is_from_template = isinstance(case.values, SlotValues)
+        if not is_from_template and case.counterfactual is not None and _loose_key(case.counterfactual) in prompts:
             linked.merge(key, _loose_key(case.counterfactual))
     rows: dict[str, list[int]] = {}
     for row, key in enumerate(keys):

@@ -17,7 +17,7 @@ from os.path import commonprefix
 from string import Formatter
 from typing import Any, NamedTuple
 
-from workbench.cases.case import Case, Prompt, as_list, check_answers, check_prompt, prompt_text
+from workbench.cases.case import Case, Prompt, SlotValues, as_list, check_answers, check_prompt, prompt_text
 from workbench.cases.splits import MIN_RELATED_SETS
 from workbench.support.errors import WorkbenchError, check_count, check_seed, did_you_mean, naming
 
@@ -79,7 +79,7 @@ def template_cases(
                 group=group_name,
                 related=set_name,
                 counterfactual=counterfactual,
-                values=filler.values(filling),
+                values=SlotValues(filler.values(filling)),
                 source=filler.describe(filling),
             )
         cases.append(case)

@@ -15,10 +15,10 @@ from tiny import close
 
 import workbench as wb
 from workbench.measure.margins import MarginTask
+from workbench.measure.slots import Slots
 from workbench.running import runner
 from workbench.running.packing import Tokens
 from workbench.studies.circuits.masks import Contrast, EdgeMask
-from workbench.studies.circuits.slots import Slots
 
 CASES = planted.pairs(15)
 HELD_OUT = wb.split_cases(CASES).held_out

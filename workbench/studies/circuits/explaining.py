@@ -24,14 +24,14 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from workbench import Case, Head, Model, Split, WorkbenchError
+from workbench import Case, Head, HypothesisComparison, Model, Split, WorkbenchError
 from workbench.studies.circuits.explanations import LEVEL, Explanation, Explanations
-from workbench.studies.circuits.slots import Slots, check_positions, node_slots
 from workbench.toolkit import (
     Batch,
     Cases,
     Kind,
     MarginTask,
+    Slots,
     TokenLayout,
     Unit,
     answers_text,
@@ -39,11 +39,14 @@ from workbench.toolkit import (
     batch_gradients,
     by_site,
     check_model,
+    check_positions,
     check_seed,
     check_units,
     common_prefix,
+    describe_slot,
     hooked,
     is_continuous,
+    node_slots,
     progress,
     read_variable,
     runner,
@@ -77,6 +80,7 @@ def explain(
     *,
     variables: Mapping[str, str | Callable[[Case], Any] | Iterable[Any]] | None = None,
     metric: Callable[[Tensor, Case], Tensor] | None = None,
+    hypotheses: HypothesisComparison | None = None,
     seed: int = 0,
 ) -> Explanations:
     """For each unit, finds the variable of the cases that its activation follows at a position where it acts. It
@@ -86,6 +90,7 @@ def explain(
 
     The candidates are the cases' groups, answers and tokens, your `variables` (functions of a case, or lists), and
     pairs of these. The best is scored on held-out cases against shuffles, and then tested by interchange.
+    `hypotheses`, a result of `wb.compare_hypotheses`, gives each unit its share in the winner's variable.
     """
     check_model(model)
     units = list(dict.fromkeys(check_units(model, units)))
@@ -95,6 +100,8 @@ def explain(
         )
     if not isinstance(variables, Mapping | None):
         raise WorkbenchError(f"variables must map names to functions of a case, or to lists, not {variables!r:.80}.")
+    if not isinstance(hypotheses, HypothesisComparison | None):
+        raise WorkbenchError(f"hypotheses must be a result of wb.compare_hypotheses, not {hypotheses!r:.80}.")
     all_cases, (search, validation, held_out) = as_split(cases, check_seed(seed))
     split = _SplitRows(np.array(search + validation), np.array(held_out), set_numbers(all_cases))
     columns = {}
@@ -129,7 +136,10 @@ def explain(
         explanations[unit] = replace(explanations[unit], carries=verdict.carries, p_value=verdict.p_value)
 
     enough_cases = len(set(split.sets[split.held_out])) >= MIN_SETS
-    entries = [replace(explanation, enough_cases=enough_cases) for explanation in explanations.values()]
+    entries = []
+    for unit, explanation in explanations.items():
+        role = hypotheses.share_of(unit) if hypotheses else None
+        entries.append(replace(explanation, enough_cases=enough_cases, role=role))
     return Explanations(entries, tokens, n_held_out=len(held_out))
 
 
@@ -170,7 +180,7 @@ def _list_candidates(
         distinct = sorted(set(ids) - {-1})
         labels = dict(zip(distinct, task.model.encoder.token_labels(distinct), strict=True))
         values = [repr(labels[token]) if token in labels else "none" for token in ids]
-        candidates.append(code_variable(_describe_slot(tokens, slot), values)._replace(first_slot=slot))
+        candidates.append(code_variable(describe_slot(tokens, slot), values)._replace(first_slot=slot))
     return [candidate for candidate in candidates if len(candidate.levels) > 1]
 
 
@@ -188,16 +198,6 @@ def _case_columns(task: MarginTask) -> dict[str, list[Any]]:
         "the correct answer's next token": [next_token(case.correct) for case in task.tokenized],
         "the wrong answer's next token": [next_token(case.wrong) for case in task.tokenized],
     }
-
-
-def _describe_slot(tokens: list[str], slot: int) -> str:
-    """Such as "token 4 (near the[ dog])", with up to three tokens or twelve characters before it."""
-    before = tokens[max(slot - 3, 0) : slot]
-    while len("".join(before)) > 12:
-        before = before[1:]
-    excerpt = f"{''.join(before).lstrip()}[{tokens[slot]}]".replace("\n", "↵")
-    name = "the last token" if slot == len(tokens) - 1 else f"token {slot}"
-    return f"{name} ({excerpt})"
 
 
 # Step 2: the activations
@@ -392,7 +392,7 @@ def _explain_constant(unit: Unit, record: _UnitRecord, tokens: list[str], split:
     products = np.nan_to_num(record.activations[split.known]) * np.nan_to_num(record.slopes[split.known])
     sizes = np.abs(products.sum(2)).sum(0)
     slot = int(np.flatnonzero(sizes == sizes.max())[-1])
-    where = _describe_slot(tokens, slot)
+    where = describe_slot(tokens, slot)
     return Explanation(unit, position=slot, where=where, share=0.0, variable=None, table={}, score=0.0, control=0.0)
 
 
@@ -407,7 +407,7 @@ def _score_claim(claim: _Claim, tokens: list[str], split: _SplitRows, rng: np.ra
     return Explanation(
         unit=claim.unit,
         position=claim.slot,
-        where=_describe_slot(tokens, claim.slot),
+        where=describe_slot(tokens, claim.slot),
         share=claim.share,
         variable=claim.variable.name,
         table=_readable_table(claim, split),

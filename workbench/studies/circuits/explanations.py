@@ -21,7 +21,7 @@ class Explanation(Serialisable):
 
     Attributes:
         unit: The unit.
-        label: The variable and its position if explained, and otherwise the status.
+        label: The variable and its position if explained, and otherwise its role or the status.
         status: "explained", "unexplained", or "untested" if too few cases are held out.
         holds: Whether the table predicts the activation on held-out cases.
         explained: Whether it holds, and passed interchange too.
@@ -33,6 +33,7 @@ class Explanation(Serialisable):
         carries: Its part of the variable's effect on the answer; negative opposes it.
         p_value: That the answer moved the predicted way by chance.
         enough_cases: With too few held out, failing the tests says nothing.
+        role: Its share in the variable of a hypothesis, in words, if it has one.
     """
 
     unit: Unit
@@ -46,6 +47,7 @@ class Explanation(Serialisable):
     carries: float | None = None
     p_value: float | None = None
     enough_cases: bool = True
+    role: str | None = None
     _derived = ("label", "holds", "explained")
 
     @property
@@ -62,7 +64,7 @@ class Explanation(Serialisable):
 
     @property
     def label(self) -> str:
-        return f"{self.variable}, at {self.where}" if self.explained else self.status
+        return f"{self.variable}, at {self.where}" if self.explained else self.role or self.status
 
     @property
     def status(self) -> str:
@@ -71,6 +73,8 @@ class Explanation(Serialisable):
         return "unexplained" if self.enough_cases else "untested"
 
     def __repr__(self) -> str:
+        if self.role and not self.explained:
+            return f"{self.unit} {self.role}, though it follows no variable by itself."
         if self.status == "untested":
             return f"{self.unit}: untested, as too few unrelated cases are held out. The best guess is {self.variable}."
         if self.variable is None:
@@ -135,6 +139,8 @@ class Explanations(ListResult[Explanation]):
             result = entry.status
             if entry.holds and not entry.explained:
                 result += ", holds"
+            if entry.role and not entry.explained:
+                result = entry.role
             variable = "constant" if entry.variable is None else entry.variable
             rows.append((str(entry.unit), result, entry.score, f"{variable}, at {entry.where}"))
 

@@ -89,7 +89,7 @@ def explanations_figure(result: Explanations) -> go.Figure:
     )
     figure.add_vline(x=MIN_SCORE, line=_DOTTED)
 
-    names = [f"{entry.unit}: {entry.variable if entry.explained else entry.status}" for entry in entries]
+    names = [f"{entry.unit}: {entry.variable if entry.explained else entry.label}" for entry in entries]
     figure.update_yaxes(title="unit", **named_ticks(names, 64), autorange="reversed", tickfont_size=11)
     figure.update_xaxes(title="R² of the best guess on held-out cases", range=[-0.02, 1])
     figure.update_layout(barmode="overlay", legend={"orientation": "h", "y": 0, "yref": "container", "x": 0})

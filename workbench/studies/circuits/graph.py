@@ -134,7 +134,7 @@ def graph(circuit: Circuit, *labels: Iterable[Any]) -> Graph:
 
 
 def _read_labels(labels: Iterable[Any]) -> tuple[dict[Unit | str, list[str]], set[Unit]]:
-    """What the labels say about each unit, and the units that `wb.explain` could explain."""
+    """What the labels say about each unit, and the units that `wb.explain` could explain or give a share."""
     entries: list[Any] = []
     for result in labels:
         entries.extend(result if isinstance(result, Iterable) else [result])
@@ -143,7 +143,7 @@ def _read_labels(labels: Iterable[Any]) -> tuple[dict[Unit | str, list[str]], se
     for entry in entries:
         if isinstance(entry, Explanation):
             remarks[entry.unit].append(repr(entry))
-            if entry.explained:
+            if entry.explained or entry.role:
                 explained.add(entry.unit)
         elif hasattr(entry, "neuron") and hasattr(entry, "label"):  # a `wb.Description`, which is another study's
             remarks[entry.neuron].append(f"From a corpus, {entry}")

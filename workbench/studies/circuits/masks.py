@@ -17,17 +17,18 @@ from torch import Tensor
 
 from workbench import Model
 from workbench.studies.circuits.paths import Inlet, Input, Part, Paths
-from workbench.studies.circuits.slots import Slots, node_slots
 from workbench.toolkit import (
     QKV,
     Batch,
     MarginTask,
+    Slots,
     TokenLayout,
     UnitIndex,
     check_finite,
     common_prefix,
     counterfactual,
     hooked,
+    node_slots,
     read_sites,
     runner,
     slot_means,

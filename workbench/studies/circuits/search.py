@@ -27,7 +27,6 @@ from workbench import Case, Model, Split, WorkbenchError
 from workbench.studies.circuits.circuits import Circuit, FaithfulnessPoint
 from workbench.studies.circuits.links import link_edges, link_ends, link_units
 from workbench.studies.circuits.masks import Contrast, EdgeMask, Masked, Reference, UnitMask
-from workbench.studies.circuits.slots import check_positions
 from workbench.toolkit import (
     MIN_RELATED_SETS,
     Batch,
@@ -41,6 +40,7 @@ from workbench.toolkit import (
     check_finite,
     check_gradients,
     check_model,
+    check_positions,
     check_seed,
     counterfactual,
     locate,

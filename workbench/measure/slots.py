@@ -10,8 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench import Model, WorkbenchError
-from workbench.toolkit import Batch, MarginTask, Tokens, common_prefix, locate
+from workbench.cases.case import locate
+from workbench.measure.margins import MarginTask
+from workbench.model.model import Model
+from workbench.running.packing import Batch, Tokens, common_prefix
+from workbench.support.errors import WorkbenchError
 
 
 def check_positions(task: MarginTask, rows: Iterable[int], need: str) -> None:
@@ -70,6 +73,16 @@ class Slots:
             for slot, text in zip(slots, model.encoder.sequence_texts(self._prompts[row]), strict=True):
                 examples.setdefault(slot, text)
         return [examples[slot] for slot in range(self.count)]
+
+
+def describe_slot(tokens: list[str], slot: int) -> str:
+    """Such as "token 4 (near the[ dog])", with up to three tokens or twelve characters before it."""
+    before = tokens[max(slot - 3, 0) : slot]
+    while len("".join(before)) > 12:
+        before = before[1:]
+    excerpt = f"{''.join(before).lstrip()}[{tokens[slot]}]".replace("\n", "↵")
+    name = "the last token" if slot == len(tokens) - 1 else f"token {slot}"
+    return f"{name} ({excerpt})"
 
 
 def _common_suffix(prompts: list[tuple[int, ...]], limit: int) -> int:

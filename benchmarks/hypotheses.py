@@ -1,0 +1,184 @@
+"""Does `wb.compare_hypotheses` find variables that are known, and no others?
+
+    python benchmarks/hypotheses.py known nulls
+
+known: subject-verb agreement and indirect objects in GPT-2, each with the true variable and two false ones, on 200
+cases. TransformerLens then swaps our subspace on the same held-out pairs, and trains its own at the same place.
+nulls: ten runs with the false hypotheses alone, and ten with all of them on a model with random weights.
+All prompts are model-written. Finished runs are kept, so the script can resume.
+"""
+
+import argparse
+import time
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from shared import remembered
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import workbench as wb
+
+GPT2 = "openai-community/gpt2"
+NOUNS = """
+    key book door car dog girl boy farmer doctor teacher pilot student road bird king song tree table window picture
+    officer driver nurse horse boat letter chair wall river player writer guard lamp truck garden school bridge actor
+    soldier worker flower train ship tower friend lawyer cat shop
+""".split()  # noqa: SIM905
+NAMES = "Anna Mark Sarah Tom Laura James Emily Paul Kate David Lucy Adam Mary John Alice Peter".split()  # noqa: SIM905
+N_CASES = 200
+PEER_PAIRS, PEER_EPOCHS, PEER_RATE = 192, 2, 0.02  # as many steps of 16 pairs as ours has
+
+load = lru_cache(1)(wb.load)
+
+
+def verb(values: dict, plural: bool) -> str:
+    return "are" if plural else "is"
+
+
+def agreement(seed: int) -> tuple[list[wb.Case], list[wb.Hypothesis]]:
+    """The true hypothesis comes first."""
+    nouns = [noun + ending for noun in NOUNS for ending in ("", "s")]
+    cases = wb.template_cases(
+        "The {noun} {place} the {other}",
+        {"noun": nouns, "place": ["near", "behind"], "other": nouns},
+        correct=lambda v: verb(v, v["noun"].endswith("s")),
+        wrong=lambda v: verb(v, not v["noun"].endswith("s")),
+        n=N_CASES,
+        seed=seed,
+    )
+    return cases, [
+        wb.Hypothesis("the subject's number", lambda v: v["noun"].endswith("s"), verb),
+        wb.Hypothesis("the nearest noun's number", lambda v: v["other"].endswith("s"), verb),
+        wb.Hypothesis("the preposition", lambda v: v["place"] == "near", verb),
+    ]
+
+
+def named(values: dict, first: bool) -> str:
+    return values["a"] if first else values["b"]
+
+
+def objects(seed: int) -> tuple[list[wb.Case], list[wb.Hypothesis]]:
+    rng, cases = np.random.default_rng(seed), []
+    for _ in range(N_CASES):
+        a, b = map(str, rng.choice(NAMES, 2, replace=False))
+        giver, receiver = (a, b) if rng.random() < 0.5 else (b, a)
+        prompt = f"When {a} and {b} went out, {giver} gave a pen to"
+        values = {"a": a, "b": b, "giver": giver}
+        cases.append(wb.Case(prompt, receiver, giver, values=values, related=" ".join(sorted([a, b]))))
+    return cases, [
+        wb.Hypothesis("which name is not repeated", lambda v: v["giver"] == v["b"], named),
+        wb.Hypothesis("which name is longer", lambda v: len(v["a"]) > len(v["b"]), named),
+        wb.Hypothesis("which name is a woman's", lambda v: NAMES.index(v["a"]) % 2 == 0, named),
+    ]
+
+
+TASKS = {"agreement": agreement, "objects": objects}
+
+
+def compare_with_peer(model: wb.Model, cases: list[wb.Case], true: wb.Hypothesis, test: wb.HypothesisTest) -> dict:
+    """TransformerLens starts from a random basis in the whole stream, and is given our place and rank."""
+    from transformer_lens.tools.analysis import interchange as peer
+
+    bridge, site = model.to_transformer_lens(), test.subspace.site
+    ids = torch.cat([model.tokenize(case.prompt) for case in cases])
+
+    def token(answer: str) -> int:
+        return model.tokenizer.encode(f" {answer}")[0]
+
+    answers = sorted({token(answer) for case in cases for answer in (case.correct, case.wrong)})
+
+    def logits(tokens: torch.Tensor) -> torch.Tensor:
+        return bridge(tokens)[:, -1, answers]
+
+    def places(count: int) -> torch.Tensor:
+        return torch.full((count,), ids.shape[1] + test.subspace.position)
+
+    search = [cases.index(case) for case in wb.split_cases(cases).search]
+    bases, sources = np.random.default_rng(0).choice(search, (2, PEER_PAIRS))
+    targets = [
+        true.answer(cases[b].values, true.variable(cases[s].values)) for b, s in zip(bases, sources, strict=True)
+    ]
+    theirs = peer.fit_das(
+        bridge,
+        site,
+        ids[bases],
+        ids[sources],
+        torch.tensor([answers.index(token(target)) for target in targets]),
+        logits,
+        rank=test.subspace.basis.shape[1],
+        base_positions=places(PEER_PAIRS),
+        source_positions=places(PEER_PAIRS),
+        epochs=PEER_EPOCHS,
+        batch_size=16,
+        lr=PEER_RATE,
+    ).basis
+
+    bases, sources = [pair.base for pair in test.pairs], [pair.source for pair in test.pairs]
+    states = peer.collect_activations(bridge, site, ids[sources], logits, positions=places(len(sources)))
+
+    def accuracy(basis: torch.Tensor) -> float:
+        swap = peer.SubspaceInterchange(basis)
+        swapped = peer.intervened_logits(bridge, site, swap, ids[bases], states, logits, positions=places(len(bases)))
+        hits = []
+        for pair, row in zip(test.pairs, swapped, strict=True):
+            own = [cases[pair.base].correct, cases[pair.base].wrong]
+            hits.append(max(own, key=lambda answer: row[answers.index(token(answer))]) == pair.target)
+        return float(np.mean(hits))
+
+    centred = states - states.mean(0)
+    ours_read, theirs_read = (torch.linalg.qr(centred @ basis).Q for basis in (test.subspace.basis, theirs))
+    return {
+        "ours, swapped by the peer": accuracy(test.subspace.basis),
+        "the peer's own": accuracy(theirs),
+        "cosine": float(torch.linalg.svdvals(test.subspace.basis.T @ theirs)[0]),
+        "correlation of the coordinates": float(torch.linalg.svdvals(ours_read.T @ theirs_read)[0]),
+    }
+
+
+def run_known(task: str) -> dict[str, Any]:
+    model, (cases, hypotheses) = load(GPT2), TASKS[task](0)
+    start = time.perf_counter()
+    found = wb.compare_hypotheses(model, cases, hypotheses)
+    seconds = time.perf_counter() - start
+    print(found, flush=True)
+    test = found[hypotheses[0].name]
+    row = {"winner": found.best, "interchange": test.interchange, "seconds": seconds} | test.controls
+    row |= {"best false one": max(found[hypothesis.name].interchange for hypothesis in hypotheses[1:])}
+    return row | compare_with_peer(model, cases, hypotheses[0], test)
+
+
+def run_null(name: str, task: str, random_weights: bool, seed: int) -> dict[str, Any]:
+    model, (cases, hypotheses) = load(name), TASKS[task](seed)
+    if random_weights:
+        torch.manual_seed(seed)
+        model = wb.load(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).eval(), model.tokenizer)
+    found = wb.compare_hypotheses(model, cases, hypotheses if random_weights else hypotheses[1:], seed=seed)
+    frame = found.to_frame()
+    return {"winner": found.best, "agreement": frame["agreement"].max(), "interchange": frame["interchange"].max()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=["known", "nulls"])
+    parser.add_argument("--null-model", default=GPT2)
+    parser.add_argument("--out", type=Path, default=Path("out/hypotheses"), help="finished runs are kept here")
+    args = parser.parse_args()
+    if "known" in args.parts:
+        rows = {task: remembered(args.out / f"{task}.json", partial(run_known, task)) for task in TASKS}
+        print(pd.DataFrame(rows).to_string())
+    if "nulls" in args.parts:
+        nulls = []
+        for seed in range(20):
+            task, random_weights = list(TASKS)[seed % 2], seed >= 10
+            path = args.out / f"null-{Path(args.null_model).name}-{seed}.json"
+            row = remembered(path, partial(run_null, args.null_model, task, random_weights, seed))
+            nulls.append({"task": task, "random weights": random_weights} | row)
+        print(pd.DataFrame(nulls).round(2).to_string())
+
+
+if __name__ == "__main__":
+    main()
