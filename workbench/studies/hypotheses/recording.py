@@ -26,7 +26,7 @@ from workbench.toolkit import (
 )
 
 MAX_LAYERS, MAX_SLOTS = 12, 24
-MAX_COMPONENTS = 32
+MAX_COMPONENTS = 128
 _LAST_SLOTS = 8  # these are searched even if every case has the same tokens there
 _LEAST_SPREAD = 1e-3  # of a component, as a share of the activations' size; less is taken for rounding
 
