@@ -2,8 +2,8 @@
 
     python benchmarks/hypotheses.py known nulls
 
-known: subject-verb agreement and indirect objects in GPT-2, each with the true variable and two false ones, on 200
-cases. TransformerLens then swaps our subspace on the same held-out pairs, and trains its own at the same place.
+known: subject-verb agreement, pronouns and indirect objects in GPT-2, each with the true variable and two false ones,
+on 200 cases. TransformerLens then swaps our subspace on the same held-out pairs, and trains its own in its place.
 nulls: ten runs with the false hypotheses alone, and ten with all of them on a model with random weights.
 All prompts are model-written. Finished runs are kept, so the script can resume.
 """
@@ -28,9 +28,10 @@ NOUNS = """
     officer driver nurse horse boat letter chair wall river player writer guard lamp truck garden school bridge actor
     soldier worker flower train ship tower friend lawyer cat shop
 """.split()  # noqa: SIM905
-NAMES = "Anna Mark Sarah Tom Laura James Emily Paul Kate David Lucy Adam Mary John Alice Peter".split()  # noqa: SIM905
+WOMEN = "Anna Sarah Laura Emily Kate Lucy Mary Alice Jane Emma Susan Helen Amy Rose Julia Karen".split()  # noqa: SIM905
+MEN = "Mark Tom James Paul David Adam John Peter Jack Henry Frank Brian Carl Eric Simon Kevin".split()  # noqa: SIM905
 N_CASES = 200
-PEER_PAIRS, PEER_EPOCHS, PEER_RATE = 192, 2, 0.02  # as many steps of 16 pairs as ours has
+PEER_PAIRS, PEER_EPOCHS, PEER_RATE = 384, 2, 0.02  # a third more steps than ours has, of the same size
 
 load = lru_cache(1)(wb.load)
 
@@ -64,7 +65,7 @@ def named(values: dict, first: bool) -> str:
 def objects(seed: int) -> tuple[list[wb.Case], list[wb.Hypothesis]]:
     rng, cases = np.random.default_rng(seed), []
     for _ in range(N_CASES):
-        a, b = map(str, rng.choice(NAMES, 2, replace=False))
+        a, b = map(str, rng.choice(WOMEN[:8] + MEN[:8], 2, replace=False))
         giver, receiver = (a, b) if rng.random() < 0.5 else (b, a)
         prompt = f"When {a} and {b} went out, {giver} gave a pen to"
         values = {"a": a, "b": b, "giver": giver}
@@ -72,11 +73,32 @@ def objects(seed: int) -> tuple[list[wb.Case], list[wb.Hypothesis]]:
     return cases, [
         wb.Hypothesis("which name is not repeated", lambda v: v["giver"] == v["b"], named),
         wb.Hypothesis("which name is longer", lambda v: len(v["a"]) > len(v["b"]), named),
-        wb.Hypothesis("which name is a woman's", lambda v: NAMES.index(v["a"]) % 2 == 0, named),
+        wb.Hypothesis("whether the first is a woman's", lambda v: v["a"] in WOMEN, named),
     ]
 
 
-TASKS = {"agreement": agreement, "objects": objects}
+def pronoun(values: dict, is_woman: bool) -> str:
+    return "she" if is_woman else "he"
+
+
+def pronouns(seed: int) -> tuple[list[wb.Case], list[wb.Hypothesis]]:
+    cases = wb.template_cases(
+        "So {name} is {quality} {role}, isn't",
+        {"name": WOMEN + MEN, "quality": ["a great", "a good", "a kind"], "role": ["friend", "teacher", "neighbour"]},
+        correct=lambda v: pronoun(v, v["name"] in WOMEN),
+        wrong=lambda v: pronoun(v, v["name"] not in WOMEN),
+        related="{name}",
+        n=N_CASES,
+        seed=seed,
+    )
+    return cases, [
+        wb.Hypothesis("the name's gender", lambda v: v["name"] in WOMEN, pronoun),
+        wb.Hypothesis("the name's length", lambda v: len(v["name"]) > 4, pronoun),
+        wb.Hypothesis("the role", lambda v: v["role"] == "teacher", pronoun),
+    ]
+
+
+TASKS = {"agreement": agreement, "pronouns": pronouns, "objects": objects}
 
 
 def compare_with_peer(model: wb.Model, cases: list[wb.Case], true: wb.Hypothesis, test: wb.HypothesisTest) -> dict:
@@ -113,7 +135,7 @@ def compare_with_peer(model: wb.Model, cases: list[wb.Case], true: wb.Hypothesis
         base_positions=places(PEER_PAIRS),
         source_positions=places(PEER_PAIRS),
         epochs=PEER_EPOCHS,
-        batch_size=16,
+        batch_size=24,
         lr=PEER_RATE,
     ).basis
 
@@ -173,7 +195,7 @@ def main() -> None:
     if "nulls" in args.parts:
         nulls = []
         for seed in range(20):
-            task, random_weights = list(TASKS)[seed % 2], seed >= 10
+            task, random_weights = list(TASKS)[seed % len(TASKS)], seed >= 10
             path = args.out / f"null-{Path(args.null_model).name}-{seed}.json"
             row = remembered(path, partial(run_null, args.null_model, task, random_weights, seed))
             nulls.append({"task": task, "random weights": random_weights} | row)

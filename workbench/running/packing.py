@@ -26,6 +26,7 @@ class Tokens:
     prompt_length: int
     answer_length: int = 0  # trailing tokens that are only there to be scored
     branches: tuple[tuple[int, ...], ...] = ()  # continuations that are each run after `ids`, to score several answers
+    unshared: int = 0  # trailing tokens of `ids` that no other sequence may share, since a hook will edit this one's
 
     @property
     def paths(self) -> list[tuple[int, ...]]:
@@ -71,8 +72,8 @@ def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
 def common_prefix(sequences: Sequence[Tokens]) -> int:
     """How many tokens all sequences share, leaving each at least one of its own."""
     ids = [sequence.ids for sequence in sequences]
-    shortest = min(map(len, ids))
-    return min(shared_length(min(ids), max(ids)), shortest - 1)
+    most = min(len(sequence.ids) - max(sequence.unshared, 1) for sequence in sequences)
+    return min(shared_length(min(ids), max(ids)), most)
 
 
 def padded(sequences: Sequence[Tokens], budget: int) -> Iterator[Batch]:
@@ -131,16 +132,24 @@ def trees(
     trunk = common_prefix(sequences) - cached if share else 0
     tree = _Tree()
     for row in sorted(range(len(sequences)), key=lambda row: sequences[row].ids):
-        paths = [path[cached:] for path in sequences[row].paths]
-        if tree.paths and len(tree.ids) + tree.count_new(paths, share) - trunk > budget:
+        sequence = sequences[row]
+        paths = [path[cached:] for path in sequence.paths]
+        shareable = None
+        if not share:
+            shareable = 0
+        elif sequence.unshared:
+            shareable = len(sequence.ids) - sequence.unshared - cached
+        if tree.paths and len(tree.ids) + tree.count_new(paths, shareable) - trunk > budget:
             yield _tree_batch(tree, sequences, cached, past)
             tree = _Tree()
-        tree.add(row, paths, share)
+        tree.add(row, paths, shareable)
     yield _tree_batch(tree, sequences, cached, past)
 
 
 class _Tree:
-    """Nodes are numbered as they are added. A sequence's branches always share their start with one another."""
+    """Nodes are numbered as they are added. A sequence's branches always share their start with one another, but only
+    its first `shareable` tokens are shared with other sequences. None is no limit.
+    """
 
     def __init__(self) -> None:
         self.ids: list[int] = []  # by node
@@ -148,18 +157,17 @@ class _Tree:
         self._last_path: tuple[int, ...] = ()
         self._last_nodes: list[int] = []
 
-    def count_new(self, paths: list[tuple[int, ...]], share: bool) -> int:
+    def count_new(self, paths: list[tuple[int, ...]], shareable: int | None) -> int:
         """How many nodes `add` would make."""
         count = 0
-        previous = self._last_path if share else ()
+        previous = self._last_path[:shareable]
         for path in paths:
             count += len(path) - shared_length(previous, path)
             previous = path
         return count
 
-    def add(self, row: int, paths: list[tuple[int, ...]], share: bool) -> None:
-        if not share:
-            self._last_path = ()
+    def add(self, row: int, paths: list[tuple[int, ...]], shareable: int | None) -> None:
+        self._last_path = self._last_path[:shareable]
         self.paths[row] = []
         for path in paths:
             shared = shared_length(self._last_path, path)
@@ -168,6 +176,7 @@ class _Tree:
             self._last_path = path
             self._last_nodes = [*self._last_nodes[:shared], *new_nodes]
             self.paths[row].append(torch.tensor(self._last_nodes))
+        self._last_path = self._last_path[:shareable]
 
 
 def _tree_batch(tree: _Tree, sequences: Sequence[Tokens], cached: int, past: Past) -> Batch:

@@ -120,10 +120,10 @@ def test_a_swap_is_that_of_a_plain_hook_on_prompts_of_unequal_length(model, pack
     if not packs:
         monkeypatch.setattr("workbench.running.runner.may_pack", lambda model: False)
     cases = [wb.Case(f"In the old town by the river, {n} of them", "are", "is") for n in (7, 12, 305)]
-    recording = Recording(MarginTask(model, cases), [0, 1, 2], prompts_only=False)
+    pairs = [Pair(0, 2, "is", True), Pair(0, 1, "are", False), Pair(2, 0, "is", True)]
+    recording = Recording(MarginTask(model, cases), [0, 1, 2], pairs)
     place = Place(0, recording.tokens.index(" of") - 1)  # each number's last digit
     basis = torch.linalg.qr(torch.randn(32, 4, generator=torch.Generator().manual_seed(0))).Q
-    pairs = [Pair(0, 2, "is", True), Pair(0, 1, "are", False), Pair(2, 0, "is", True)]
     measured = Swaps(recording, pairs, place, Streams(model)).margins(basis, "")
 
     def last_digit(row):

@@ -20,7 +20,7 @@ from workbench.studies.hypotheses.sweep import Sweep, shortlist
 from workbench.toolkit import MarginTask, Streams, bootstrap_change, bootstrap_rate, prompt_text, set_numbers
 
 MAX_CASES = (128, 64, 128)  # of the search, validation and held-out cases, from which pairs are drawn
-N_PAIRS = (192, 48, 128)
+N_PAIRS = (384, 64, 128)
 _AS_GOOD = 0.03  # in validation accuracy, by which an earlier place may fall short
 _UNIT_PAIRS = 32  # that rank the writers and readers, and that test them
 
@@ -56,8 +56,7 @@ class Contest:
             _check_enough(name, pairs)
 
         every_pair = [pair for pairs in self.pairs.values() for part in pairs for pair in part]
-        has_other_answers = any(not self._is_listed(pair) for pair in every_pair)
-        self.recording = Recording(task, [row for rows in self.rows for row in rows], prompts_only=has_other_answers)
+        self.recording = Recording(task, [row for rows in self.rows for row in rows], every_pair)
         self.sweep = Sweep(self.recording, self.rows[0])
         self.fits: dict[str, _Fit] = {}
         self._streams = Streams(self.model)
@@ -214,10 +213,6 @@ class Contest:
 
     def _errs(self, row: int) -> bool:
         return self.said[row] != self.cases[row].rights[0]
-
-    def _is_listed(self, pair: Pair) -> bool:
-        case = self.cases[pair.base]
-        return pair.target in case.rights + case.wrongs
 
     def _sets_of(self, rows: list[int]) -> np.ndarray:
         return np.unique(self.sets[rows], return_inverse=True)[1]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench import WorkbenchError
+from workbench.studies.hypotheses.pairs import Pair, as_case
 from workbench.toolkit import (
     Batch,
     Kind,
@@ -22,6 +23,7 @@ from workbench.toolkit import (
     layers_with,
     read_sites,
     runner,
+    shared_length,
     site_name,
 )
 
@@ -39,9 +41,9 @@ class Place(NamedTuple):
 
 
 class Recording:
-    """`states` has the rows that were asked for. With `prompts_only`, no place lies in the start of an answer."""
+    """`states` has the rows that were asked for, up to where a case's answers, or the targets of its pairs, part."""
 
-    def __init__(self, task: MarginTask, rows: Sequence[int], *, prompts_only: bool) -> None:
+    def __init__(self, task: MarginTask, rows: Sequence[int], pairs: Sequence[Pair]) -> None:
         self.model = model = task.model
         self.cases = task.cases
         inner_layers = [layer for layer in layers_with(model, Kind.RESID_PRE) if layer > 0]
@@ -51,11 +53,7 @@ class Recording:
         self.layers = sorted(inner_layers[::-stride])
         self.sites = [site_name(layer, Kind.RESID_PRE) for layer in self.layers]
 
-        sequences = []
-        for row in rows:
-            sequence = task.sequences[row]
-            ids = sequence.ids[: sequence.prompt_length] if prompts_only else sequence.ids
-            sequences.append(replace(sequence, ids=ids, branches=()))
+        sequences = _shared_by_all_targets(task, rows, pairs)
         slots = Slots(sequences)
         chosen = _choose_slots(slots, common_prefix(sequences))
         texts = slots.texts(model)
@@ -104,6 +102,15 @@ class Recording:
         """The place's position, as in -1 for the last token, if that is the same in all cases."""
         distances = {int(positions[place.slot]) - len(self._ids[row]) for row, positions in self.positions.items()}
         return distances.pop() if len(distances) == 1 else None
+
+
+def _shared_by_all_targets(task: MarginTask, rows: Sequence[int], pairs: Sequence[Pair]) -> list[Tokens]:
+    lengths = {row: len(task.sequences[row].ids) for row in rows}
+    targets = list(dict.fromkeys((pair.base, pair.target) for pair in pairs))
+    retargeted = MarginTask(task.model, [as_case(task.cases[base], target) for base, target in targets])
+    for (base, _), sequence in zip(targets, retargeted.sequences, strict=True):
+        lengths[base] = min(lengths[base], shared_length(sequence.ids, task.sequences[base].ids))
+    return [replace(task.sequences[row], ids=task.sequences[row].ids[: lengths[row]], branches=()) for row in rows]
 
 
 def _choose_slots(slots: Slots, first: int) -> list[int]:

@@ -84,7 +84,7 @@ def _test_group(
 
 
 def _total(swaps: Swaps, work: Callable[[Batch], Any], label: str) -> Any:
-    return runner.total(swaps.model, swaps.task.sequences, work, share="prefix", cache=swaps.cache, label=label)
+    return runner.total(swaps.model, swaps.task.sequences, work, label=label)
 
 
 def _share(part: Any, whole: float) -> Any:

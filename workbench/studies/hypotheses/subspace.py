@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,8 @@ from workbench.toolkit import (
     check_model,
     write_json,
 )
+
+_SAMPLED_NEURONS = 256
 
 
 class _StoredSubspace(Schema):
@@ -44,8 +47,10 @@ FORMAT = Format(
 
 
 def origin_of(model: Model) -> Origin:
-    """A subspace has no weights of its own, so any one neuron identifies its model."""
-    return Origin.of(model, [UnitIndex(model, Neuron).unit(0)])
+    """A subspace has no weights of its own, so a sample of the neurons, from every layer, identifies its model."""
+    index = UnitIndex(model, Neuron)
+    columns = np.linspace(0, len(index) - 1, _SAMPLED_NEURONS).astype(int)
+    return Origin.of(model, {index.unit(column) for column in columns.tolist()})
 
 
 @dataclass(frozen=True, eq=False, repr=False)

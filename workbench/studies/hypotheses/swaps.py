@@ -7,6 +7,7 @@ model gives the predicted answers is distributed alignment search (Geiger et al.
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -30,7 +31,7 @@ from workbench.toolkit import (
     without_autocast,
 )
 
-STEPS, STEP_PAIRS, RATE = 24, 16, 0.03
+STEPS, STEP_PAIRS, RATE = 24, 24, 0.03
 
 
 class Swaps:
@@ -42,9 +43,12 @@ class Swaps:
         self.layer, self.site = recording.layers[place.layer], recording.sites[place.layer]
         self.task = MarginTask(self.model, [as_case(recording.cases[pair.base], pair.target) for pair in pairs])
         self.positions = [int(recording.positions[pair.base][place.slot]) for pair in pairs]
+        self.task.sequences = [  # pairs with one base share its tokens up to the swap
+            replace(sequence, unshared=len(sequence.ids) - position)
+            for sequence, position in zip(self.task.sequences, self.positions, strict=True)
+        ]
         self.sources = recording.at(place, [pair.source for pair in pairs])
         self.source_tokens = [recording.tokens_up_to(place, pair.source) for pair in pairs]
-        self.cache = recording.cache
         self._streams = streams
 
     def margins(self, basis: Tensor | None, label: str) -> np.ndarray:
@@ -55,8 +59,7 @@ class Swaps:
                 return self.task.run(batch)
 
         with self._streams.below(self.layer):
-            sequences = self.task.sequences
-            return np.array(runner.collect(self.model, sequences, run, share="prefix", cache=self.cache, label=label))
+            return np.array(runner.collect(self.model, self.task.sequences, run, label=label))
 
     def swapping(self, batch: Batch, rows: Sequence[int], basis: Tensor | None) -> AbstractContextManager[None]:
         """A block for passes of this batch, whose sequences are those of the pairs in `rows`."""
@@ -80,7 +83,7 @@ class Swaps:
 
         def backpropagate(rows: Sequence[int], whole_step: Sequence[int]) -> float:
             task, total = self.task.subset(rows), 0.0
-            for batch in runner.plan(self.model, task.sequences, share="prefix", cache=self.cache):
+            for batch in runner.plan(self.model, task.sequences):
                 basis = components @ torch.linalg.qr(weights).Q
                 with self.swapping(batch, [rows[place] for place in batch.rows], basis):
                     margins = task.objective(batch, runner.forward(self.model, batch, grad=True))
@@ -90,7 +93,10 @@ class Swaps:
             return total
 
         trainer = Trainer(self.model, {"directions": weights}, backpropagate)
-        rows = list(range(len(self.pairs)))
+        rows_by_base: dict[int, list[int]] = {}
+        for row, pair in enumerate(self.pairs):
+            rows_by_base.setdefault(pair.base, []).append(row)
+        rows = [row for own_rows in rows_by_base.values() for row in own_rows]
         batches = cycle([rows[first : first + STEP_PAIRS] for first in rows[::STEP_PAIRS]])
         with (
             torch.enable_grad(),

@@ -21,6 +21,7 @@ from workbench.studies.hypotheses.recording import MAX_COMPONENTS, Place, Record
 from workbench.toolkit import Batch, MarginTask, batch_gradients, runner
 
 RANKS = (1, 2, 4, 8)
+_FITTED_PAIRS = 192  # each may need a backward pass of its own
 _RANK_GAIN = 0.02  # in estimated accuracy, which a higher rank must add
 _PROMISING = 1 / 3  # of the best estimate's lead over doing nothing
 
@@ -52,7 +53,7 @@ class Sweep:
 
     def propose(self, search: list[Pair], validation: list[Pair], places: Sequence[Place]) -> list[Proposal]:
         """A subspace for each of the places at which the cases differ. The most promising comes first."""
-        fitted, tested = self._linearise(search), self._linearise(validation)
+        fitted, tested = self._linearise(search[:_FITTED_PAIRS]), self._linearise(validation)
         weights = torch.sigmoid(-fitted.margins)  # a pair that gives its target already has nothing to gain
         products = torch.einsum("p,plsa,plsb->lsab", weights, fitted.slopes, fitted.moves)
         proposals = []
@@ -128,15 +129,20 @@ def _soft_accuracy(margins: Tensor, changes: Tensor) -> Tensor:
 
 
 def shortlist(proposals: list[Proposal]) -> list[Proposal]:
-    """Those that are worth a real swap, the earliest first: the best of all, and of the promising ones before it, the
-    earliest and the middle one.
+    """Those that are worth a real swap, the earliest first: the best of all, the best at another token, and of the
+    promising ones before the best, the earliest and the middle one.
     """
     best = proposals[0]
     least = 0.5 + _PROMISING * (best.estimate - 0.5)
-    by_layer: dict[int, Proposal] = {}
-    for proposal in proposals:
-        if proposal.estimate >= least and proposal.place.layer < best.place.layer:
-            by_layer.setdefault(proposal.place.layer, proposal)
-    layers = sorted(by_layer)
-    chosen = {layers[0], layers[len(layers) // 2]} if layers else set()
-    return [*(by_layer[layer] for layer in sorted(chosen)), best]
+    promising = [proposal for proposal in proposals if proposal.estimate >= least]
+    chosen = [best, *[proposal for proposal in promising if proposal.place.slot != best.place.slot][:1]]
+
+    best_by_layer: dict[int, Proposal] = {}
+    for proposal in promising:
+        if proposal.place.layer < best.place.layer:
+            best_by_layer.setdefault(proposal.place.layer, proposal)
+    layers = sorted(best_by_layer)
+    if layers:
+        chosen += [best_by_layer[layers[0]], best_by_layer[layers[len(layers) // 2]]]
+    by_place = {proposal.place: proposal for proposal in chosen}
+    return [by_place[place] for place in sorted(by_place)]
