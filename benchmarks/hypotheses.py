@@ -31,7 +31,7 @@ NOUNS = """
 WOMEN = "Anna Sarah Laura Emily Kate Lucy Mary Alice Jane Emma Susan Helen Amy Rose Julia Karen".split()  # noqa: SIM905
 MEN = "Mark Tom James Paul David Adam John Peter Jack Henry Frank Brian Carl Eric Simon Kevin".split()  # noqa: SIM905
 N_CASES = 200
-PEER_PAIRS, PEER_EPOCHS, PEER_RATE = 384, 2, 0.02  # a third more steps than ours has, of the same size
+PEER_PAIRS, PEER_EPOCHS, PEER_RATE = 384, 2, 0.02  # 32 steps, where ours takes up to 24 of the same size
 
 load = lru_cache(1)(wb.load)
 

@@ -16,7 +16,7 @@ from workbench.studies.hypotheses.hypothesis import predict
 from workbench.studies.hypotheses.pairs import Pair, as_case, draw_pairs
 from workbench.studies.hypotheses.recording import Place, Recording
 from workbench.studies.hypotheses.swaps import Swaps
-from workbench.toolkit import MarginTask, Streams
+from workbench.toolkit import MarginTask
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 SIGN = wb.Hypothesis("the sign", lambda v: v["sign"], lambda v, sign: "a" if sign == "+" else "the")
@@ -26,7 +26,7 @@ AGE = wb.Hypothesis("the age", lambda v: v["age"] == "old", lambda v, is_old: "a
 @pytest.fixture(autouse=True, scope="module")
 def shorter():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(swaps_module, "STEPS", 6)
+        patch.setattr(swaps_module, "ROUNDS", 1)
         yield
 
 
@@ -124,7 +124,7 @@ def test_a_swap_is_that_of_a_plain_hook_on_prompts_of_unequal_length(model, pack
     recording = Recording(MarginTask(model, cases), [0, 1, 2], pairs)
     place = Place(0, recording.tokens.index(" of") - 1)  # each number's last digit
     basis = torch.linalg.qr(torch.randn(32, 4, generator=torch.Generator().manual_seed(0))).Q
-    measured = Swaps(recording, pairs, place, Streams(model)).margins(basis, "")
+    measured = Swaps(recording, pairs, place).margins(basis, "")
 
     def last_digit(row):
         return model.tokenize(cases[row].prompt.removesuffix(" of them")).shape[1] - 1

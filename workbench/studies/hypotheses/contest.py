@@ -17,7 +17,7 @@ from workbench.studies.hypotheses.shares import Group, find_readers, find_writer
 from workbench.studies.hypotheses.subspace import Subspace, origin_of
 from workbench.studies.hypotheses.swaps import Swaps
 from workbench.studies.hypotheses.sweep import Sweep, shortlist
-from workbench.toolkit import MarginTask, Streams, bootstrap_change, bootstrap_rate, prompt_text, set_numbers
+from workbench.toolkit import MarginTask, bootstrap_change, bootstrap_rate, prompt_text, set_numbers
 
 MAX_CASES = (128, 64, 128)  # of the search, validation and held-out cases, from which pairs are drawn
 N_PAIRS = (384, 64, 128)
@@ -59,7 +59,6 @@ class Contest:
         self.recording = Recording(task, [row for rows in self.rows for row in rows], every_pair)
         self.sweep = Sweep(self.recording, self.rows[0])
         self.fits: dict[str, _Fit] = {}
-        self._streams = Streams(self.model)
 
     def test(self, name: str) -> HypothesisTest:
         """The controls are run only if it could otherwise win."""
@@ -109,7 +108,8 @@ class Contest:
         bases = (nothing, fit.basis, self._random_basis(fit.basis))
 
         def measure(label: str) -> np.ndarray:
-            swaps = Swaps(self.recording, alone, fit.place, Streams(self.model))
+            swaps = self._swaps(alone, fit.place)
+            swaps.resume = lambda batch: None  # the repair may lie below the subspace
             swaps.sources = mean.expand_as(swaps.sources)
             return np.stack([swaps.margins(basis, label) for basis in bases])
 
@@ -127,24 +127,20 @@ class Contest:
 
     def _fit(self, pairs: _Pairs, places: Sequence[Place]) -> _Fit:
         """It never sees the held-out pairs. Of places that do about equally well, it takes the earliest, since a late
-        one may hold only the answer. Training is kept only if it helps on the validation pairs.
+        one may hold only the answer.
         """
         proposals = self.sweep.propose(pairs.search, pairs.validation, places)
         if not proposals:
             raise WorkbenchError("The model's states are the same in all the search cases. Give prompts that differ.")
 
-        def validate(place: Place, basis: Tensor) -> np.ndarray:
-            return self._swaps(pairs.validation, place).margins(basis, "Validating")
-
         tried = shortlist(proposals)
-        margins = [validate(place, self.sweep.components[place] @ directions) for place, directions, _ in tried]
-        accuracies = np.mean(np.array(margins) > 0, axis=1)
-        chosen = int(np.argmax(accuracies >= accuracies.max() - _AS_GOOD))
-        place, directions, _ = tried[chosen]
-        components = self.sweep.components[place]
-        basis = self._swaps(pairs.search, place).train(components, directions)
-        if _loss(validate(place, basis)) > _loss(margins[chosen]):
-            basis = components @ directions
+        accuracies = []
+        for place, directions, _ in tried:
+            basis = self.sweep.components[place] @ directions
+            accuracies.append(np.mean(self._swaps(pairs.validation, place).margins(basis, "Validating") > 0))
+        place, directions, _ = tried[int(np.argmax(np.array(accuracies) >= max(accuracies) - _AS_GOOD))]
+        search, validation = self._swaps(pairs.search, place), self._swaps(pairs.validation, place)
+        basis = search.train(self.sweep.components[place], directions, validation)
         return _Fit(place, basis, self.sweep.as_map(proposals))
 
     def _run_controls(self, predictions: Predictions, fit: _Fit, swaps: Swaps) -> dict[str, float]:
@@ -209,17 +205,13 @@ class Contest:
         return points
 
     def _swaps(self, pairs: list[Pair], place: Place) -> Swaps:
-        return Swaps(self.recording, pairs, place, self._streams)
+        return Swaps(self.recording, pairs, place)
 
     def _errs(self, row: int) -> bool:
         return self.said[row] != self.cases[row].rights[0]
 
     def _sets_of(self, rows: list[int]) -> np.ndarray:
         return np.unique(self.sets[rows], return_inverse=True)[1]
-
-
-def _loss(margins: np.ndarray) -> float:
-    return float(np.logaddexp(0, -margins).mean())
 
 
 def _mean_where(values: np.ndarray, chosen: list[bool]) -> float | None:

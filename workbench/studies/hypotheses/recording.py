@@ -29,6 +29,7 @@ from workbench.toolkit import (
 
 MAX_LAYERS, MAX_SLOTS = 12, 24
 MAX_COMPONENTS = 128
+_MAX_STREAM_BYTES = 2**29  # past this, swaps run from the first layer
 _LAST_SLOTS = 8  # these are searched even if every case has the same tokens there
 _LEAST_SPREAD = 1e-3  # of a component, as a share of the activations' size; less is taken for rounding
 
@@ -67,8 +68,12 @@ class Recording:
         self._ids = {row: task.sequences[row].ids for row in rows}
         self.cache = min(int(positions[0]) for positions in self.positions.values())
 
+        self._streams: dict[int, Tensor] = {}  # [layer, d_model], by the hash of a token and all before it
+
         def read(batch: Batch) -> list[Tensor]:
-            by_site = read_sites(model, batch, self.sites)
+            with runner.saving_streams(model, self.layers) as saved:
+                by_site = read_sites(model, batch, self.sites)
+            self._keep_streams(batch, [resume.stream for resume in saved.values() if resume])
             by_node = torch.stack([by_site[site].flatten(0, 1).float().cpu() for site in self.sites])
             states = []
             for place, nodes in zip(batch.rows, batch.nodes, strict=True):
@@ -77,6 +82,21 @@ class Recording:
 
         states = runner.collect(model, sequences, read, cache=self.cache, label="Recording")
         self.states = dict(zip(rows, states, strict=True))  # each [layer, slot, d_model]
+
+    def _keep_streams(self, batch: Batch, streams: list[Tensor]) -> None:
+        """Only those of prefix trees, where a token's state depends on nothing but the tokens up to it."""
+        if streams and batch.sees is not None:
+            by_node = torch.stack([stream[0].cpu() for stream in streams], dim=1)
+            if len(self._streams) * by_node[0].nbytes < _MAX_STREAM_BYTES:
+                self._streams.update(zip(batch.layout.hashes[0].tolist(), by_node, strict=True))
+
+    def resume(self, batch: Batch, place: Place) -> runner.Resume | None:
+        """What lets a pass start at the place's layer, if all of its tokens were recorded."""
+        hashes = batch.layout.hashes[0].tolist()
+        if batch.sees is None or not all(node in self._streams for node in hashes):
+            return None
+        stream = torch.stack([self._streams[node][place.layer] for node in hashes])
+        return runner.Resume(self.layers[place.layer], stream[None].to(self.model.device))
 
     @property
     def places(self) -> list[Place]:

@@ -182,7 +182,7 @@ def _run_unswapped(swaps: Swaps, batch: Batch, sites: list[str]) -> tuple[np.nda
         values[site] = value.flatten(0, 1)
 
     with hooked(swaps.model, {site: partial(keep, site) for site in sites}, reads=True):
-        return np.array(swaps.task.run(batch)), values
+        return np.array(swaps.task.run(batch, swaps.resume(batch))), values
 
 
 def _estimate_reading(swaps: Swaps, basis: Tensor, index: UnitIndex[Any]) -> Tensor:
@@ -202,9 +202,9 @@ def _freeze(swaps: Swaps, basis: Tensor, units: list[Unit]) -> float:
     def measure(batch: Batch) -> tuple[float, float]:
         before, unswapped = _run_unswapped(swaps, batch, list(by_site(units)))
         with swaps.swapping(batch, batch.rows, basis):
-            swapped = np.array(swaps.task.run(batch))
+            swapped = np.array(swaps.task.run(batch, swaps.resume(batch)))
             with _setting(swaps.model, units, lambda site, by_node: unswapped[site]):
-                frozen = np.array(swaps.task.run(batch))
+                frozen = np.array(swaps.task.run(batch, swaps.resume(batch)))
         return float((swapped - frozen).sum()), float((swapped - before).sum())
 
     return float(_share(*_total(swaps, measure, "Freezing")))

@@ -5,9 +5,10 @@ model gives the predicted answers is distributed alignment search (Geiger et al.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -21,23 +22,22 @@ from workbench.studies.hypotheses.recording import Place, Recording, nodes_at
 from workbench.toolkit import (
     Batch,
     MarginTask,
-    Streams,
     TokenLayout,
     Trainer,
     hooked,
     progress,
     runner,
-    schedule,
     without_autocast,
 )
 
-STEPS, STEP_PAIRS, RATE = 24, 24, 0.03
+ROUNDS, ROUND_STEPS, STEP_PAIRS, RATE = 4, 6, 24, 0.02
+_LEAST_GAIN = 0.05  # the share of the validation loss that a round must remove, or training stops
 
 
 class Swaps:
     """Some pairs at one place. A basis is [d_model, rank], or None for the whole vector."""
 
-    def __init__(self, recording: Recording, pairs: list[Pair], place: Place, streams: Streams) -> None:
+    def __init__(self, recording: Recording, pairs: list[Pair], place: Place) -> None:
         self.model = recording.model
         self.pairs = pairs
         self.layer, self.site = recording.layers[place.layer], recording.sites[place.layer]
@@ -49,17 +49,16 @@ class Swaps:
         ]
         self.sources = recording.at(place, [pair.source for pair in pairs])
         self.source_tokens = [recording.tokens_up_to(place, pair.source) for pair in pairs]
-        self._streams = streams
+        self.resume: Callable[[Batch], runner.Resume | None] = partial(recording.resume, place=place)
 
     def margins(self, basis: Tensor | None, label: str) -> np.ndarray:
         """[pair]: positive where the model gives the target."""
 
         def run(batch: Batch) -> list[float]:
             with self.swapping(batch, batch.rows, basis):
-                return self.task.run(batch)
+                return self.task.run(batch, self.resume(batch))
 
-        with self._streams.below(self.layer):
-            return np.array(runner.collect(self.model, self.task.sequences, run, label=label))
+        return np.array(runner.collect(self.model, self.task.sequences, run, label=label))
 
     def swapping(self, batch: Batch, rows: Sequence[int], basis: Tensor | None) -> AbstractContextManager[None]:
         """A block for passes of this batch, whose sequences are those of the pairs in `rows`."""
@@ -77,8 +76,10 @@ class Swaps:
 
         return hooked(self.model, {self.site: swap})
 
-    def train(self, components: Tensor, start: Tensor) -> Tensor:
-        """The basis that is learned in the span of the [d_model, component] components, from [component, rank]."""
+    def train(self, components: Tensor, start: Tensor, validation: "Swaps") -> Tensor:
+        """The basis that is learned in the span of the [d_model, component] components, from [component, rank]. It is
+        the best one on the validation pairs, which may be the start.
+        """
         weights = start.clone().contiguous().requires_grad_()
 
         def backpropagate(rows: Sequence[int], whole_step: Sequence[int]) -> float:
@@ -86,7 +87,8 @@ class Swaps:
             for batch in runner.plan(self.model, task.sequences):
                 basis = components @ torch.linalg.qr(weights).Q
                 with self.swapping(batch, [rows[place] for place in batch.rows], basis):
-                    margins = task.objective(batch, runner.forward(self.model, batch, grad=True))
+                    hidden = runner.forward(self.model, batch, grad=True, resume=self.resume(batch))
+                    margins = task.objective(batch, hidden)
                 loss = F.softplus(-margins).sum() / len(whole_step)
                 loss.backward()
                 total += loss.item()
@@ -98,14 +100,26 @@ class Swaps:
             rows_by_base.setdefault(pair.base, []).append(row)
         rows = [row for own_rows in rows_by_base.values() for row in own_rows]
         batches = cycle([rows[first : first + STEP_PAIRS] for first in rows[::STEP_PAIRS]])
-        with (
-            torch.enable_grad(),
-            runner.frozen_weights(self.model),
-            self._streams.below(self.layer),
-            progress("Training a subspace", STEPS, "step") as bar,
-        ):
-            for step in range(1, STEPS + 1):
-                if not math.isfinite(trainer.step(next(batches), RATE * schedule(step, STEPS))):
-                    raise WorkbenchError("Training gave NaN or infinity. Load the model in float32 or bfloat16.")
-                bar.update()
-        return components @ torch.linalg.qr(weights.detach()).Q  # type: ignore[no-any-return]
+        best = components @ start
+        best_loss = validation.loss(best)
+        for _ in range(ROUNDS):
+            with (
+                torch.enable_grad(),
+                runner.frozen_weights(self.model),
+                progress("Training a subspace", ROUND_STEPS, "step") as bar,
+            ):
+                for _ in range(ROUND_STEPS):
+                    if not math.isfinite(trainer.step(next(batches), RATE)):
+                        raise WorkbenchError("Training gave NaN or infinity. Load the model in float32 or bfloat16.")
+                    bar.update()
+            basis = components @ torch.linalg.qr(weights.detach()).Q
+            loss = validation.loss(basis)
+            gains_enough = loss < (1 - _LEAST_GAIN) * best_loss
+            if loss < best_loss:
+                best, best_loss = basis, loss
+            if not gains_enough:
+                break
+        return best
+
+    def loss(self, basis: Tensor) -> float:
+        return float(np.logaddexp(0, -self.margins(basis, "Validating")).mean())
