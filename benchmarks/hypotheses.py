@@ -1,19 +1,23 @@
 """Does `wb.compare_hypotheses` find variables that are known, and no others?
 
-    python benchmarks/hypotheses.py known nulls
+    python benchmarks/hypotheses.py known nulls decimals
+    python benchmarks/hypotheses.py decimals --model allenai/OLMo-2-0425-1B-Instruct
 
 known: subject-verb agreement, pronouns and indirect objects in GPT-2, each with the true variable and two false ones,
 on 200 cases. TransformerLens then swaps our subspace on the same held-out pairs, and trains its own in its place.
 nulls: ten runs with the false hypotheses alone, and ten with all of them on a model with random weights.
+decimals: the cases and hypotheses of notebooks/02_why_9_11.ipynb, on any chat model.
 All prompts are model-written. Finished runs are kept, so the script can resume.
 """
 
 import argparse
 import time
 from functools import lru_cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import numpy as np
 import pandas as pd
 import torch
@@ -22,7 +26,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import workbench as wb
 
-GPT2 = "openai-community/gpt2"
+GPT2, GRANITE = "openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"
+NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "02_why_9_11.ipynb"
 NOUNS = """
     key book door car dog girl boy farmer doctor teacher pilot student road bird king song tree table window picture
     officer driver nurse horse boat letter chair wall river player writer guard lamp truck garden school bridge actor
@@ -173,20 +178,37 @@ def run_known(task: str) -> dict[str, Any]:
     return row | compare_with_peer(model, cases, hypotheses[0], test)
 
 
-def run_null(name: str, task: str, random_weights: bool, seed: int) -> dict[str, Any]:
-    model, (cases, hypotheses) = load(name), TASKS[task](seed)
+def run_null(task: str, random_weights: bool, seed: int) -> dict[str, Any]:
+    model, (cases, hypotheses) = load(GPT2), TASKS[task](seed)
     if random_weights:
         torch.manual_seed(seed)
-        model = wb.load(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).eval(), model.tokenizer)
+        model = wb.load(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(GPT2)).eval(), model.tokenizer)
     found = wb.compare_hypotheses(model, cases, hypotheses if random_weights else hypotheses[1:], seed=seed)
     frame = found.to_frame()
     return {"winner": found.best, "agreement": frame["agreement"].max(), "interchange": frame["interchange"].max()}
 
 
+def notebook_rivals(prefill: str) -> tuple[list[wb.Case], list[wb.Hypothesis]]:
+    """Runs the notebook's cells that have the tag "rivals"."""
+    names: dict[str, Any] = {"wb": wb, "product": product, "prefill": prefill, "small": False}
+    for cell in nbformat.read(NOTEBOOK, as_version=4).cells:
+        if "rivals" in cell.metadata.get("tags", []):
+            exec(cell.source, names)
+    return names["cases"], names["hypotheses"]
+
+
+def run_decimals(name: str, prefill: str) -> dict[str, Any]:
+    model, (cases, hypotheses) = load(name), notebook_rivals(prefill)
+    start = time.perf_counter()
+    found = wb.compare_hypotheses(model, cases, hypotheses)
+    return {"seconds": time.perf_counter() - start, "report": repr(found), "rows": found.to_frame().to_dict("records")}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["known", "nulls"])
-    parser.add_argument("--null-model", default=GPT2)
+    parser.add_argument("parts", nargs="+", choices=["known", "nulls", "decimals"])
+    parser.add_argument("--model", default=GRANITE, help="for the decimals")
+    parser.add_argument("--prefill", default="", help="for the decimals")
     parser.add_argument("--out", type=Path, default=Path("out/hypotheses"), help="finished runs are kept here")
     args = parser.parse_args()
     if "known" in args.parts:
@@ -196,10 +218,13 @@ def main() -> None:
         nulls = []
         for seed in range(20):
             task, random_weights = list(TASKS)[seed % len(TASKS)], seed >= 10
-            path = args.out / f"null-{Path(args.null_model).name}-{seed}.json"
-            row = remembered(path, partial(run_null, args.null_model, task, random_weights, seed))
+            row = remembered(args.out / f"null-{seed}.json", partial(run_null, task, random_weights, seed))
             nulls.append({"task": task, "random weights": random_weights} | row)
         print(pd.DataFrame(nulls).round(2).to_string())
+    if "decimals" in args.parts:
+        path = args.out / f"decimals-{Path(args.model).name}.json"
+        result = remembered(path, partial(run_decimals, args.model, args.prefill))
+        print(result["report"], pd.DataFrame(result["rows"]).round(2).T.to_string(), sep="\n\n")
 
 
 if __name__ == "__main__":
