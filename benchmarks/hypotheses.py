@@ -1,7 +1,8 @@
 """Does `wb.compare_hypotheses` find variables that are known, and no others?
 
     python benchmarks/hypotheses.py known nulls decimals
-    python benchmarks/hypotheses.py decimals --model allenai/OLMo-2-0425-1B-Instruct
+    python benchmarks/hypotheses.py decimals --model allenai/OLMo-2-0425-1B-Instruct --small \\
+        --prefill "The bigger number is"
 
 known: subject-verb agreement, pronouns and indirect objects in GPT-2, each with the true variable and two false ones,
 on 200 cases. TransformerLens then swaps our subspace on the same held-out pairs, and trains its own in its place.
@@ -188,17 +189,17 @@ def run_null(task: str, random_weights: bool, seed: int) -> dict[str, Any]:
     return {"winner": found.best, "agreement": frame["agreement"].max(), "interchange": frame["interchange"].max()}
 
 
-def notebook_rivals(prefill: str) -> tuple[list[wb.Case], list[wb.Hypothesis]]:
+def notebook_rivals(prefill: str, small: bool) -> tuple[list[wb.Case], list[wb.Hypothesis]]:
     """Runs the notebook's cells that have the tag "rivals"."""
-    names: dict[str, Any] = {"wb": wb, "product": product, "prefill": prefill, "small": False}
+    names: dict[str, Any] = {"wb": wb, "product": product, "prefill": prefill, "small": small}
     for cell in nbformat.read(NOTEBOOK, as_version=4).cells:
         if "rivals" in cell.metadata.get("tags", []):
             exec(cell.source, names)
-    return names["cases"], names["hypotheses"]
+    return names["cases"], names["hypotheses"][: 3 if small else None]
 
 
-def run_decimals(name: str, prefill: str) -> dict[str, Any]:
-    model, (cases, hypotheses) = load(name), notebook_rivals(prefill)
+def run_decimals(name: str, prefill: str, small: bool) -> dict[str, Any]:
+    model, (cases, hypotheses) = load(name), notebook_rivals(prefill, small)
     start = time.perf_counter()
     found = wb.compare_hypotheses(model, cases, hypotheses)
     return {"seconds": time.perf_counter() - start, "report": repr(found), "rows": found.to_frame().to_dict("records")}
@@ -209,6 +210,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=["known", "nulls", "decimals"])
     parser.add_argument("--model", default=GRANITE, help="for the decimals")
     parser.add_argument("--prefill", default="", help="for the decimals")
+    parser.add_argument("--small", action="store_true", help="half of the decimals, and the first three hypotheses")
     parser.add_argument("--out", type=Path, default=Path("out/hypotheses"), help="finished runs are kept here")
     args = parser.parse_args()
     if "known" in args.parts:
@@ -223,7 +225,7 @@ def main() -> None:
         print(pd.DataFrame(nulls).round(2).to_string())
     if "decimals" in args.parts:
         path = args.out / f"decimals-{Path(args.model).name}.json"
-        result = remembered(path, partial(run_decimals, args.model, args.prefill))
+        result = remembered(path, partial(run_decimals, args.model, args.prefill, args.small))
         print(result["report"], pd.DataFrame(result["rows"]).round(2).T.to_string(), sep="\n\n")
 
 

@@ -133,6 +133,7 @@ from workbench.training.examples import ExampleTask
 from workbench.training.loop import Diverged, Validation, fit, schedule
 from workbench.training.losses import backpropagate, cross_entropy_slopes, next_token_loss
 from workbench.training.runs import FinetuningRecipe, FinetuningRun
+from workbench.training.sophia import Sophia
 from workbench.training.trainable import TrainableCopy
 from workbench.training.trainer import Trainer, check_rate, check_room_to_train, default_rate
 
@@ -184,6 +185,7 @@ __all__ = [
     "Searchable",
     "Serialisable",
     "Slots",
+    "Sophia",
     "Streams",
     "Text",
     "TokenLayout",

@@ -14,8 +14,9 @@ from workbench.model.weights import copy_model
 from workbench.running.packing import Tokens
 from workbench.studies.pruning.corpus import Corpus
 from workbench.studies.pruning.texts import read_openings
-from workbench.studies.pruning.trainers import DoReMi, Sophia
+from workbench.studies.pruning.trainers import DoReMi
 from workbench.training.losses import next_token_loss
+from workbench.training.sophia import Sophia
 
 
 def test_sophia_steps_by_the_published_rule(llama):

@@ -10,6 +10,7 @@ from workbench.studies.hypotheses.report import HypothesisComparison, Hypothesis
 from workbench.toolkit import GREY, PALETTE, SHADES, apply_style, draw, label, token_ticks
 
 _COLUMNS = 3
+_PANEL_HEIGHT, _GAP = 230, 200  # in pixels; the gap holds one panel's tokens and the next one's title
 
 
 @draw.register
@@ -18,7 +19,10 @@ def places_figure(result: HypothesisComparison) -> go.Figure:
     n_columns = min(len(tests), _COLUMNS)
     n_rows = math.ceil(len(tests) / n_columns)
     titles = [f"{label(test.name, 32)}<br><sub>{test.interchange:.0%}: {test.outcome}</sub>" for test in tests]
-    figure = make_subplots(n_rows, n_columns, subplot_titles=titles, shared_yaxes=True, vertical_spacing=0.4 / n_rows)
+    height = n_rows * (_PANEL_HEIGHT + _GAP)
+    figure = make_subplots(
+        n_rows, n_columns, subplot_titles=titles, shared_yaxes=True, vertical_spacing=_GAP / (height - _GAP)
+    )
     for number, test in enumerate(tests):
         row, column = divmod(number, n_columns)
         hover = "before layer %{y}: %{z:.0%}<extra></extra>"
@@ -33,13 +37,12 @@ def places_figure(result: HypothesisComparison) -> go.Figure:
             showlegend=False,
         )
         figure.add_trace(chosen, row + 1, column + 1)
-    figure.update_xaxes(
-        title="token", tickangle=-60, showgrid=False, zeroline=False, **token_ticks(result.tokens, 48 // n_columns)
-    )
+    ticks = token_ticks(result.tokens, len(result.tokens))
+    figure.update_xaxes(title="token", tickangle=-90, tickfont_size=10, showgrid=False, zeroline=False, **ticks)
     figure.update_yaxes(showgrid=False, zeroline=False).update_yaxes(title="before layer", col=1)
     figure.update_layout(coloraxis={"colorscale": SHADES, "cmin": 0.5, "cmax": 1, "colorbar_tickformat": ".0%"})
     how = "Colour is a rough interchange accuracy, from gradients. The ring is the place that was tested."
-    return apply_style(figure, "Where each variable can be swapped", how, 160 + 340 * n_rows).update_layout(
+    return apply_style(figure, "Where each variable can be swapped", how, height + 100).update_layout(
         margin_t=150, title_y=1, title_yanchor="top", title_pad_t=30
     )
 
@@ -47,7 +50,7 @@ def places_figure(result: HypothesisComparison) -> go.Figure:
 @draw.register
 def cases_figure(result: HypothesisTest) -> go.Figure:
     """With one direction, each value of the variable gets a line of its own."""
-    frame = result.to_frame()
+    frame = result.to_frame().sort_values("is_error", kind="stable")  # the legend shows the first symbol
     values = list(frame["variable"].value_counts().index[: len(PALETTE)])
     kinds = np.array([values.index(value) if value in values else len(values) for value in frame["variable"]])
     is_flat = "direction 2" not in frame

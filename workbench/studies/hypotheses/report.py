@@ -67,8 +67,12 @@ class HypothesisTest(Result):
     controls: dict[str, float] = field(default_factory=dict)
 
     @property
+    def predicts_answers(self) -> bool:
+        return self.beats_chance and self.agreement >= PASSING
+
+    @property
     def is_plausible(self) -> bool:
-        return self.beats_chance and min(self.agreement, self.interchange) >= PASSING
+        return self.predicts_answers and self.interchange >= PASSING
 
     @property
     def holds(self) -> bool:
@@ -76,7 +80,7 @@ class HypothesisTest(Result):
 
     @property
     def outcome(self) -> str:
-        if self.agreement < PASSING or not self.beats_chance:
+        if not self.predicts_answers:
             return "does not predict the answers"
         if self.interchange < PASSING:
             return "fails interchange"
@@ -170,8 +174,8 @@ class HypothesisComparison(ListResult[str]):
 
     def _verdict(self) -> list[str]:
         if self.best is None:
-            nearest = max(self.tests.values(), key=lambda test: test.interchange)
-            sentences = [f"No hypothesis holds. The best at interchange is {nearest.name!r}.", nearest.describe()]
+            nearest = max(self.tests.values(), key=lambda test: (test.predicts_answers, test.interchange))
+            sentences = [f"No hypothesis holds. The nearest is {nearest.name!r}.", nearest.describe()]
         else:
             winner = self[self.best]
             sentences = [f"The model follows {winner.name!r}.", winner.describe()]
