@@ -10,23 +10,30 @@ from workbench.running.packing import Tokens
 from workbench.running.workers import deferred_interrupts
 from workbench.training.trainer import Trainer
 
+RHO = 0.01
+
 
 class Sophia(Trainer):
     """Sophia (Liu et al., 2023): momentum divided by an estimate of the curvature, and clipped for each weight.
 
     `sampled_loss` is the cross-entropy of labels that the model draws itself. The square of its gradient, times the
-    number of tokens, estimates the diagonal of the Gauss-Newton matrix.
+    number of tokens, estimates the diagonal of the Gauss-Newton matrix. The larger `rho` is, the fewer weights take a
+    full, clipped step.
     """
 
     MOMENTUM_DECAY = 0.9
     CURVATURE_DECAY = 0.99
     RENEW_EVERY = 10  # steps between estimates of the curvature
-    RHO = 0.01  # the larger it is, the fewer weights take a full, clipped step
 
     def __init__(
-        self, model: Model, weights: dict[str, Any], loss: Callable[..., Any], sampled_loss: Callable[..., Any]
+        self,
+        model: Model,
+        weights: dict[str, Any],
+        loss: Callable[..., Any],
+        sampled_loss: Callable[..., Any],
+        rho: float = RHO,
     ) -> None:
-        super().__init__(model, weights, loss, _SophiaOptimizer(list(weights.values())))
+        super().__init__(model, weights, loss, _SophiaOptimizer(list(weights.values()), rho))
         self.sampled_loss = sampled_loss
 
     def step(self, batch: Sequence[Tokens], rate: float) -> float:
@@ -49,8 +56,8 @@ class Sophia(Trainer):
 class _SophiaOptimizer(torch.optim.Optimizer):
     """Its state has Adam's names, so that one checkpoint format holds both. `exp_avg_sq` is the curvature."""
 
-    def __init__(self, weights: Sequence[Any]) -> None:
-        super().__init__(weights, {"lr": 0.0})
+    def __init__(self, weights: Sequence[Any], rho: float) -> None:
+        super().__init__(weights, {"lr": 0.0, "rho": rho})
         for weight in weights:
             self.state[weight] = {
                 "step": torch.zeros(()),
@@ -65,5 +72,5 @@ class _SophiaOptimizer(torch.optim.Optimizer):
             state = self.state[weight]
             state["step"] += 1
             momentum = state["exp_avg"].lerp_(weight.grad, 1 - Sophia.MOMENTUM_DECAY)
-            ratio = momentum / (Sophia.RHO * state["exp_avg_sq"] + 1e-15)
+            ratio = momentum / (group["rho"] * state["exp_avg_sq"] + 1e-15)
             weight.sub_(ratio.clamp_(-1, 1), alpha=group["lr"])

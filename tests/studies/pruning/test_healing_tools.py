@@ -16,7 +16,7 @@ from workbench.studies.pruning.corpus import Corpus
 from workbench.studies.pruning.texts import read_openings
 from workbench.studies.pruning.trainers import DoReMi
 from workbench.training.losses import next_token_loss
-from workbench.training.sophia import Sophia
+from workbench.training.sophia import RHO, Sophia
 
 
 def test_sophia_steps_by_the_published_rule(llama):
@@ -30,7 +30,7 @@ def test_sophia_steps_by_the_published_rule(llama):
     for _ in range(12):
         trainer.step([Tokens((0,) * 51, 51)], 0.5)
         momentum = 0.9 * momentum + 0.1 * slope
-        expected -= 0.5 * momentum.sign() * (momentum.abs() / (Sophia.RHO * 50 * sampled**2)).clamp(max=1)
+        expected -= 0.5 * momentum.sign() * (momentum.abs() / (RHO * 50 * sampled**2)).clamp(max=1)
     close(weight, expected)
     assert trainer.steps == 12 and expected[0] == -6 and abs(expected[2]) < 1  # one is clipped, and one is not
 
