@@ -106,7 +106,7 @@ def circuits(model, embedder):
     return [each.empty for each in found]
 
 
-@mock.patch("workbench.studies.hypotheses.swaps.STEPS", 1)
+@mock.patch("workbench.studies.hypotheses.swaps.ROUNDS", 1)
 @mock.patch("workbench.studies.hypotheses.report.HypothesisTest.is_plausible", True)
 @mock.patch("workbench.studies.hypotheses.report.HypothesisTest.holds", True)
 def hypotheses(model, embedder):

@@ -13,7 +13,7 @@ import torch
 import workbench as wb
 from workbench.studies.hypotheses import swaps as swaps_module
 from workbench.studies.hypotheses.hypothesis import predict
-from workbench.studies.hypotheses.pairs import Pair, as_case, draw_pairs
+from workbench.studies.hypotheses.pairs import Pair, draw_pairs
 from workbench.studies.hypotheses.recording import Place, Recording
 from workbench.studies.hypotheses.swaps import Swaps
 from workbench.toolkit import MarginTask
@@ -140,7 +140,8 @@ def test_a_swap_is_that_of_a_plain_hook_on_prompts_of_unequal_length(model, pack
             return stream, *args[1:]
 
         with model.hf.get_submodule(model.structure.blocks[1]).register_forward_pre_hook(swap):
-            expected.append(tiny.margin(model, as_case(cases[pair.base], pair.target)))
+            other = "is" if pair.target == "are" else "are"
+            expected.extend(tiny.margins(model, [wb.Case(cases[pair.base].prompt, f" {pair.target}", f" {other}")]))
     tiny.close(measured, expected)
 
 

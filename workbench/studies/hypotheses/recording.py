@@ -116,7 +116,7 @@ class Recording:
         states = self.at(place, rows)
         directions, spreads, _ = torch.linalg.svd((states - states.mean(0)).T, full_matrices=False)
         n_real = int((spreads > _LEAST_SPREAD * states.norm()).sum())
-        return directions[:, : min(n_real, MAX_COMPONENTS)].clone()  # type: ignore[no-any-return]
+        return directions[:, : min(n_real, MAX_COMPONENTS)].clone()
 
     def from_end(self, place: Place) -> int | None:
         """The place's position, as in -1 for the last token, if that is the same in all cases."""

@@ -141,7 +141,7 @@ def _estimate_writing(swaps: Swaps, basis: Tensor, index: UnitIndex[Any]) -> Ten
         ways = (swaps.sources[batch.rows] - _states(swaps, batch, streams[-1].detach())) @ basis
         return index.join(gains), float(ways.square().sum())
 
-    return _share(*_total(swaps, attribute, "Finding the writers"))  # type: ignore[no-any-return]
+    return _share(*_total(swaps, attribute, "Finding the writers"))
 
 
 def _patch(swaps: Swaps, basis: Tensor, units: list[Unit]) -> float:
@@ -195,7 +195,7 @@ def _estimate_reading(swaps: Swaps, basis: Tensor, index: UnitIndex[Any]) -> Ten
         effects = {site: by_node.sum(0) for site, by_node in gradients.contributions().items()}
         return index.join(effects), float(gradients.values.sum()) - float(before.sum())
 
-    return _share(*_total(swaps, attribute, "Finding the readers"))  # type: ignore[no-any-return]
+    return _share(*_total(swaps, attribute, "Finding the readers"))
 
 
 def _freeze(swaps: Swaps, basis: Tensor, units: list[Unit]) -> float:
