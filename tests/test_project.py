@@ -87,9 +87,18 @@ def test_a_committed_notebook_is_executed_and_clean(path):
 def test_a_notebook_runs_at_its_small_setting(path, tmp_path):
     command = [sys.executable, "-m", "workbench", "report", path.stem, "-p", "small=True", "--out", "out", "--json"]
     manifest = json.loads(subprocess.check_output(command, cwd=tmp_path))
-    assert any(len(model["revision"] or "") == 40 for model in manifest["models"].values())
+    if "from_scratch" not in path.stem:
+        assert any(len(model["revision"] or "") == 40 for model in manifest["models"].values())
     assert json.loads((tmp_path / "out" / "results.json").read_text(encoding="utf-8"))
     assert 'id="figure-1"' in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.real
+def test_too_little_text_to_train_on_is_refused(tmp_path):
+    (tmp_path / "few.txt").write_text("Just a few words.")
+    command = [sys.executable, "-m", "workbench", "report", "10", "-p", "small=True", "-p", "text_file=few.txt"]
+    result = subprocess.run([*command, "--out", "out"], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode and re.search(r"few.txt has only \d+ tokens.*Give more text", result.stderr)
 
 
 @pytest.mark.real
@@ -117,11 +126,22 @@ def test_the_experiments_show_what_their_page_says():
     assert plural["trained"] >= 0.9 and max(plural["nothing"], plural["shuffled"]) <= 0.2
 
 
+@pytest.mark.real
+def test_the_model_follows_the_subject_as_the_page_on_hypotheses_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(examples(ROOT / "docs" / "hypotheses.md"), names)
+    found = names["found"]
+    assert found.best == "the subject" and found["the subject"].interchange > 0.8
+    assert not found["the nearest noun"].predicts_answers
+
+
 def examples(page):
     return "\n".join(re.findall(r"```py(?:thon)?\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 
 
-SLOW_PAGES = [page for page in PAGES if examples(page) and page not in QUICK_PAGES and page.stem != "experiments"]
+CHECKED_PAGES = ("experiments", "hypotheses")  # each has a test of what it shows
+SLOW_PAGES = [page for page in PAGES if examples(page) and page not in QUICK_PAGES and page.stem not in CHECKED_PAGES]
 
 
 @pytest.mark.real
