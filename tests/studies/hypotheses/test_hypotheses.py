@@ -109,7 +109,8 @@ def test_a_subspace_steers_saves_and_loads(found, tmp_path, llama):
         subspace.steered(llama, "+")
     with pytest.raises(wb.WorkbenchError, match="had no value"):
         subspace.steered(model, "-")
-    for change in ({"directions": [[1.0, 1.0]]}, {"directions": []}, {"centres": {"+": [1.0, 2.0]}}):
+    bad_centres = [{"centres": {"+": centre}} for centre in ([1.0, 2.0], [float("nan")])]
+    for change in ({"directions": [[1.0, 1.0]]}, {"directions": []}, *bad_centres):
         (tmp_path / "bad.json").write_text(json.dumps(subspace.to_dict() | change))
         with pytest.raises(wb.WorkbenchError, match="damaged"):
             wb.Subspace.load(tmp_path / "bad.json")

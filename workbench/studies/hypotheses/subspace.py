@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import FiniteFloat
 from torch import Tensor
 
 from workbench import Model, Neuron, WorkbenchError, project_out, steer
@@ -33,8 +34,8 @@ class _StoredSubspace(Schema):
     site: str
     where: str
     position: int | None
-    directions: list[list[float]]
-    centres: dict[str, list[float]]
+    directions: list[list[FiniteFloat]]
+    centres: dict[str, list[FiniteFloat]]
 
 
 FORMAT = Format(
