@@ -58,13 +58,14 @@ class Contest:
         every_pair = [pair for pairs in self.pairs.values() for part in pairs for pair in part]
         self.recording = Recording(task, [row for rows in self.rows for row in rows], every_pair)
         self.sweep = Sweep(self.recording, self.rows[0])
+        self.origin = origin_of(self.model)
         self.fits: dict[str, _Fit] = {}
 
     def test(self, name: str) -> HypothesisTest:
         """The controls are run only if it could otherwise win."""
         predictions, pairs = self.rivals[name], self.pairs[name]
         fit = self.fits[name] = self._fit(pairs, self.recording.places)
-        swaps = self._swaps(pairs.held_out, fit.place)
+        swaps = Swaps(self.recording, pairs.held_out, fit.place)
         success = swaps.margins(fit.basis, "Held-out swaps") > 0
         bases = [pair.base for pair in pairs.held_out]
         interchange = bootstrap_rate(success, self._sets_of(bases), self.rng)
@@ -94,7 +95,7 @@ class Contest:
         """The writers and the readers, on pairs whose answer should change."""
         fit, pairs = self.fits[name], self.pairs[name]
         ranking, test = (
-            self._swaps([pair for pair in part if pair.changes][:_UNIT_PAIRS], fit.place)
+            Swaps(self.recording, [pair for pair in part if pair.changes][:_UNIT_PAIRS], fit.place)
             for part in (pairs.validation, pairs.held_out)
         )
         return find_writers(ranking, test, fit.basis, self.rng), find_readers(ranking, test, fit.basis, self.rng)
@@ -108,7 +109,7 @@ class Contest:
         bases = (nothing, fit.basis, self._random_basis(fit.basis))
 
         def measure(label: str) -> np.ndarray:
-            swaps = self._swaps(alone, fit.place)
+            swaps = Swaps(self.recording, alone, fit.place)
             swaps.resume = lambda batch: None  # the repair may lie below the subspace
             swaps.sources = mean.expand_as(swaps.sources)
             return np.stack([swaps.margins(basis, label) for basis in bases])
@@ -134,13 +135,16 @@ class Contest:
             raise WorkbenchError("The model's states are the same in all the search cases. Give prompts that differ.")
 
         tried = shortlist(proposals)
-        accuracies = []
+        validations, margins = [], []
         for place, directions, _ in tried:
-            basis = self.sweep.components[place] @ directions
-            accuracies.append(np.mean(self._swaps(pairs.validation, place).margins(basis, "Validating") > 0))
-        place, directions, _ = tried[int(np.argmax(np.array(accuracies) >= max(accuracies) - _AS_GOOD))]
-        search, validation = self._swaps(pairs.search, place), self._swaps(pairs.validation, place)
-        basis = search.train(self.sweep.components[place], directions, validation)
+            validation = Swaps(self.recording, pairs.validation, place)
+            validations.append(validation)
+            margins.append(validation.margins(self.sweep.components[place] @ directions, "Validating"))
+        accuracies = np.mean(np.array(margins) > 0, axis=1)
+        chosen = int(np.argmax(accuracies >= accuracies.max() - _AS_GOOD))
+        place, directions, _ = tried[chosen]
+        search = Swaps(self.recording, pairs.search, place)
+        basis = search.train(self.sweep.components[place], directions, validations[chosen], margins[chosen])
         return _Fit(place, basis, self.sweep.as_map(proposals))
 
     def _run_controls(self, predictions: Predictions, fit: _Fit, swaps: Swaps) -> dict[str, float]:
@@ -153,7 +157,8 @@ class Contest:
         pairs = self._draw(self._arbitrary(predictions, fit.place), [])
         if all(pairs):
             basis = self._fit(pairs, [fit.place]).basis
-            controls[ARBITRARY] = float((self._swaps(pairs.held_out, fit.place).margins(basis, "Controls") > 0).mean())
+            margins = Swaps(self.recording, pairs.held_out, fit.place).margins(basis, "Controls")
+            controls[ARBITRARY] = float((margins > 0).mean())
         return controls
 
     def _arbitrary(self, predictions: Predictions, place: Place) -> Predictions:
@@ -194,7 +199,7 @@ class Contest:
             centres={
                 value: (recording.at(place, rows).mean(0) @ fit.basis).tolist() for value, rows in rows_by_value.items()
             },
-            origin=origin_of(self.model),
+            origin=self.origin,
         )
 
     def _points(self, predictions: Predictions, fit: _Fit) -> list[Point]:
@@ -203,9 +208,6 @@ class Contest:
             prompt, value = prompt_text(self.cases[row].prompt), str(predictions.variables[row])
             points.append(Point(prompt, value, self.said[row], self._errs(row), coordinates.tolist()))
         return points
-
-    def _swaps(self, pairs: list[Pair], place: Place) -> Swaps:
-        return Swaps(self.recording, pairs, place)
 
     def _errs(self, row: int) -> bool:
         return self.said[row] != self.cases[row].rights[0]

@@ -76,9 +76,9 @@ class Swaps:
 
         return hooked(self.model, {self.site: swap})
 
-    def train(self, components: Tensor, start: Tensor, validation: "Swaps") -> Tensor:
+    def train(self, components: Tensor, start: Tensor, validation: "Swaps", start_margins: np.ndarray) -> Tensor:
         """The basis that is learned in the span of the [d_model, component] components, from [component, rank]. It is
-        the best one on the validation pairs, which may be the start.
+        the best one on the validation pairs, which may be the start. `start_margins` are their margins there.
         """
         weights = start.clone().contiguous().requires_grad_()
 
@@ -101,7 +101,7 @@ class Swaps:
         rows = [row for own_rows in rows_by_base.values() for row in own_rows]
         batches = cycle([rows[first : first + STEP_PAIRS] for first in rows[::STEP_PAIRS]])
         best = components @ start
-        best_loss = validation.loss(best)
+        best_loss = _loss(start_margins)
         for _ in range(ROUNDS):
             with (
                 torch.enable_grad(),
@@ -113,7 +113,7 @@ class Swaps:
                         raise WorkbenchError("Training gave NaN or infinity. Load the model in float32 or bfloat16.")
                     bar.update()
             basis = components @ torch.linalg.qr(weights.detach()).Q
-            loss = validation.loss(basis)
+            loss = _loss(validation.margins(basis, "Validating"))
             gains_enough = loss < (1 - _LEAST_GAIN) * best_loss
             if loss < best_loss:
                 best, best_loss = basis, loss
@@ -121,5 +121,6 @@ class Swaps:
                 break
         return best
 
-    def loss(self, basis: Tensor) -> float:
-        return float(np.logaddexp(0, -self.margins(basis, "Validating")).mean())
+
+def _loss(margins: np.ndarray) -> float:
+    return float(np.logaddexp(0, -margins).mean())
