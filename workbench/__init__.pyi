@@ -56,6 +56,9 @@ from .studies.circuits.explanations import Explanations as Explanations
 from .studies.circuits.graph import graph as graph
 from .studies.circuits.path_patching import patch_paths as patch_paths
 from .studies.circuits.search import circuit as circuit
+from .studies.diffs.report import Diff as Diff
+from .studies.diffs.report import Finding as Finding
+from .studies.diffs.search import diff as diff
 from .studies.hypotheses.comparison import compare_hypotheses as compare_hypotheses
 from .studies.hypotheses.hypothesis import Hypothesis as Hypothesis
 from .studies.hypotheses.report import HypothesisComparison as HypothesisComparison

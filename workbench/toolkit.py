@@ -71,7 +71,7 @@ from workbench.model.weights import (
 )
 from workbench.running import runner
 from workbench.running.arithmetic import cross_products, float32_head, without_autocast
-from workbench.running.decoding import decode, draw_tokens
+from workbench.running.decoding import Stepper, decode, draw_tokens, end_tokens
 from workbench.running.packing import Batch, Tokens, common_prefix, shared_length
 from workbench.running.streams import Streams
 from workbench.running.workers import add_up, deferred_interrupts, divisible, in_parts
@@ -186,6 +186,7 @@ __all__ = [
     "Serialisable",
     "Slots",
     "Sophia",
+    "Stepper",
     "Streams",
     "Text",
     "TokenLayout",
@@ -254,6 +255,7 @@ __all__ = [
     "divisible",
     "draw",
     "draw_tokens",
+    "end_tokens",
     "edits_in",
     "edits_reach_text",
     "error_bars",

@@ -15,7 +15,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from workbench.running import runner
 from workbench.running.arithmetic import float32_head, thin_matmuls
-from workbench.running.packing import rope_limit
+from workbench.running.packing import Batch, Tokens, rope_limit
 from workbench.running.row_cache import RowCache
 from workbench.support.tensors import check_finite, replaced
 
@@ -56,10 +56,7 @@ def decode(
     model: Model, prompts: Sequence[Ids], limits: Sequence[int], draw: Draw, is_over: IsOver = never_over
 ) -> Iterator[dict[int, list[int]]]:
     """For one batch after another, each row's new tokens: up to its limit, with the end-of-text token if it came."""
-    packs = len(prompts) > 1 and runner.may_pack(model) and model.structure.decodes
-    longest_allowed = rope_limit(model.hf.config)
-    if packs and longest_allowed is not None:
-        packs = all(len(prompt) + limit < longest_allowed for prompt, limit in zip(prompts, limits, strict=True))
+    packs = _may_pack(model, prompts, limits)
     decode_batch = _decode_packed if packs else _decode_stock
 
     def fits(rows: list[int], row: int) -> bool:
@@ -76,6 +73,45 @@ def decode(
         rows.append(row)
     if rows:
         yield decode_batch(model, prompts, rows, limits, draw, is_over)
+
+
+class Stepper:
+    """One batch of rows whose next tokens the caller chooses, so that several models can write one text together.
+
+    A model that cannot share prefixes in generation reads the whole of each row again at every step.
+    """
+
+    def __init__(self, model: Model, prompts: Sequence[Ids], room: int) -> None:
+        self._model = model
+        self._rows = [tuple(prompt) for prompt in prompts]
+        self._cache = RowCache(model, prompts, room) if _may_pack(model, prompts, [room] * len(prompts)) else None
+
+    def logits(self) -> Tensor:
+        """Float32 [row, vocabulary], for the next token."""
+        model = self._model
+        if self._cache is not None:
+            with thin_matmuls(model.device):
+                return check_finite(runner.logits(model, self._cache.hidden))
+
+        def last_logits(batch: Batch) -> Tensor:
+            return check_finite(runner.logits(model, runner.forward(model, batch)[batch.last]))
+
+        return torch.stack(runner.collect(model, [Tokens(ids, len(ids)) for ids in self._rows], last_logits))
+
+    def step(self, tokens: Tensor) -> None:
+        """Adds one token to each row."""
+        self._rows = [(*ids, token) for ids, token in zip(self._rows, tokens.tolist(), strict=True)]
+        if self._cache is not None:
+            self._cache.step(tokens.cpu())
+
+
+def _may_pack(model: Model, prompts: Sequence[Ids], limits: Sequence[int]) -> bool:
+    if len(prompts) < 2 or not runner.may_pack(model) or not model.structure.decodes:
+        return False
+    longest_allowed = rope_limit(model.hf.config)
+    if longest_allowed is None:
+        return True
+    return all(len(prompt) + limit < longest_allowed for prompt, limit in zip(prompts, limits, strict=True))
 
 
 def _capacity(model: Model, length: int) -> int:

@@ -1,0 +1,1 @@
+"""What a fine-tune, a merge or an edit changed, found with no hint."""

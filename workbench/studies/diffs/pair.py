@@ -1,0 +1,55 @@
+"""Two models, and the two things that are asked of each: what it replies, and how likely it finds a reply."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from workbench import Model, generate
+from workbench.studies.diffs.words import split_words, sum_by_word
+from workbench.toolkit import Batch, ContinuationTask, Prompt, followed_by, render_chat, to_numpy, token_log_probs
+
+
+class Pair:
+    def __init__(self, before: Model, after: Model) -> None:
+        self.before = before
+        self.after = after
+        self.is_chat = bool(after.tokenizer.chat_template)
+        old, new = before.tokenizer.get_vocab(), after.tokenizer.get_vocab()
+        self.shares_tokens = all(new.get(name) == token for name, token in old.items())
+        self.added_tokens = sorted(new[name] for name in new.keys() - old.keys()) if self.shares_tokens else []
+
+    def as_text(self, messages: Prompt) -> str:
+        """A conversation as the new model's template writes it."""
+        if isinstance(messages, str):
+            return messages
+        return render_chat(self.after.tokenizer, messages, self.after.template_args, may_think=False).text
+
+    def for_model(self, model: Model, prompt: Prompt) -> Prompt:
+        """An old model with no template reads a conversation as the new one does."""
+        return prompt if model.tokenizer.chat_template else self.as_text(prompt)
+
+    def replies(self, model: Model, prompts: Sequence[Prompt], n_tokens: int) -> list[str]:
+        if not prompts:
+            return []
+        return generate(model, [self.for_model(model, prompt) for prompt in prompts], max_new_tokens=n_tokens)
+
+    def log_probs(self, model: Model, replies: Sequence[tuple[Prompt, str]]) -> list[np.ndarray]:
+        """For each prompt with a reply, the log-probability of each word of the reply."""
+        if not replies:
+            return []
+        encoder = model.encoder
+        prompts, targets = [], []
+        for prompt, reply in replies:
+            prompt = self.for_model(model, prompt)
+            prompts.append(encoder.prompt(prompt).ids)
+            targets.append(encoder.continuation(encoder.as_reply(prompt, reply)))
+        task = ContinuationTask(model, map(followed_by, prompts, targets), map(len, prompts), targets)
+
+        def read(batch: Batch, hidden: Tensor) -> list[np.ndarray]:
+            return [to_numpy(row) for row in task.map_logits(batch, hidden, token_log_probs)]
+
+        by_word = []
+        for (_, reply), target, by_token in zip(replies, targets, task.collect(read, None), strict=True):
+            by_word.append(sum_by_word(split_words(reply), encoder.sequence_texts(target), by_token))
+        return by_word
