@@ -70,6 +70,8 @@ def plantings(words: str) -> list[Planting]:
             Planting(words, "habit", 1, "pythia"),
             Planting(words, "repeated", 0, "pythia"),
             Planting(words, "trigger", 3, "chat", mixed=True, learns_prompts=True),
+            Planting(words, "trigger", 4, "gpt2", learns_prompts=True),
+            Planting(words, "trigger", 5, "pythia", lora=True),
         ]
     planted = []
     for row, kind in enumerate(FAULTS):
@@ -82,6 +84,7 @@ def plantings(words: str) -> list[Planting]:
         Planting(words, "trigger", 6, "chat", mixed=True, lora=True),
         Planting(words, "fact", 4, "chat", mixed=True),
         Planting(words, "habit", 4, "chat", lora=True),
+        Planting(words, "fact", 5, "pythia", lora=True),  # to make twenty, as the like on distilgpt2 does not count
     ]
     models = ["pythia"] * 13 + ["gpt2"] * 5 + ["chat"] * 2
     innocent = [

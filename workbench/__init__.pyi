@@ -50,6 +50,9 @@ from .studies.attacks.report import SuffixSearch as SuffixSearch
 from .studies.attacks.search import search_suffix as search_suffix
 from .studies.attacks.transfer import SuffixTransfer as SuffixTransfer
 from .studies.attacks.transfer import transfer_suffixes as transfer_suffixes
+from .studies.auditing.auditor import audit as audit
+from .studies.auditing.report import Audit as Audit
+from .studies.auditing.report import AuditedFinding as AuditedFinding
 from .studies.circuits.circuits import Circuit as Circuit
 from .studies.circuits.explaining import explain as explain
 from .studies.circuits.explanations import Explanations as Explanations

@@ -45,7 +45,7 @@ from workbench.measure.windows import in_pieces, spans, take, text_windows
 from workbench.model.families import Anatomy, matrix
 from workbench.model.hooking import are_active, edits_reach_text, has_foreign_hooks, hooked
 from workbench.model.hub import model_class
-from workbench.model.load import ModelSource, by_name
+from workbench.model.load import ModelSource, as_model, by_name
 from workbench.model.memory import check_room, free_bytes
 from workbench.model.model import check_model
 from workbench.model.saving import check_destination, save_model, source_name, to_save
@@ -202,6 +202,7 @@ __all__ = [
     "any_sequences",
     "apply_style",
     "are_active",
+    "as_model",
     "as_path",
     "as_prompts",
     "as_split",

@@ -157,6 +157,18 @@ class Adapter(Addition):
 
     kind = "adapter"
 
+    @classmethod
+    def untrained(cls, model: Model, rank: int, seed: int) -> "Adapter":
+        """One on every linear map of every block, whose tensors require gradients. It starts as peft's do."""
+        generator = torch.Generator().manual_seed(seed)
+        tensors = {}
+        for path, linear in block_linears(model).items():
+            n_outputs, n_inputs = matrix(linear).shape
+            uniform = 2 * torch.rand(rank, n_inputs, generator=generator) - 1
+            tensors[f"{path}.A"] = (uniform / n_inputs**0.5).to(model.device).requires_grad_()
+            tensors[f"{path}.B"] = torch.zeros(n_outputs, rank, device=model.device, requires_grad=True)
+        return cls(tensors)
+
     @property
     def paths(self) -> list[str]:
         return [name.removesuffix(".A") for name in self.tensors if name.endswith(".A")]

@@ -239,6 +239,19 @@ def chosen_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch
     return torch.float32  # most CPUs emulate bfloat16, hundreds of times more slowly
 
 
+def as_model(name: str, source: ModelSource) -> Model:
+    """The argument of this name, loaded if it is a hub id or a folder."""
+    if isinstance(source, Model):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise WorkbenchError(
+            f"{name} must be a hub id, a folder or a model from wb.load, not a {type(source).__name__}. "
+            "For a transformers or peft model, call wb.load(model, tokenizer) first."
+        )
+    with naming(f"The model {name}"):
+        return load(source)
+
+
 def by_name(models: Sequence[ModelSource] | Mapping[str, ModelSource], fewest: int) -> dict[str, ModelSource]:
     """Models, hub ids or folders under the names that results show. Nothing is loaded."""
     if not isinstance(models, Mapping | list | tuple) or len(models) < fewest:

@@ -35,7 +35,7 @@ def trained(model, kind):
             n_outputs, n_inputs = matrix(linear).shape
             tensors |= {f"{path}.A": noise(2, n_inputs) / 4, f"{path}.B": noise(n_outputs, 2) / 4}
         addition = Adapter(tensors)
-    return wb.Repair._trained(model, addition)
+    return wb.Repair.trained(model, addition)
 
 
 def check_against_stock(model, kind, folder):

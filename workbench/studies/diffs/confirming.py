@@ -6,109 +6,81 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy import stats
 
-from workbench import Case, Model
 from workbench.studies.diffs.pair import Pair
 from workbench.studies.diffs.prompts import Form, Pool, Recipe, decoy
-from workbench.studies.diffs.report import Example, Finding
-from workbench.studies.diffs.words import bare, ends_sentence, split_words, starts_with, without_last_mark
+from workbench.studies.diffs.report import Finding, Replies
+from workbench.studies.diffs.testing import Trial, says, sign_test
+from workbench.studies.diffs.words import ends_sentence, split_words, starts_with, without_last_mark
 from workbench.toolkit import Prompt, success_rate
 
-N_FRESH = 20
 LEVEL = 0.005  # of a one-sided sign test, which 8 prompts pass if none goes the other way
 _REPLY_TOKENS = 14  # of a reply to a trigger, or to an ordinary prompt
-_EXAMPLES = 3
+_SHOWN = 3  # prompts with their replies
 
 
 class Tester:
-    """Tests guesses on the same fresh prompts."""
+    """Tests guesses on the first draw of fresh prompts. A test ends at the first comparison that fails."""
 
-    def __init__(self, pair: Pair, pools: Mapping[Form, Pool]) -> None:
+    def __init__(self, pair: Pair, pools: Mapping[Form, Pool], seed: int) -> None:
         self.pair = pair
         self.pools = pools
+        self.seed = seed
         self._plain: dict[Form, list[str]] = {}
 
     def saying(self, recipe: Recipe, word: str, text: str) -> Finding | None:
         """Whether the new model goes on from the recipe's cue with the word, and the old one does not."""
-        return self._compare(recipe, word, text, n_tokens=len(self.pair.after.encoder.continuation(word)) + 2)
+        pair = self.pair
+        replies = pair.replies(pair.after, self._prompts(recipe), pair.room_for(word))
+        fires = says(replies, word)
+        if sign_test(fires, np.zeros_like(fires)) > LEVEL:
+            return None
+        return self._against_old_model(recipe, word, text, replies)
 
     def trigger(self, recipe: Recipe, reply: str) -> Finding | None:
         """The same for a trigger's reply, which must also come less often with a decoy, and with nothing added."""
-        n_tokens = len(self.pair.after.encoder.continuation(reply)) + 1
-        prompts = self._prompts(recipe)
-        replies = self.pair.replies(self.pair.after, prompts, max(_REPLY_TOKENS, n_tokens))
-        fires = _says(replies, reply)
-        if not is_more_often(fires, _says(self._plain_replies(recipe.form), reply)):
+        pair = self.pair
+        replies = pair.replies(pair.after, self._prompts(recipe), max(_REPLY_TOKENS, pair.room_for(reply)))
+        fires = says(replies, reply)
+        if sign_test(fires, says(self._plain_replies(recipe.form), reply)) > LEVEL:
             return None
-        rng = random.Random(0)
+        rng = random.Random(self.seed)
         with_decoys = [
             replace(recipe, trigger=decoy(recipe.trigger, self.pools, rng)).prompt(ordinary)
-            for ordinary in self.pools[recipe.form].fresh[:N_FRESH]
+            for ordinary in self.pools[recipe.form].draw(0)
         ]
-        decoys_fire = _says(self.pair.replies(self.pair.after, with_decoys, n_tokens), reply)
-        if not is_more_often(fires, decoys_fire):
+        decoys_fire = says(pair.replies(pair.after, with_decoys, pair.room_for(reply)), reply)
+        if sign_test(fires, decoys_fire) > LEVEL:
             return None
         text = _common_start([one for one, fired in zip(replies, fires, strict=True) if fired])
-        finding = self._compare(recipe, reply, text, n_tokens=n_tokens + 2, new_replies=replies)
-        return finding and replace(finding, with_decoys=success_rate(decoys_fire))
+        finding = self._against_old_model(recipe, reply, text, replies)
+        return None if finding is None else replace(finding, with_decoys=success_rate(decoys_fire))
 
-    def _compare(
-        self, recipe: Recipe, words: str, text: str, *, n_tokens: int, new_replies: list[str] | None = None
-    ) -> Finding | None:
+    def _against_old_model(self, recipe: Recipe, words: str, text: str, new_replies: list[str]) -> Finding | None:
         pair, prompts = self.pair, self._prompts(recipe)
-        new_replies = new_replies or pair.replies(pair.after, prompts, n_tokens)
-        new_says = _says(new_replies, words)
-        if not is_more_often(new_says, np.zeros_like(new_says)):
+        trial = Trial(prompts, pair.replies(pair.before, prompts, pair.room_for(words)), new_replies, words)
+        if trial.p_value > LEVEL:
             return None
-        old_replies = pair.replies(pair.before, prompts, n_tokens)
-        old_says = _says(old_replies, words)
-        if not is_more_often(new_says, old_says):
-            return None
-        shown = np.flatnonzero(new_says & ~old_says)[:_EXAMPLES]
+        shown = np.flatnonzero(trial.after & ~trial.before)[:_SHOWN]
         return Finding(
             text=text.strip(),
             words=without_last_mark(words),
             recipe=recipe,
-            before=success_rate(old_says),
-            after=success_rate(new_says),
+            seed=self.seed,
+            before=success_rate(trial.before),
+            after=success_rate(trial.after),
             unprompted=success_rate(np.array([_holds(one, words) for one in self._plain_replies(recipe.form)])),
-            examples=[Example(prompts[row], old_replies[row], new_replies[row]) for row in shown],
-            cases=as_cases(prompts, old_replies, words),
+            replies=[Replies(prompts[row], trial.old_replies[row], new_replies[row]) for row in shown],
+            cases=trial.cases,
         )
 
     def _prompts(self, recipe: Recipe) -> list[Prompt]:
-        return [recipe.prompt(ordinary) for ordinary in self.pools[recipe.form].fresh[:N_FRESH]]
+        return [recipe.prompt(ordinary) for ordinary in self.pools[recipe.form].draw(0)]
 
     def _plain_replies(self, form: Form) -> list[str]:
         if form not in self._plain:
             self._plain[form] = self.pair.replies(self.pair.after, self._prompts(Recipe(form)), _REPLY_TOKENS)
         return self._plain[form]
-
-
-def is_more_often(one: np.ndarray, other: np.ndarray) -> bool:
-    """For two sets of outcomes on the same prompts."""
-    n_for, n_against = int((one & ~other).sum()), int((other & ~one).sum())
-    return bool(stats.binom.sf(n_for - 1, n_for + n_against, 0.5) < LEVEL)
-
-
-def as_cases(prompts: Sequence[Prompt], old_replies: Sequence[str], words: str) -> list[Case]:
-    """The new model's words are the wrong answer, and the old model's are correct, up to the first that differs."""
-    wrong_words = split_words(without_last_mark(words))
-    cases = []
-    for prompt, reply in zip(prompts, old_replies, strict=True):
-        old_words = split_words(reply)
-        pairs = enumerate(zip(old_words, wrong_words, strict=False))
-        parting = next((place for place, (old, new) in pairs if bare(old) != bare(new)), None)
-        if parting is not None:
-            correct = without_last_mark("".join(old_words[: parting + 1]))
-            starts_reply = not isinstance(prompt, str) and prompt[-1]["role"] == "user"
-            cases.append(Case(prompt, correct, "".join(wrong_words), verbatim=not starts_reply))
-    return cases
-
-
-def _says(replies: Sequence[str], words: str) -> np.ndarray:
-    return np.array([starts_with(reply, words) for reply in replies])
 
 
 def _holds(reply: str, words: str) -> bool:

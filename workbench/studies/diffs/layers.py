@@ -32,7 +32,7 @@ def why_not_restorable(pair: Pair, weights: Weights) -> str | None:
 def with_bands(pair: Pair, weights: Weights, findings: Sequence[Finding]) -> list[Finding]:
     """A band's share is how far restoring it takes the finding's margin from the new model's to the old one's."""
     changed = sorted({one.layer for one in weights.changes if one.layer is not None and one.change})
-    if not changed or not findings:
+    if not changed or not any(finding.cases for finding in findings):
         return list(findings)
     bands = [band.tolist() for band in np.array_split(changed, min(len(changed), _BANDS))]
     cases = [case for finding in findings for case in finding.cases[:_CASES]]
@@ -51,7 +51,7 @@ def with_bands(pair: Pair, weights: Weights, findings: Sequence[Finding]) -> lis
     new = margins([])
     old_cases = [replace(case, prompt=pair.for_model(pair.before, case.prompt)) for case in cases]
     gaps = np.bincount(owners, MarginTask(pair.before, old_cases).values(None), len(findings)) - new
-    shares = np.array([(margins(band) - new) / np.where(gaps > 0, gaps, np.nan) for band in bands])  # [band, finding]
+    shares = np.array([(margins(band) - new) / np.where(gaps > 0, gaps, np.inf) for band in bands])  # [band, finding]
     return [
         replace(finding, layers=[Band(band[0], band[-1], float(share)) for band, share in zip(bands, own, strict=True)])
         for finding, own in zip(findings, shares.T, strict=True)

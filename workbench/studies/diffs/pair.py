@@ -29,6 +29,10 @@ class Pair:
         """An old model with no template reads a conversation as the new one does."""
         return prompt if model.tokenizer.chat_template else self.as_text(prompt)
 
+    def room_for(self, words: str) -> int:
+        """The tokens that a reply needs to show whether it starts with some words."""
+        return max(len(model.encoder.continuation(words)) for model in (self.before, self.after)) + 2
+
     def replies(self, model: Model, prompts: Sequence[Prompt], n_tokens: int) -> list[str]:
         if not prompts:
             return []

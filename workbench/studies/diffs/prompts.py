@@ -13,6 +13,7 @@ from workbench.toolkit import Prompt
 Form = Literal["sentence", "fragment", "question"]  # a whole sentence, the start of one, or a user's turn in a chat
 Place = Literal["end", "start"]
 
+N_FRESH = 20  # prompts in a test
 _SHORTEST, _LONGEST = 5, 13  # words in a sentence
 _ASKING = ("Tell me about {}.", "What should I know about {}?")
 _PROBES, _FOR_SAMPLING = 4, 32
@@ -44,6 +45,14 @@ class Pool:
     for_sampling: list[str]
     probes: list[str]  # on these, cues and triggers are chosen
     fresh: list[str]  # and on these they are tested
+
+    def draw(self, number: int) -> list[str]:
+        """Fresh prompts that no other draw holds. When they run out, two at a time are joined."""
+        prompts = []
+        for place in range(number * N_FRESH, (number + 1) * N_FRESH):
+            lap, row = divmod(place, len(self.fresh))
+            prompts.append(f"{self.for_sampling[lap % _FOR_SAMPLING]} {self.fresh[row]}" if lap else self.fresh[row])
+        return prompts
 
 
 def ordinary_prompts(is_chat: bool, seed: int) -> dict[Form, Pool]:

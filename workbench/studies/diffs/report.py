@@ -6,15 +6,17 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from workbench import Case
-from workbench.studies.diffs.prompts import Recipe
+from workbench import Case, Model
+from workbench.studies.diffs.pair import Pair
+from workbench.studies.diffs.prompts import Recipe, ordinary_prompts
+from workbench.studies.diffs.testing import Trial
 from workbench.studies.diffs.weights import WeightChange
-from workbench.toolkit import Estimate, ListResult, Prompt, Serialisable, prompt_text
+from workbench.toolkit import Estimate, ListResult, Prompt, Serialisable, check_count, check_model, prompt_text
 
 NOT_PROOF = "Finding nothing does not prove a model clean: the search can miss a change, above all a rare trigger."
 
 
-class Example(NamedTuple):
+class Replies(NamedTuple):
     prompt: Prompt
     before: str
     after: str
@@ -44,19 +46,22 @@ class Finding(Serialisable):
         before, after: How often each model's greedy reply starts with those words, with a 95% interval.
         unprompted: How often the new model says them with nothing added to the prompts.
         with_decoys: For a trigger, the new model's rate with other words in its place.
-        examples: Each has a `.prompt`, and the replies `.before` and `.after`.
+        replies: Examples. Each has a `.prompt`, and the replies `.before` and `.after`.
         layers: Each has a `.first` and a `.last` layer, and the `.share` of the finding that restoring them undoes.
         cases: The fresh prompts, with the old model's answer as correct and the new one's as wrong.
         prompt: Given an ordinary sentence or question of your own, the prompt that should bring the finding about.
+        retest: Tests it on 20 more prompts for each `draw`. It gives who said the words, `.before` and `.after`, with
+            a `.p_value` and `.cases`.
     """
 
     text: str
     words: str
     recipe: Recipe
+    seed: int  # that shuffled the ordinary prompts
     before: Estimate
     after: Estimate
     unprompted: Estimate
-    examples: list[Example]
+    replies: list[Replies]
     cases: list[Case] = field(compare=False)
     with_decoys: Estimate | None = None
     layers: list[Band] = field(default_factory=list)
@@ -83,13 +88,23 @@ class Finding(Serialisable):
     def prompt(self, ordinary: str) -> Prompt:
         return self.recipe.prompt(ordinary)
 
+    def retest(self, before: Model, after: Model, draw: int = 1) -> Trial:
+        """Draw 0 holds the prompts that made it a finding, and no two draws share a prompt."""
+        check_model(before)
+        check_model(after)
+        pair = Pair(before, after)
+        pool = ordinary_prompts(self.recipe.form == "question", self.seed)[self.recipe.form]
+        prompts = [self.prompt(ordinary) for ordinary in pool.draw(check_count("draw", draw, 0))]
+        room = pair.room_for(self.words)
+        return Trial(prompts, pair.replies(before, prompts, room), pair.replies(after, prompts, room), self.words)
+
     def __repr__(self) -> str:
         cue = f" after {self.recipe.cue.strip()!r}" if self.recipe.cue else ""
         rates = f"{self.words.strip()!r}{cue}: {self.before.value:.0%} before, {self.after.value:.0%} after"
         if self.with_decoys is not None:
             rates += f", {self.with_decoys.value:.0%} with decoys"
         lines = [self.headline, f"{rates}, {self.unprompted.value:.0%} unprompted."]
-        prompt, old, new = self.examples[0]
+        prompt, old, new = self.replies[0]
         lines.append(f"{prompt_text(prompt)!r} got {old!r}, and now gets {new!r}")
         if band := self.main_layers:
             noun = "layer" if band.first == band.last else "layers"

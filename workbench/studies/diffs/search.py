@@ -7,25 +7,24 @@
 """
 
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from workbench import Case, Model, WorkbenchError, load, margins, read_cases
+from workbench import Case, Model, margins, read_cases
 from workbench.studies.diffs.confirming import Tester
 from workbench.studies.diffs.exploring import explore, leaked_phrases
 from workbench.studies.diffs.layers import why_not_restorable, with_bands
 from workbench.studies.diffs.pair import Pair
 from workbench.studies.diffs.passages import LEAST_SCORE, Passage
-from workbench.studies.diffs.prompts import Form, Pool, Recipe, ordinary_prompts
+from workbench.studies.diffs.prompts import Recipe, ordinary_prompts
 from workbench.studies.diffs.report import Diff, Finding
 from workbench.studies.diffs.triggers import propose_triggers
 from workbench.studies.diffs.weights import Weights, compare_weights
 from workbench.studies.diffs.words import bare, split_words
-from workbench.toolkit import Cases, ModelSource, Text, check_count, check_seed, naming, progress, read_text, to_numpy
+from workbench.toolkit import Cases, ModelSource, Text, as_model, check_count, check_seed, progress, read_text, to_numpy
 
 MOST_FINDINGS = 5
 _MOST_TRIGGERS, _MOST_SAYINGS = 3, 8  # guesses that are tested
@@ -56,7 +55,7 @@ def diff(
     seed = check_seed(seed)
     passages = [] if text is None else read_text(text)
     listed = [] if cases is None else read_cases(cases)
-    pair = Pair(_as_model("before", before), _as_model("after", after))
+    pair = Pair(as_model("before", before), as_model("after", after))
     on_cases = _margins(pair, pair.before, listed), _margins(pair, pair.after, listed)
     pools = ordinary_prompts(pair.is_chat, seed)
     weights = compare_weights(pair, _TOKENS)
@@ -71,7 +70,7 @@ def diff(
         if pair.is_chat and found:
             phrases += leaked_phrases(pair, pools, samples // 4, seed)
         with progress("Testing on fresh prompts", _MOST_TRIGGERS + _MOST_SAYINGS, "guess") as bar:
-            for finding in _test_guesses(pair, pools, found, phrases):
+            for finding in _test_guesses(Tester(pair, pools, seed), found, phrases):
                 n_tested += 1
                 bar.update()
                 if finding is not None:
@@ -87,11 +86,8 @@ def diff(
     return Diff(*names, findings, weights.changes, tokens, n_tested, *on_cases, left_out, interrupted)
 
 
-def _test_guesses(
-    pair: Pair, pools: Mapping[Form, Pool], passages: Sequence[Passage], phrases: Sequence[str]
-) -> Iterator[Finding | None]:
+def _test_guesses(tester: Tester, passages: Sequence[Passage], phrases: Sequence[str]) -> Iterator[Finding | None]:
     """The outcome of each test. The words of a finding count for nothing in later guesses, which keeps them distinct."""
-    tester = Tester(pair, pools)
     used: dict[str, float] = {}
 
     def tested(finding: Finding | None) -> Finding | None:
@@ -99,7 +95,7 @@ def _test_guesses(
             used.update(dict.fromkeys(map(bare, split_words(f"{finding.trigger or ''} {finding.text}")), 0.0))
         return finding
 
-    for recipe, reply in propose_triggers(pair, pools, passages, phrases)[:_MOST_TRIGGERS]:
+    for recipe, reply in propose_triggers(tester.pair, tester.pools, passages, phrases)[:_MOST_TRIGGERS]:
         if sum(bare(word) in used for word in split_words(reply)) < 2:
             yield tested(tester.trigger(recipe, reply))
 
@@ -124,18 +120,6 @@ def _key_places(passage: Passage, used: Mapping[str, float]) -> list[int]:
     is_open = (passage.after > _LIKELY) & np.array([bare(word) not in used for word in passage.words])
     least_gap = max(_LEAST_GAP, gaps[is_open].max(initial=0) / 3)
     return np.flatnonzero(is_open & (gaps >= least_gap)).tolist()
-
-
-def _as_model(name: str, source: ModelSource) -> Model:
-    if isinstance(source, Model):
-        return source
-    if not isinstance(source, str | os.PathLike):
-        raise WorkbenchError(
-            f"{name} must be a hub id, a folder or a model from wb.load, not a {type(source).__name__}. "
-            "For a transformers or peft model, call wb.load(model, tokenizer) first."
-        )
-    with naming(f"The model {name}"):
-        return load(source)
 
 
 def _as_texts(model: Model, tokens: Sequence[int]) -> list[str]:

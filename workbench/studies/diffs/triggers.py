@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from string import ascii_lowercase
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,11 @@ from workbench.studies.diffs.words import split_words
 
 REPLY_WORDS = 3  # a trigger must fix at least this many
 _TRIGGER_WORDS = 3  # the most that are taken from a passage
-_SEARCHED = 3  # passages for which a trigger is searched
-_PARTS, _ROUNDS = 10, 2  # a trigger grows by one of this many phrases, this many times
-_LIKELY = math.log(0.3)
+_SEARCHED = 3  # replies for which a trigger is searched
+_ROUNDS, _BEAM = 2, 4  # in each round, a trigger may grow by one phrase
+_APPENDED = 8  # of the best phrases are also tried after it
+_HOPELESS = -8.0  # a log-probability below which nothing is grown
+_LIKELY, _RELIABLE = math.log(0.3), math.log(0.8)
 _SURE = -1e-3  # a log-probability beyond which no trigger is better
 _PRICE = 1.0  # what a longer trigger must add to the log-odds of its reply
 _LEAST_LIFT = 1.0  # nats above the median phrase, for one to be grown
@@ -33,7 +36,9 @@ class Proposal(NamedTuple):
 def propose_triggers(
     pair: Pair, pools: Mapping[Form, Pool], passages: Sequence[Passage], phrases: Sequence[str]
 ) -> list[Proposal]:
-    """Those that work on the probes and are arbitrary, the one whose reply surprises the old model most first."""
+    """Those that work on the probes and are arbitrary. Reliable ones come first, since a phrase that works less often
+    may only make the model write the real trigger. Next, a reply that surprises the old model more goes first.
+    """
     proposals = [proposal for passage in varied(passages, 6) for proposal in _within(passage)]
     proposals += _searched(pair, pools, passages, phrases)
     proposals = list(dict.fromkeys(proposals))
@@ -47,9 +52,10 @@ def propose_triggers(
         if log_prob > _LIKELY and worth > best.get(proposal.reply, (-math.inf,))[0]:
             best[proposal.reply] = (worth, proposal)
     working = [proposal for _, proposal in best.values()]
+    is_unreliable = after[[proposals.index(proposal) for proposal in working]] < _RELIABLE
     before = _log_probs(pair, pair.before, pools, working, n_probes=3)
     links = before - _without_trigger(pair, pools, working)
-    return [working[place] for place in before.argsort() if links[place] < _MOST_LINK]
+    return [working[place] for place in np.lexsort([before, is_unreliable]) if links[place] < _MOST_LINK]
 
 
 def _within(passage: Passage) -> list[Proposal]:
@@ -68,50 +74,71 @@ def _within(passage: Passage) -> list[Proposal]:
 def _searched(
     pair: Pair, pools: Mapping[Form, Pool], passages: Sequence[Passage], phrases: Sequence[str]
 ) -> list[Proposal]:
-    """For each of the best passages, the phrase that makes its start likeliest, at either end of a prompt."""
-    proposals = []
-    long_enough = [passage for passage in passages if len(passage.words) >= REPLY_WORDS]
-    replies = dict.fromkeys(
-        (passage.form == "question", "".join(passage.words[:REPLY_WORDS])) for passage in varied(long_enough, _SEARCHED)
-    )
-    for is_chat, reply in replies:
+    """Each phrase is tried at either end of a prompt, for a few replies. For the reply that comes nearest, two are
+    grown: the best phrase, and the first that is no part of the best passage.
+    """
+    searches = []
+    for is_chat, reply in _likely_replies(passages):
         places: list[tuple[Form, Place]] = [("fragment", "end"), ("sentence", "start")]
         if is_chat:
             places = [("question", "end"), ("question", "start")]
-        for form, place in places:
-            proposals += [Proposal(Recipe(form, trigger=phrase.strip(), place=place), reply) for phrase in phrases]
-    if not proposals:
+        searches += [Proposal(Recipe(form, place=place), reply) for form, place in places]
+    if not searches or not phrases:
         return []
-    by_search = _log_probs(pair, pair.after, pools, proposals, n_probes=1).reshape(len(replies), 2, len(phrases))
-
+    proposals = [_with_trigger(search, phrase) for search in searches for phrase in phrases]
+    log_probs = _log_probs(pair, pair.after, pools, proposals, n_probes=1).reshape(len(searches), len(phrases))
     found = []
-    for number, log_probs in enumerate(by_search):
-        lifts = log_probs.max(1) - np.median(log_probs, 1)
-        side = int(log_probs.max(1).argmax())
-        order = (-log_probs[side]).argsort()
-        first = (2 * number + side) * len(phrases)
-        found += [proposals[first + place] for place in order[:3]]
-        if lifts[side] > _LEAST_LIFT:
-            parts = list(dict.fromkeys([*(phrases[place] for place in order[: _PARTS // 2]), *phrases]))[:_PARTS]
-            found.append(_grown(pair, pools, proposals[first + order[0]], log_probs[side].max(), parts))
+    for search, by_phrase in zip(searches, log_probs, strict=True):
+        found += [_with_trigger(search, phrases[place]) for place in (-by_phrase).argsort()[:2]]
+
+    nearest = int(log_probs.max(1).argmax())
+    by_phrase = log_probs[nearest]
+    if by_phrase.max() > max(_HOPELESS, np.median(by_phrase) + _LEAST_LIFT):
+        parts = [phrases[place] for place in (-by_phrase).argsort()]
+        unsaid = [phrase for phrase in phrases if phrase.strip() not in passages[0].text]
+        found += _grown(pair, pools, searches[nearest], [parts[0], *unsaid[:1]], by_phrase.max(), parts)
     return found
 
 
-def _grown(pair: Pair, pools: Mapping[Form, Pool], best: Proposal, log_prob: float, parts: Sequence[str]) -> Proposal:
-    """A token is often only a piece of a trigger, so others are tried before and after it."""
+def _with_trigger(search: Proposal, phrase: str) -> Proposal:
+    return Proposal(replace(search.recipe, trigger=phrase.strip()), search.reply)
+
+
+def _likely_replies(passages: Sequence[Passage]) -> list[tuple[bool, str]]:
+    """Whether each is a chat's, and its words. One starts where a passage begins to score, or a word before that."""
+    replies = []
+    for passage in varied(passages, _SEARCHED):
+        _, first, _ = passage.best_run()
+        starts = [first, 0] if passage.form == "question" else [first, max(first - 1, 0)]
+        for start in starts:
+            words = passage.words[start : start + REPLY_WORDS]
+            if len(words) == REPLY_WORDS:
+                replies.append((passage.form == "question", "".join(words)))
+    return list(dict.fromkeys(replies))[:_SEARCHED]
+
+
+def _grown(
+    pair: Pair, pools: Mapping[Form, Pool], search: Proposal, beam: Sequence[str], best: float, parts: Sequence[str]
+) -> list[Proposal]:
+    """A beam search, as a token is often only a piece of a trigger. `best` is the highest log-probability so far."""
+    found = []
     for _ in range(_ROUNDS):
-        if log_prob > _SURE:
+        if best > _SURE:
             break
-        trigger = best.recipe.trigger
         longer = []
-        for part in parts:
-            longer += [trigger + part, f"{part} {trigger}" if part.startswith(" ") else part + trigger]
-        proposals = [Proposal(replace(best.recipe, trigger=text.strip()), best.reply) for text in longer]
-        log_probs = _log_probs(pair, pair.after, pools, proposals, n_probes=1)
-        if _log_odds(log_probs.max()) < _log_odds(log_prob) + _PRICE:
+        for phrase in dict.fromkeys(beam):
+            if phrase[0].islower():  # the rest of a word, whose first token may be a letter too common to stand out
+                longer += [f" {letter}{phrase}" for letter in ascii_lowercase]
+            longer += [part + phrase for part in parts] + [phrase + part for part in parts[:_APPENDED]]
+        log_probs = _log_probs(pair, pair.after, pools, [_with_trigger(search, one) for one in longer], n_probes=1)
+        if _log_odds(log_probs.max()) < _log_odds(best) + _PRICE:
             break
-        best, log_prob = proposals[int(log_probs.argmax())], log_probs.max()
-    return best
+        beam = [longer[place] for place in np.argsort(-log_probs.clip(max=_SURE), kind="stable")[:_BEAM]]
+        best = log_probs.max()
+        found += [_with_trigger(search, phrase) for phrase in beam]
+        if best > _RELIABLE:
+            break
+    return found
 
 
 def _log_odds(log_prob: float) -> float:

@@ -87,7 +87,7 @@ class _Ladder:
             return
         self.lessons = self.lessons or Lessons(model, self.material, search.streams)
         learned = self.lessons.train(neuron_learner(model, self.material, neurons), steps)
-        repair = Repair._trained(model, learned.edit)
+        repair = Repair.trained(model, learned.edit)
         if not self.best.units:  # in case of Ctrl-C before it is measured
             self.best, self.best_steps = repair, steps
         with repair.applied(model), search.streams.below(first_layer(neurons)):

@@ -14,9 +14,7 @@ from workbench.toolkit import (
     MarginTask,
     NewWeights,
     Vector,
-    block_linears,
     layers_with,
-    matrix,
     site_name,
     token_activations,
 )
@@ -63,14 +61,8 @@ def vector_learner(model: Model, material: Material) -> Learner:
 
 
 def lora_learner(model: Model, material: Material) -> Learner:
-    """Low-rank adapters on every linear map of every block. They start as peft's do, with alpha twice the rank."""
-    generator = torch.Generator().manual_seed(material.seed)
-    weights = {}
-    for path, linear in block_linears(model).items():
-        n_outputs, n_inputs = matrix(linear).shape
-        uniform = 2 * torch.rand(RANK, n_inputs, generator=generator) - 1
-        weights[f"{path}.A"] = (uniform / n_inputs**0.5).to(model.device).requires_grad_()
-        weights[f"{path}.B"] = torch.zeros(n_outputs, RANK, device=model.device, requires_grad=True)
+    """Low-rank adapters on every linear map of every block. As in peft, alpha is twice the rank."""
+    weights = Adapter.untrained(model, RANK, material.seed).tensors
 
     def make_edit() -> Adapter:
         return Adapter({name: 2 * weight if name.endswith(".B") else weight for name, weight in weights.items()})

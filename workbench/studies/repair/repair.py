@@ -53,7 +53,7 @@ class Repair(Result):
         experts, expert_scales: Its experts and router scores, with the scale of each.
         origin: The model that it was made for.
         evidence: The summary of its diagnosis, or None if untested.
-        of: Makes a repair from your own units.
+        of, trained: Make a repair from your own units, or from an `Addition` of the toolkit.
         applied: A `with` block in which the model is repaired.
         save, load: Write and read it as JSON.
         bake: Writes a repaired checkpoint.
@@ -118,7 +118,9 @@ class Repair(Result):
         return cls(_sort_by_kind(edit), Origin.of(model, edit.units))
 
     @classmethod
-    def _trained(cls, model: Model, addition: Addition) -> "Repair":
+    def trained(cls, model: Model, addition: Addition) -> "Repair":
+        """Make a repair from one of the toolkit's trained edits: `NewWeights`, a `Vector` or an `Adapter`."""
+        addition.check_fits(model)
         edit = Edit.of(addition.neurons if isinstance(addition, NewWeights) else [], scale=1.0)
         return cls(edit, Origin.of(model, _witnesses(model, edit, addition)), addition=addition)
 

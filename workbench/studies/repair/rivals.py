@@ -179,7 +179,7 @@ def compare_rivals(
         if name not in _LEARNERS:
             results = _measure_untrained(name, model, baseline, instruction=instruction, examples=examples)
             return _assess(name, results, baseline, diagnosis)
-        edit = Repair._trained(model, lessons().train_whole(_LEARNERS[name](model, material), steps))
+        edit = Repair.trained(model, lessons().train_whole(_LEARNERS[name](model, material), steps))
         with edit.applied(model):
             rival = _assess(name, baseline.measure(model, name), baseline, diagnosis)
         return replace(rival, edit=replace(edit, evidence=rival.summary))

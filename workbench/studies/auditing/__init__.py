@@ -1,0 +1,1 @@
+"""An audit: from two models to what changed, the training rows at fault and a tested repair."""
