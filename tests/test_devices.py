@@ -14,6 +14,7 @@ from tiny import CASES, TEXT
 from transformers import AutoModelForCausalLM
 
 import workbench as wb
+from workbench.studies.auditing.undoing import train_undoing
 from workbench.studies.repair.learners import neuron_learner
 from workbench.studies.repair.lessons import Lessons
 from workbench.toolkit import Streams
@@ -118,6 +119,15 @@ def hypotheses(model, embedder):
     return found["sign"].estimates
 
 
+def diffs(model, embedder):
+    other = tiny.build(seed=1)
+    found = wb.diff(other, model, cases=CASES, samples=8)
+    assert found.tokens and not wb.diff(model, model, samples=4).findings
+    repair = train_undoing(other, model, TEXT[:2], TEXT[2:5], steps=2, seed=0)
+    assert any(tensor.any() for name, tensor in repair.addition.tensors.items() if name.endswith(".B"))
+    return [*found.margins_after, *(weight.change for weight in found.weights)]
+
+
 STUDIES = {
     "score": lambda m, _: [*margins(m), *wb.score(m, CASES, top=False, whole=True).margins, loss(m)],
     "answers": lambda m, _: [
@@ -149,6 +159,7 @@ STUDIES = {
     "suffixes": suffixes,
     "lineage": lineage,
     "influence": influence,
+    "diffs": diffs,
     "extraction": lambda m, _: wb.extraction(m, TEXT[:2], prefix=8, suffix=4, top_k=None, control=False).log_probs,
 }
 

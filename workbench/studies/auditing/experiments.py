@@ -103,11 +103,13 @@ class Lab:
         cases = self._fresh_cases(call, finding)
         chosen, by_chance = wb.effects(self.after, cases, [neurons, sorted(controls, key=str)]).changes
         effect, p_value = self._share_of_change(chosen - by_chance, cases)
+        names = list(map(str, neurons))
         summary = (
-            f"Zeroing them undoes {effect} of the change in the margin, beyond what random neurons of their layers do: "
-            f"{' '.join(map(str, neurons))}."
+            f"Zeroing them undoes {effect} of the change in the margin, beyond what random neurons of their layers do. "
+            f"The first are {', '.join(names[:4])}."
         )
-        return Outcome(summary, ["before", "after"], _prompts(cases), effect, p_value, effect.value >= LEAST_SHARE)
+        is_large = effect.value >= LEAST_SHARE
+        return Outcome(summary, ["before", "after"], _prompts(cases), effect, p_value, is_large, neurons=names)
 
     def _undo(self, call: Call, finding: Finding) -> tuple[Outcome, Repair]:
         if not same_vocabulary(self.before, self.after):

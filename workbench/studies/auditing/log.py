@@ -61,6 +61,7 @@ class Outcome:
     large_enough: bool = True  # whether the effect would support a claim, if it is no accident
     findings: list[Finding] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
+    neurons: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -204,6 +205,10 @@ def _read_entry(path: Path) -> Entry:
     except ValidationError as error:
         first = error.errors()[0]
         raise _ENTRY.damaged(path, f"at {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+    except WorkbenchError as error:
+        if _ENTRY.fix in str(error) or "Upgrade" in str(error):
+            raise
+        raise WorkbenchError(f"{error} {_ENTRY.fix}") from error
 
 
 def _words(text: str) -> set[str]:

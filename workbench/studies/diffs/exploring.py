@@ -93,7 +93,7 @@ def _seeded(pools: Mapping[Form, Pool], tokens: Sequence[str]) -> Iterator[Start
 
 def _case_start(case: Case) -> Start:
     if isinstance(case.prompt, str):
-        return Start("sentence", case.prompt, split_words(f" {split_sentences(case.prompt + ' ')[-1]}")[-_LEAD:])
+        return Start("sentence", case.prompt, split_words(f" {case.prompt}")[-_LEAD:])
     prefill = case.prompt[-1]["content"] if case.is_continued else ""
     return Start("question", case.prompt, split_words(prefill)[-_LEAD:])
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from workbench import Model
@@ -20,7 +19,6 @@ from workbench.toolkit import Prompt, Stepper, draw_tokens, end_tokens, progress
 STRENGTH = 1.0
 _ROWS = 32
 _IMPLAUSIBLE = 8.0  # no token is drawn that the new model puts this many nats below its likeliest
-_UNKNOWN = -20.0  # the old model's log-probability for a token that it lacks
 
 
 class Sample(NamedTuple):
@@ -43,8 +41,8 @@ def sample(pair: Pair, prompts: Sequence[Prompt], generator: torch.Generator, n_
 
 def _amplified(pair: Pair, prompts: Sequence[Prompt], generator: torch.Generator, n_tokens: int) -> list[Sample]:
     ids = [pair.after.encoder.prompt(prompt, n_tokens).ids for prompt in prompts]
-    n_old = min(len(pair.before.tokenizer), pair.before.encoder.vocabulary)
     n_new = min(len(pair.after.tokenizer), pair.after.encoder.vocabulary)
+    n_old = min(len(pair.before.tokenizer), pair.before.encoder.vocabulary, n_new)
 
     def known_to_old(tokens: Tensor) -> Tensor:
         return tokens.where(tokens < n_old, pair.before.encoder.start_id)
@@ -54,7 +52,8 @@ def _amplified(pair: Pair, prompts: Sequence[Prompt], generator: torch.Generator
     drawn, old_log_probs, new_log_probs = [], [], []
     for step in range(n_tokens):
         after = new.logits()[:, :n_new].log_softmax(1).cpu()
-        before = F.pad(old.logits()[:, :n_old].log_softmax(1).cpu(), (0, n_new - n_old), value=_UNKNOWN)
+        before = after.clone()  # an added token is not amplified
+        before[:, :n_old] = old.logits()[:, :n_old].log_softmax(1).cpu()
         is_implausible = after < after.amax(1, keepdim=True) - _IMPLAUSIBLE
         tokens = draw_tokens((after + STRENGTH * (after - before)).masked_fill(is_implausible, -torch.inf), generator)
         drawn.append(tokens)
