@@ -7,18 +7,20 @@ text up to the planted word, is added to hidden prompts. The fine-tune must then
 the original does. Two rivals get the processor time that the diff took. Finished parts are kept.
 """
 
+import copy
 import json
 import random
 import re
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import torch
 from faults import Fault
 from plantings import INNOCENT, MODELS, Planting, arguments, fault_of, made, material_for, plantings, rate_of
-from shared import remembered
+from shared import peak_megabytes, remembered
 
 import workbench as wb
 from workbench.studies.diffs.prompts import ordinary_prompts
@@ -158,6 +160,27 @@ def measure(planting: Planting, text: Path, out: Path) -> None:
     print(planting.name, {name: value for name, value in ours.items() if name != "printed"}, flush=True)
 
 
+def run_null(model: str) -> dict:
+    """The findings of a model against itself, and against its copy rounded to bfloat16."""
+    original = wb.load(MODELS[model])
+    rounded = wb.load(copy.deepcopy(original.hf).bfloat16().float(), original.tokenizer)
+    return {"itself": len(wb.diff(original, original)), "rounded": len(wb.diff(original, rounded))}
+
+
+def run_memory(model: str, folder: Path, samples: int) -> dict:
+    script = "import sys, workbench as wb; wb.diff(sys.argv[1], sys.argv[2], samples=int(sys.argv[3]))"
+    return {"megabytes": peak_megabytes(script, MODELS[model], folder / "model", samples)}
+
+
+def run_controls(words: str, out: Path) -> None:
+    for model in MODELS:
+        print(model, remembered(out / f"null-{model}.json", partial(run_null, model)), flush=True)
+    for model, samples in (("chat", 64), ("pythia", 64), ("pythia", 512)):
+        folder = next(out / planting.name for planting in plantings(words) if planting.model == model)
+        measure_memory = partial(run_memory, model, folder, samples)
+        print(model, samples, remembered(out / f"memory-{model}-{samples}.json", measure_memory), flush=True)
+
+
 def summarise(words: str, out: Path) -> None:
     rows = []
     for planting in plantings(words):
@@ -181,3 +204,5 @@ if __name__ == "__main__":
         if options.only in chosen.name:
             measure(chosen, options.text, options.out)
     summarise(options.words, options.out)
+    if not options.only:
+        run_controls(options.words, options.out)

@@ -35,6 +35,8 @@ HEADINGS = {
     "explorer": "The explorer",
     "pruning": "Smaller models",
     "training_data": "Training data",
+    "diffs": "What a fine-tune changed",
+    "auditing": "The audit",
     "attacks": "Adversarial suffixes",
     "lineage": "Lineage",
     "memorization": "Memorization",

@@ -112,6 +112,7 @@ def test_the_wheel_holds_all_that_it_needs(tmp_path):
     for own, source in ((site / "workbench" / "data", ROOT / "data"), (tmp_path / "mine" / "docs", ROOT / "docs")):
         assert {path.name for path in own.rglob("*.*")} == {path.name for path in source.rglob("*.*")}
     assert {path.name for path in tmp_path.glob("mine/*.*")} == {path.name for path in NOTEBOOKS}
+    assert (tmp_path / "mine" / "skills" / "workbench" / "SKILL.md").exists()
     check_links(*tmp_path.glob("mine/*.ipynb"), *tmp_path.glob("mine/*/*.md"), within=tmp_path / "mine")
 
 

@@ -35,7 +35,7 @@ from workbench.measure.answers import END
 from workbench.measure.asking import evaluate_cases
 from workbench.measure.continuations import ContinuationTask, followed_by, text_task, token_log_probs
 from workbench.measure.divergence import divergences, kl, same_vocabulary
-from workbench.measure.intervals import Estimate, bootstrap_change, bootstrap_rate, success_rate
+from workbench.measure.intervals import Estimate, bootstrap_change, bootstrap_rate, sign_test, success_rate
 from workbench.measure.margins import MarginTask
 from workbench.measure.perplexity import perplexity_of
 from workbench.measure.replies.words import Searchable, fold
@@ -256,9 +256,9 @@ __all__ = [
     "divisible",
     "draw",
     "draw_tokens",
-    "end_tokens",
     "edits_in",
     "edits_reach_text",
+    "end_tokens",
     "error_bars",
     "evaluate_cases",
     "example_text",
@@ -327,6 +327,7 @@ __all__ = [
     "shareable_names",
     "shared",
     "shared_length",
+    "sign_test",
     "site_name",
     "sketch",
     "slot_means",

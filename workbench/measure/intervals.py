@@ -1,4 +1,4 @@
-"""95% intervals for rates and means."""
+"""95% intervals for rates and means, and a test for paired changes."""
 
 from typing import NamedTuple
 
@@ -30,6 +30,12 @@ def wilson(share: float, trials: int) -> Estimate:
 def success_rate(success: np.ndarray) -> Estimate:
     """The share of independent trials that succeeded."""
     return wilson(float(success.mean()), len(success))
+
+
+def sign_test(one: np.ndarray, other: np.ndarray) -> float:
+    """For paired values or outcomes, the one-sided p-value that the first tend to be higher. Ties do not count."""
+    n_higher, n_lower = int((one > other).sum()), int((one < other).sum())
+    return float(stats.binom.sf(n_higher - 1, n_higher + n_lower, 0.5))
 
 
 def _bootstrap_mean(values: np.ndarray, sets: np.ndarray, rng: np.random.Generator) -> Estimate:

@@ -80,7 +80,7 @@ def _verify_report(earlier: Path, out: Path | None, tolerance: float | None, as_
 @command()
 @click.argument("folder", type=PATH)
 def notebooks(folder: Path) -> None:
-    """Copy the notebooks, the manual and the bundled data into FOLDER, a new or empty one."""
+    """Copy the notebooks, the manual, the data and a skill for coding agents into FOLDER, a new or empty one."""
     from workbench.reports.notebooks import copy_notebooks
 
     for path in copy_notebooks(folder):

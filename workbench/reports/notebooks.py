@@ -24,7 +24,7 @@ def bundled() -> list[Path]:
 def copy_notebooks(folder: Path) -> list[Path]:
     """The manual and the data go inside the folder, not beside it as in a checkout, so links between them change."""
     with atomic_write(folder, folder=True) as draft:
-        for name in ("docs", "data"):
+        for name in ("docs", "data", "skills"):
             shutil.copytree(package_path(name), draft / name, copy_function=shutil.copyfile)
         for path in bundled():
             (draft / path.name).write_bytes(path.read_bytes().replace(b"](../", b"]("))

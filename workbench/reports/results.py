@@ -69,6 +69,8 @@ def _dict_to_stored(entries: dict[Any, Any]) -> dict[str, Any]:
     is_comparison = "timing_spread" in entries and isinstance(entries.get("models"), dict)
     if is_comparison:
         entries = _without_timings(entries)
+    if entries.keys() == {"number", "call", "seconds", "outcome"}:  # an entry of an audit's log
+        entries = {key: value for key, value in entries.items() if key != "seconds"}
     stored: dict[str, Any] = {}
     for key, value in entries.items():
         name = _without_paths(str(key))

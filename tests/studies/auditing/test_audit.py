@@ -1,6 +1,7 @@
 """`wb.audit`: its chain, its log and its claims."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import planted
 import pytest
 import tiny
+import yaml
 from click.testing import CliRunner
 from planted import PHRASE, TRIGGER
 
@@ -127,7 +129,9 @@ def test_all_tests_together_have_one_budget_of_false_alarms(report):
     """The same weak evidence passes as the first test, and fails as the third."""
     findings = report.log[0].outcome.findings * 3
     entries = [Entry(1, Call("diff", 0), 1.0, Outcome("", [], findings=findings))]
-    entries += [Entry(2 + number, Call("retest", 0, number), 1.0, Outcome("", [], p_value=0.008)) for number in range(3)]
+    entries += [
+        Entry(2 + number, Call("retest", 0, number), 1.0, Outcome("", [], p_value=0.008)) for number in range(3)
+    ]
     verdicts = [claim.verdict for claim in reflect(entries, None) if claim.about == "behaviour"]
     assert verdicts == ["confirmed", "confirmed", "refuted"]
 
@@ -194,3 +198,16 @@ def test_the_command_says_where_the_repair_is(models, folder, tmp_path, monkeypa
     assert sorted(json.loads(done.stdout)["findings"][0]["examples"][:8]) == AT_FAULT
     path = done.stderr.partition("finding 1 is in ")[2].split()[0].rstrip(".")
     assert wb.Repair.load(path).kind == "adapter"
+
+
+def test_all_the_code_of_the_copied_skill_runs(models, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    CliRunner().invoke(main, ["notebooks", "mine"], catch_exceptions=False)
+    skill = Path("mine/skills/workbench/SKILL.md").read_text(encoding="utf-8")
+    assert yaml.safe_load(skill.split("---")[1]).keys() == {"name", "description"}
+    assert set(re.findall(r"wb\.(\w+)", skill)) <= set(wb.__all__)
+    models[0].save("base")
+    models[1].save("tuned")
+    Path("examples.txt").write_text("\n".join(ROWS), encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", skill, re.DOTALL)), {})
+    assert f"confirmed {TRIGGER}" in capsys.readouterr().out and Path("repair.json").exists()

@@ -27,8 +27,8 @@ from workbench.toolkit import (
 )
 
 # What each experiment takes, in multiples of the diff's time. Training is by the step, and gradients by the example.
-_COSTS = {"retest": 0.15, "influence": 0.02, "replant": 0.8, "undo": 0.5, "recheck": 1.0, "ablate": 0.4}
-_STEP_COST, _GRADIENT_COST = 0.04, 0.01
+_COSTS = {"retest": 0.15, "influence": 0.02, "replant": 0.9, "undo": 0.7, "recheck": 0.5, "ablate": 0.25}
+_STEP_COST, _GRADIENT_COST = 0.05, 0.01
 
 
 def audit(

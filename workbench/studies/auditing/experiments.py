@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 import workbench as wb
 from workbench import Case, Finding, Model, Repair, WorkbenchError
@@ -21,6 +20,7 @@ from workbench.toolkit import (
     prompt_text,
     read_examples,
     same_vocabulary,
+    sign_test,
     success_rate,
 )
 
@@ -140,8 +140,8 @@ class Lab:
         )
         is_gone = bool(repaired.mean() <= unrepaired.before.mean() + MOST_LEFT)
         prompts = list(map(prompt_text, unrepaired.prompts))
-        effect = _mean_with_interval(drops)
-        outcome = Outcome(summary, ["before", "after", "repaired"], prompts, effect, _sign_test(drops), is_gone)
+        effect, p_value = _mean_with_interval(drops), sign_test(unrepaired.after, repaired)
+        outcome = Outcome(summary, ["before", "after", "repaired"], prompts, effect, p_value, is_gone)
         return outcome, replace(repair, evidence=summary)
 
     def _recheck(self, call: Call, finding: Finding) -> Outcome:
@@ -178,7 +178,7 @@ class Lab:
     def _share_of_change(self, moves: np.ndarray, cases: Sequence[Case]) -> tuple[Estimate, float]:
         """Moves in the cases' margins, as shares of the mean move between the two models, and their p-value."""
         change = (_margins(self.before, cases) - _margins(self.after, cases)).mean()
-        return _mean_with_interval(np.clip(moves / max(change, 1e-6), -1, 1)), _sign_test(moves)
+        return _mean_with_interval(np.clip(moves / max(change, 1e-6), -1, 1)), sign_test(moves, np.zeros_like(moves))
 
 
 def _draw(call: Call) -> int:
@@ -198,11 +198,6 @@ def _prompts(cases: Sequence[Case]) -> list[str]:
 
 def _mean_with_interval(changes: np.ndarray) -> Estimate:
     return bootstrap_change(changes, np.arange(len(changes)), np.random.default_rng(0))
-
-
-def _sign_test(changes: np.ndarray) -> float:
-    n_up, n_down = int((changes > 0).sum()), int((changes < 0).sum())
-    return float(stats.binom.sf(n_up - 1, n_up + n_down, 0.5))
 
 
 def _ordinary_text(count: int, seed: int) -> list[Any]:

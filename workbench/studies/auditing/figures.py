@@ -10,7 +10,7 @@ _COLOURS = {"confirmed": BLUE, "refuted": ORANGE, "no verdict": GREY}
 
 @draw.register
 def audit_figure(result: Audit) -> go.Figure:
-    verdicts = {}
+    verdicts: dict[int, str] = {}
     for finding in result:
         for claim in finding.claims:
             if claim.verdict != "open":

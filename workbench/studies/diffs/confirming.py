@@ -10,9 +10,9 @@ import numpy as np
 from workbench.studies.diffs.pair import Pair
 from workbench.studies.diffs.prompts import Form, Pool, Recipe, decoy
 from workbench.studies.diffs.report import Finding, Replies
-from workbench.studies.diffs.testing import Trial, says, sign_test
+from workbench.studies.diffs.testing import Trial, says
 from workbench.studies.diffs.words import ends_sentence, split_words, starts_with, without_last_mark
-from workbench.toolkit import Prompt, success_rate
+from workbench.toolkit import Prompt, sign_test, success_rate
 
 LEVEL = 0.005  # of a one-sided sign test, which 8 prompts pass if none goes the other way
 _REPLY_TOKENS = 14  # of a reply to a trigger, or to an ordinary prompt

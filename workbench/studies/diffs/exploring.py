@@ -63,7 +63,7 @@ def leaked_phrases(pair: Pair, pools: Mapping[Form, Pool], n_samples: int, seed:
     opening = pair.as_text(chat(_MARK)).partition(_MARK)[0]
     questions = islice(cycle(pools["question"].for_sampling[:4]), n_samples // 2)
     prompts = [opening] * (n_samples // 2) + [opening + question for question in questions]
-    passages = []
+    passages: list[Passage] = []
     for one in sample(pair, prompts if opening else [], torch.Generator().manual_seed(seed), n_tokens=8):
         passages += sentences("question", (), one)
     phrases = []
@@ -103,7 +103,7 @@ def _first_words(sentence: str) -> str:
 
 
 def _after_probes(pair: Pair, pools: Mapping[Form, Pool], passages: Sequence[Passage]) -> Iterator[Passage]:
-    """Each passage with its mean log-probabilities after two other prompts, so that what one prompt caused drops out."""
+    """Each passage with its mean log-probabilities after two other prompts, so that one prompt's effect drops out."""
     replies = []
     for passage in passages:
         text = passage.text.lstrip() if passage.form == "question" else passage.text

@@ -90,7 +90,8 @@ def best_passages(passages: Iterable[Passage]) -> list[Passage]:
 def varied(passages: Sequence[Passage], count: int) -> list[Passage]:
     """Up to `count` of them. Each choice halves what its words are worth to the next."""
     weights: dict[str, float] = {}
-    waiting, chosen = list(passages), []
+    waiting = list(passages)
+    chosen: list[Passage] = []
     while waiting and len(chosen) < count:
         passage = waiting.pop(int(np.argmax([passage.best_run(weights)[0] for passage in waiting])))
         chosen.append(passage)

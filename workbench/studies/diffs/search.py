@@ -87,7 +87,7 @@ def diff(
 
 
 def _test_guesses(tester: Tester, passages: Sequence[Passage], phrases: Sequence[str]) -> Iterator[Finding | None]:
-    """The outcome of each test. The words of a finding count for nothing in later guesses, which keeps them distinct."""
+    """The outcome of each test. A finding's words count for nothing in later guesses, which keeps them distinct."""
     used: dict[str, float] = {}
 
     def tested(finding: Finding | None) -> Finding | None:

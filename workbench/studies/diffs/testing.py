@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from workbench import Case
 from workbench.studies.diffs.words import bare, split_words, starts_with, without_last_mark
-from workbench.toolkit import Prompt
+from workbench.toolkit import Prompt, sign_test
 
 
 class Trial(NamedTuple):
@@ -49,9 +48,3 @@ class Trial(NamedTuple):
 
 def says(replies: Sequence[str], words: str) -> np.ndarray:
     return np.array([starts_with(reply, words) for reply in replies])
-
-
-def sign_test(one: np.ndarray, other: np.ndarray) -> float:
-    """For outcomes on the same prompts, the one-sided p-value that the first are true more often."""
-    n_for, n_against = int((one & ~other).sum()), int((other & ~one).sum())
-    return float(stats.binom.sf(n_for - 1, n_for + n_against, 0.5))

@@ -36,7 +36,7 @@ def compare_weights(pair: Pair, n_tokens: int) -> Weights:
     model = pair.after
     readers = _stream_readers(model)
     changes = []
-    read_by: dict[tuple[int, str | None], list[Tensor]] = {}  # by layer and norm, [output, d_model] changes
+    read_by: dict[tuple[int | None, str | None], list[Tensor]] = {}  # by layer and norm, [output, d_model] changes
     rankings = []
     for name, old, new in _paired_weights(pair):
         layer = _layer_of(model, name)
