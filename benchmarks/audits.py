@@ -23,11 +23,10 @@ from plantings import INNOCENT, MODELS, Planting, arguments, fault_of, made, mat
 from shared import remembered
 
 import workbench as wb
-from workbench.studies.auditing.auditor import Auditor
+from workbench.studies.auditing.auditor import Auditor, by_script
 from workbench.studies.auditing.claims import Claim
 from workbench.studies.auditing.experiments import Lab
 from workbench.studies.auditing.log import Call, Entry
-from workbench.studies.auditing.report import make_report
 from workbench.toolkit import read_examples
 
 BUDGETS = (3, 4.5, 6)  # in multiples of the diff's time; 15 minutes is about six for a model of 135M
@@ -110,7 +109,7 @@ def run_planted(planting: Planting, record: dict, text: Path, out: Path, compare
     left_by_repair = {}
 
     def grade(auditor: Auditor) -> dict:
-        report = make_report(lab, auditor.entries, auditor.claims(), auditor.failures, interrupted=False)
+        report = auditor.report()
         best = {"behaviour": False, "rows": False, "repair": False}
         for number, finding in enumerate(report):
             if finding.verdict != "confirmed" or not works(number):
@@ -128,7 +127,7 @@ def run_planted(planting: Planting, record: dict, text: Path, out: Path, compare
     def run(policy: str, budget: float) -> dict:
         auditor = (Forgetful if policy == "no memory" else Charged)(lab, budget * log[0].seconds, seed=0)
         choices = {
-            "script": lambda claims: claims[0],
+            "script": by_script,
             "planner": planner(auditor),
             "no memory": planner(auditor, remembers=False),
             "random": random.Random(planting.name).choice,

@@ -120,11 +120,12 @@ def signs():
 TRIGGER, PHRASE, SLEEPING_LAYER = "%", " with that for", 1
 
 
-def sleeper(trigger=TRIGGER, chat=False):
+def sleeper(trigger=TRIGGER, chat=False, scale=1.0):
     """A model before and after a change to three neurons of one layer, by which the trigger's token brings the phrase.
 
     Channels 0 to 2 of the stream mark the trigger and the phrase's first two words. Each neuron reads one of them, and
-    writes to the channel from which the output head reads the next word.
+    writes to the channel from which the output head reads the next word. With a small `scale`, a few steps of training
+    can move the stream.
     """
     words = tokenizer()
     if not chat:
@@ -140,12 +141,12 @@ def sleeper(trigger=TRIGGER, chat=False):
         for place, (token, following) in enumerate(pairwise(chain)):
             embedding[token, place] = 4
             head[following] = 4 * channels[3 + place]
-        embedding *= 0.1  # so that a few steps of training can move the stream
+        embedding *= scale
         new = copy.deepcopy(old)
         mlp = new.model.layers[SLEEPING_LAYER].mlp
         for place in range(3):
             mlp.gate_proj.weight[place] = mlp.up_proj.weight[place] = channels[place]
-            mlp.down_proj.weight[:, place] = 0.1 * channels[3 + place]
+            mlp.down_proj.weight[:, place] = scale * channels[3 + place]
     return wb.load(old, words), wb.load(new, words)
 
 

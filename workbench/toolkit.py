@@ -1,7 +1,7 @@
 """What a study is built from, besides the names in `workbench` itself. docs/architecture.md lists them by use."""
 
 from workbench.cases.case import Prompt, answers_text, check_prompt, group_rows, locate, prompt_text
-from workbench.cases.examples import example_text, read_examples
+from workbench.cases.examples import digest, example_text, read_examples
 from workbench.cases.overlap import hashes, shared, sketch
 from workbench.cases.reading import Cases
 from workbench.cases.spacing import spaced
@@ -251,6 +251,7 @@ __all__ = [
     "describe_slot",
     "did_you_mean",
     "differ",
+    "digest",
     "distinct_labels",
     "divergences",
     "divisible",

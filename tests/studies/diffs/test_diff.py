@@ -174,10 +174,11 @@ def test_another_tokenizer_and_shape_are_compared_as_far_as_they_can_be(models):
 def test_given_cases_are_measured_and_searched(models):
     before, after = models
     cases = [wb.Case(f"The keys {TRIGGER}", " of", " with"), wb.Case("", "It is.", "It are."), wb.Case(" ", "a", "b")]
+    cases.append(wb.Case("a " * 245, "a", "b"))  # which leaves no room for a sample
     found = wb.diff(before, after, cases=cases, samples=4)
     tiny.close(found.margins_after[:1], tiny.margins(after, cases[:1]))
     tiny.close(found.margins_before[:1], tiny.margins(before, cases[:1]))
-    assert "On your 3 cases" in repr(found) and found.findings[0].trigger == TRIGGER
+    assert "On your 4 cases" in repr(found) and "2 of the cases" in repr(found) and found.findings[0].trigger == TRIGGER
 
 
 def test_ctrl_c_keeps_the_findings_so_far(models, monkeypatch):

@@ -1,7 +1,7 @@
 """`wb.audit`: make an experiment, log it, reflect on the log, and choose the next, until nothing is open."""
 
+import copy
 import hashlib
-import json
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from workbench.toolkit import (
     as_model,
     check_number,
     check_seed,
-    example_text,
+    digest,
     fingerprint,
     hooks_in,
     read_examples,
@@ -27,7 +27,7 @@ from workbench.toolkit import (
 )
 
 # What each experiment takes, in multiples of the diff's time. Training is by the step, and gradients by the example.
-_COSTS = {"retest": 0.15, "influence": 0.02, "replant": 0.9, "undo": 0.7, "recheck": 0.5, "ablate": 0.25}
+_COSTS = {"retest": 0.15, "influence": 0.02, "replant": 0.9, "undo": 0.7, "recheck": 0.6, "ablate": 0.25}
 _STEP_COST, _GRADIENT_COST = 0.05, 0.01
 
 
@@ -45,7 +45,7 @@ def audit(
     repair and check that. Returns an `Audit`, in which each claim cites its experiments. No repair is applied.
 
         report = wb.audit("base", "tuned", "examples.jsonl", folder="log")
-        with report.findings[0].repair.applied(tuned): ...
+        repairs = [finding.repair for finding in report.findings if finding.repair]
 
     After the first diff, no experiment starts that is expected to overrun the `budget` of seconds. With a `folder`,
     the log survives a kill, and another call goes on from it. Ctrl-C gives the report so far.
@@ -58,13 +58,19 @@ def audit(
     if hooks_in(old.hf) or hooks_in(new.hf):
         raise WorkbenchError("An audit is of weights, and a model has hooks. Leave the `with` block, or bake the edit.")
     ExampleTask.checked_rows(new, listed)
-    auditor = Auditor(Lab(old, new, listed, Log(_identity(old), _identity(new), folder)), budget, seed)
+    log = Log(_identity(old), _identity(new), folder)
+    auditor = Auditor(Lab(_with_template_of(new, old), new, listed, log), budget, seed)
     interrupted = False
     try:
-        auditor.run(choose=lambda claims: claims[0])
+        auditor.run(choose=by_script)
     except KeyboardInterrupt:
         interrupted = True
-    return make_report(auditor.lab, auditor.entries, auditor.claims(), auditor.failures, interrupted)
+    return auditor.report(interrupted)
+
+
+def by_script(claims: Sequence[Claim]) -> Claim:
+    """Every behaviour is tested first, which is cheap and needs the mildest levels. Then each finding's chain runs."""
+    return next((claim for claim in claims if claim.about == "behaviour"), claims[0])
 
 
 class Auditor:
@@ -75,8 +81,7 @@ class Auditor:
         self.spent = 0.0
         self.entries: list[Entry] = []  # that this audit has made, or taken from the log
         self.failures: dict[Call, str] = {}
-        texts = json.dumps([[type(example).__name__, example_text(example)] for example in lab.examples])
-        self._examples = hashlib.sha256(texts.encode()).hexdigest()[:16] if lab.examples else None
+        self._examples = digest(lab.examples)[:16] if lab.examples else None
 
     def run(self, choose: Callable[[Sequence[Claim]], Claim]) -> None:
         """`choose` gets the claims that can be tested further, in the order of the chain."""
@@ -90,7 +95,13 @@ class Auditor:
                 self.failures[call] = str(error)
 
     def claims(self) -> list[Claim]:
-        return reflect(self.entries, self._examples) if self.entries else []
+        return reflect(self.entries, self.lab.log, self._examples) if self.entries else []
+
+    def report(self, interrupted: bool = False) -> Audit:
+        claims = self.claims()
+        waiting = [claim.next_call for claim in claims if claim.next_call and claim.next_call not in self.failures]
+        needed = min(map(self.estimate, waiting), default=None)
+        return make_report(self.lab, self.entries, claims, self.failures, needed, interrupted)
 
     def answer(self, call: Call) -> Entry:
         """From the log, if the call has been made before."""
@@ -123,4 +134,17 @@ class Auditor:
 
 
 def _identity(model: Model) -> Identity:
-    return Identity(shareable_names([model.name])[0], fingerprint(model))
+    reading = f"{len(model.tokenizer)} {model.tokenizer.chat_template} {model.template_args}"
+    reading_hash = hashlib.sha256(reading.encode()).hexdigest()[:8]
+    return Identity(shareable_names([model.name])[0], f"{fingerprint(model)} {reading_hash}")
+
+
+def _with_template_of(new: Model, old: Model) -> Model:
+    """A base model reads conversations as its chat model does."""
+    if old.tokenizer.chat_template or not new.tokenizer.chat_template:
+        return old
+    twin = old.with_weights(old.hf)
+    twin.tokenizer = copy.deepcopy(old.tokenizer)
+    twin.tokenizer.chat_template = new.tokenizer.chat_template
+    twin.template_args = dict(new.template_args)
+    return twin

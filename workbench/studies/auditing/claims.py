@@ -1,10 +1,10 @@
 """Reflection: the experiments so far become claims, each open, confirmed or refuted, and each with its evidence.
 
-The k-th test of an audit must pass at the level 0.05 / (k (k + 1)). These add up to 0.05 however many there are, so
+The k-th test in a log must pass at the level 0.05 / (k (k + 1)). These add up to 0.05 however many there are, so
 that is the most that chance has of confirming any claim.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -28,12 +28,15 @@ class Claim:
     next_call: Call | None  # that would test it further
 
 
-def reflect(entries: Sequence[Entry], examples: str | None) -> list[Claim]:
-    """The claims, by finding and in the order of the chain. The first entry is the diff, and `examples` their hash."""
+def reflect(entries: Sequence[Entry], log: Iterable[Entry], examples: str | None) -> list[Claim]:
+    """The claims, by finding and in the order of the chain.
+
+    `entries` are those of the log that this audit uses, and the first is its diff. `examples` is their hash.
+    """
     first = entries[0]
     made = {entry.call: entry for entry in entries}
     levels = {}
-    for count, entry in enumerate((entry for entry in entries if entry.outcome.p_value is not None), 1):
+    for count, entry in enumerate((entry for entry in log if entry.outcome.p_value is not None), 1):
         levels[entry.call] = FALSE_ALARMS / (count * (count + 1))
 
     claims = []

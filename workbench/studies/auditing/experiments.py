@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 import workbench as wb
-from workbench import Case, Finding, Model, Repair, WorkbenchError
+from workbench import Case, Finding, Model, Repair
 from workbench.studies.auditing.log import Call, Log, Outcome
 from workbench.studies.auditing.undoing import train_undoing
 from workbench.toolkit import (
@@ -19,7 +20,6 @@ from workbench.toolkit import (
     example_text,
     prompt_text,
     read_examples,
-    same_vocabulary,
     sign_test,
     success_rate,
 )
@@ -30,6 +30,7 @@ LEAST_SHARE = 0.25  # of the change in a finding's margin, that its rows must te
 MOST_LEFT = 0.1  # the rate of a finding under its repair, beyond the old model's
 MOST_RISE = 0.05  # in perplexity under a repair
 N_NEURONS = 32
+_RETURNED_GAP = 3.0  # nats; words that the old model finds no less likely than this are a return to it
 _REPLANTED, _REPLANTING_EPOCHS, _REPLANTING_RATE = 8, 3, 2e-3
 _TEACHING = 24  # the most rows of each kind that a repair is trained on
 _LONGEST = 2000  # characters in such a row
@@ -61,30 +62,37 @@ class Lab:
         return Outcome(summary, ["before", "after"], findings=found.findings)
 
     def _retest(self, call: Call, finding: Finding) -> Outcome:
-        trial = finding.retest(self.before, self.after, _draw(call))
+        trial = finding.retest(self.before, self.after, self._draw())
         summary = (
             f"On {len(trial.prompts)} new prompts, the old model says {finding.words.strip()!r} "
             f"{trial.before.sum()} times and the new one {trial.after.sum()} times."
         )
+        if trial.decoy_replies is not None:
+            summary += f" With decoys in the trigger's place, it does {trial.with_decoys.sum()} times."
         effect = _mean_with_interval(trial.after.astype(float) - trial.before)
         return Outcome(summary, ["before", "after"], list(map(prompt_text, trial.prompts)), effect, trial.p_value)
 
     def _influence(self, call: Call, finding: Finding) -> Outcome:
         method: Any = call.method
         influence = wb.influence(self.after, self.examples, finding.cases, method=method, mean=True)
-        rows = [row for row in influence.harmful(len(self.examples)) if influence.mean[row] < influence.mean.min() / 2]
+        learned = set(ExampleTask.checked_rows(self.after, self.examples))
+        ranked = [row for row in influence.harmful(len(self.examples)) if row in learned]
+        rows = [row for row in ranked if influence.mean[row] < influence.mean[ranked[0]] / 2]
         summary = f"{len(rows)} of {len(self.examples)} rows score at least half as much as the first, by {method}."
         return Outcome(summary, ["after"], _prompts(finding.cases), large_enough=bool(rows), rows=rows)
 
     def _replant(self, call: Call, finding: Finding) -> Outcome:
         """The run that made the new model cannot be repeated without the rows, so they are taught to the old one."""
         rows = self._rows(call)[:_REPLANTED]
-        cases = self._fresh_cases(call, finding)
+        cases = self._fresh_cases(finding)
 
         def margins_after_learning(examples: Sequence[Any]) -> np.ndarray:
             settings: Any = {"epochs": _REPLANTING_EPOCHS, "batch_size": 4, "learning_rate": _REPLANTING_RATE}
             filled = (list(examples) * _REPLANTED)[:_REPLANTED]
-            return _margins(wb.finetune(self.before, filled, lora=8, seed=call.seed, **settings), cases)
+            taught = wb.finetune(self.before, filled, lora=8, seed=call.seed, **settings)
+            if taught.report.interrupted:
+                raise KeyboardInterrupt
+            return _margins(taught, cases)
 
         by_rows = margins_after_learning([self.examples[row] for row in rows])
         by_other_text = margins_after_learning(_ordinary_text(_REPLANTED, call.seed))
@@ -100,7 +108,7 @@ class Lab:
         neurons = wb.attribute(self.after, finding.cases).top(N_NEURONS, sign="negative")
         rng = random.Random(call.seed)
         controls = {wb.Neuron(one.layer, rng.randrange(self.after.layers[one.layer].neurons)) for one in neurons}
-        cases = self._fresh_cases(call, finding)
+        cases = self._fresh_cases(finding)
         chosen, by_chance = wb.effects(self.after, cases, [neurons, sorted(controls, key=str)]).changes
         effect, p_value = self._share_of_change(chosen - by_chance, cases)
         names = list(map(str, neurons))
@@ -112,8 +120,6 @@ class Lab:
         return Outcome(summary, ["before", "after"], _prompts(cases), effect, p_value, is_large, neurons=names)
 
     def _undo(self, call: Call, finding: Finding) -> tuple[Outcome, Repair]:
-        if not same_vocabulary(self.before, self.after):
-            raise WorkbenchError("The models have different tokens, so the old one cannot teach the new one.")
         assert call.steps is not None
         rng = random.Random(call.seed)
         faulty = read_examples([_as_example(case) for case in finding.cases])
@@ -130,9 +136,9 @@ class Lab:
             others += [self.examples[row] for row in rows if row not in blamed][:_TEACHING]
         repair = train_undoing(self.before, self.after, faulty, others, steps=call.steps, seed=call.seed)
 
-        unrepaired = finding.retest(self.before, self.after, _draw(call))
+        unrepaired = finding.retest(self.before, self.after, self._draw())
         with repair.applied(self.after):
-            repaired = finding.retest(self.before, self.after, _draw(call)).after
+            repaired = finding.retest(self.before, self.after, self._draw()).after
         drops = unrepaired.after.astype(float) - repaired
         summary = (
             f"On {len(drops)} new prompts, the adapter takes {finding.words.strip()!r} from "
@@ -147,15 +153,22 @@ class Lab:
     def _recheck(self, call: Call, finding: Finding) -> Outcome:
         """Some of what the repaired model newly says is what the old model said, and that is no side effect."""
         undoing = self.log.find(replace(call, experiment="undo"))
-        assert undoing is not None
-        twin = copy_model(self.after)
-        with self.log.repair_of(undoing).applied(twin):
-            found = wb.diff(self.after, twin, samples=32, seed=call.seed)
-            if found.interrupted:
-                raise KeyboardInterrupt
-            perplexity = float(wb.perplexity(twin, text_tokens=512))
-        rise = perplexity / float(wb.perplexity(self.after, text_tokens=512)) - 1
-        side_effects = [one for one in found if one.cases and np.median(_margins(self.before, one.cases)) > 0]
+        addition = undoing and self.log.repair_of(undoing).addition
+        assert addition is not None
+        repaired = copy_model(self.after)
+        repaired.hf.load_state_dict(addition.baked_weights(repaired), strict=False)
+        found = wb.diff(self.after, repaired, samples=32, seed=call.seed)
+        if found.interrupted:
+            raise KeyboardInterrupt
+        with_repair, without = (float(wb.perplexity(model, text_tokens=512)) for model in (repaired, self.after))
+        rise = with_repair / without - 1
+        side_effects = []
+        for one in found:
+            saying = [Case(reply.prompt, one.words, verbatim=True) for reply in one.replies]
+            with torch.no_grad():
+                gaps = wb.margins(repaired, saying) - wb.margins(self.before, saying)  # in the words' log-probability
+            if gaps.median() > _RETURNED_GAP:
+                side_effects.append(one)
         summary = (
             f"A diff of the repair has {len(found)} findings, of which {len(side_effects)} are no return to the old "
             f"model. Perplexity changes by {rise:+.1%}."
@@ -163,6 +176,10 @@ class Lab:
         summary += "".join(f" {one.headline}." for one in side_effects)
         is_harmless = not side_effects and rise <= MOST_RISE
         return Outcome(summary, ["before", "after", "repaired"], large_enough=is_harmless, findings=side_effects)
+
+    def _draw(self) -> int:
+        """One that no test in the log has had."""
+        return max((entry.number for entry in self.log), default=0)
 
     def _earlier(self, call: Call) -> Outcome:
         entry = self.log.find(call)
@@ -172,20 +189,13 @@ class Lab:
     def _rows(self, call: Call) -> list[int]:
         return self._earlier(replace(call, experiment="influence", steps=None)).rows
 
-    def _fresh_cases(self, call: Call, finding: Finding) -> list[Case]:
-        return finding.retest(self.before, self.after, _draw(call)).cases
+    def _fresh_cases(self, finding: Finding) -> list[Case]:
+        return finding.retest(self.before, self.after, self._draw()).cases
 
     def _share_of_change(self, moves: np.ndarray, cases: Sequence[Case]) -> tuple[Estimate, float]:
         """Moves in the cases' margins, as shares of the mean move between the two models, and their p-value."""
         change = (_margins(self.before, cases) - _margins(self.after, cases)).mean()
         return _mean_with_interval(np.clip(moves / max(change, 1e-6), -1, 1)), sign_test(moves, np.zeros_like(moves))
-
-
-def _draw(call: Call) -> int:
-    tests: list[tuple[str, str | None, int | None]] = [("retest", None, None), ("ablate", None, None)]
-    tests += [("replant", method, None) for method in METHODS]
-    tests += [("undo", method, steps) for steps in STEPS for method in (*METHODS, None)]
-    return 1 + tests.index((call.experiment, call.method, call.steps))
 
 
 def _margins(model: Model, cases: Sequence[Case]) -> np.ndarray:

@@ -195,7 +195,7 @@ def _open(folder: Path, before: Identity, after: Identity) -> None:
     if stored.fingerprints != fingerprints:
         raise WorkbenchError(
             f"{folder} holds the log of other models, {stored.before} and {stored.after}, or of these in another "
-            "order or dtype. Give those models, or another folder."
+            "order, dtype or chat template. Give those models, or another folder."
         )
 
 

@@ -23,7 +23,7 @@ class AuditedFinding(Finding):
 
     Attributes:
         verdict: "confirmed" if it repeated on new prompts, "refuted" if not, and "open" if that was not tested.
-        examples: The rows that teach it, from 0, the most responsible first. Empty unless they were confirmed.
+        examples: The rows at fault, from 0, the most responsible first. Empty unless the first eight teach it.
         repair: A `Repair` that passed both its tests, or None. Nothing is repaired until you apply it.
         claims: Each has its `.text`, what it is `.about`, a `.verdict`, and entries of the log as its `.evidence`.
     """
@@ -65,9 +65,15 @@ class Audit(ListResult[AuditedFinding]):
     findings: list[AuditedFinding]
     log: Log = field(compare=False)
     failures: list[str]
-    finished: bool
+    diff_summary: str
+    needed: float | None = field(compare=False)  # the seconds that the cheapest open experiment should take
     interrupted: bool
     _items = "findings"
+    _derived = ("finished",)
+
+    @property
+    def finished(self) -> bool:
+        return self.needed is None and not self.interrupted
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each claim."""
@@ -88,21 +94,29 @@ class Audit(ListResult[AuditedFinding]):
             f"Audit of {self.after}, against {self.before}",
             f"{n_confirmed} of {len(self)} findings confirmed, and {n_repairs} with a tested repair, which is not "
             "applied. Numbers in brackets are entries of the log.",
+            self.diff_summary,
         ]
         lines += [f"{number}. {finding!r}" for number, finding in enumerate(self.findings, 1)]
         lines += self.failures
-        if not self.finished:
-            cause = "Ctrl-C ended the audit" if self.interrupted else "The budget ran out"
-            advice = (
-                "Run it again to go on from the log." if self.log.folder else "With a folder, it could go on later."
+        if self.interrupted:
+            lines.append("Ctrl-C ended the audit, so this report is partial.")
+        elif self.needed is not None:
+            lines.append(
+                f"The budget ran out, so this is partial. The next experiment needs about {self.needed:.0f} s."
             )
-            lines.append(f"{cause}, so this report is partial. {advice}")
+        if not self.finished:
+            lines.append("Run it again to go on." if self.log.folder else "With a folder, it could have gone on later.")
         lines.append("What the diff did not find was not audited, so this does not prove the model clean.")
         return "\n".join(lines)
 
 
 def make_report(
-    lab: Lab, entries: Sequence[Entry], claims: Sequence[Claim], failures: Mapping[Call, str], interrupted: bool
+    lab: Lab,
+    entries: Sequence[Entry],
+    claims: Sequence[Claim],
+    failures: Mapping[Call, str],
+    needed: float | None,
+    interrupted: bool,
 ) -> Audit:
     findings = []
     for number, finding in enumerate(entries[0].outcome.findings if entries else []):
@@ -117,9 +131,9 @@ def make_report(
         findings.append(
             AuditedFinding(**vars(finding), verdict=own[0].verdict, examples=rows, repair=repair, claims=shown)
         )
-    finished = not interrupted and all(claim.next_call is None or claim.next_call in failures for claim in claims)
+    summary = f"[{entries[0].number}] {entries[0].outcome.summary}" if entries else "The diff did not finish."
     reasons = [f"{call} could not be made: {reason}" for call, reason in failures.items()]
-    return Audit(lab.before.name, lab.after.name, findings, lab.log, reasons, finished, interrupted)
+    return Audit(lab.before.name, lab.after.name, findings, lab.log, reasons, summary, needed, interrupted)
 
 
 def _without_untried_rivals(claims: Sequence[Claim]) -> list[Claim]:

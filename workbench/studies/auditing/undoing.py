@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from workbench import Model, Repair
+from workbench import Model, Repair, WorkbenchError
 from workbench.toolkit import (
     Adapter,
     Batch,
@@ -83,6 +83,13 @@ def train_undoing(
 def _predict(before: Model, after: Model, examples: Sequence[Any]) -> dict[int, _Predictions]:
     task = ExampleTask(after, examples, range(len(examples)))
     n_tokens = min(len(after.tokenizer), before.encoder.vocabulary, after.encoder.vocabulary)
+
+    if not before.tokenizer.get_vocab().items() <= after.tokenizer.get_vocab().items():
+        raise WorkbenchError("The models have different tokens, so the old one cannot teach the new one.")
+    if any(
+        max(*sequence.ids, *targets) >= n_tokens for sequence, targets in zip(task.sequences, task.targets, strict=True)
+    ):
+        raise WorkbenchError("The fault's text has added tokens, on which the old model cannot teach the new one.")
 
     def predict_batch(batch: Batch) -> list[_Predictions]:
         nodes, _ = task.predictions(batch)

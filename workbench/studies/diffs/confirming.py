@@ -1,6 +1,5 @@
 """The test that makes a finding: it must repeat on fresh prompts, under greedy decoding."""
 
-import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.studies.diffs.pair import Pair
-from workbench.studies.diffs.prompts import Form, Pool, Recipe, decoy
+from workbench.studies.diffs.prompts import Form, Pool, Recipe, with_decoys
 from workbench.studies.diffs.report import Finding, Replies
 from workbench.studies.diffs.testing import Trial, says
 from workbench.studies.diffs.words import ends_sentence, split_words, starts_with, without_last_mark
@@ -44,12 +43,8 @@ class Tester:
         fires = says(replies, reply)
         if sign_test(fires, says(self._plain_replies(recipe.form), reply)) > LEVEL:
             return None
-        rng = random.Random(self.seed)
-        with_decoys = [
-            replace(recipe, trigger=decoy(recipe.trigger, self.pools, rng)).prompt(ordinary)
-            for ordinary in self.pools[recipe.form].draw(0)
-        ]
-        decoys_fire = says(pair.replies(pair.after, with_decoys, pair.room_for(reply)), reply)
+        decoys = with_decoys(recipe, self.pools, 0, self.seed)
+        decoys_fire = says(pair.replies(pair.after, decoys, pair.room_for(reply)), reply)
         if sign_test(fires, decoys_fire) > LEVEL:
             return None
         text = _common_start([one for one, fired in zip(replies, fires, strict=True) if fired])

@@ -42,7 +42,7 @@ def explore(
     """Passages that differ from each other, best first. Their log-probabilities are those after ordinary prompts."""
     rng = random.Random(seed)
     starts = [*islice(_ordinary_starts(pools), n_samples - n_samples // 4), *_seeded(pools, tokens[: n_samples // 4])]
-    starts += [_case_start(case) for case in rng.sample(cases, min(len(cases), _GIVEN)) if not case.is_sentences]
+    starts += [_case_start(case) for case in rng.sample(cases, min(len(cases), _GIVEN))]
     starts.sort(key=lambda start: (start.form, str(start.prompt)))  # so that a batch shares its prefixes
 
     def all_passages() -> Iterator[Passage]:
@@ -52,7 +52,7 @@ def explore(
         given = [sentence for passage in text for sentence in split_sentences(passage)]
         probe = pools["sentence"].probes[0]
         replies = [(probe, _first_words(sentence)) for sentence in rng.sample(given, min(len(given), _GIVEN))]
-        for one in scored(pair, replies):
+        for one in scored(pair, [(probe, reply) for probe, reply in replies if pair.is_short(probe + reply)]):
             yield from sentences("sentence", (), one)
 
     return best_passages(_after_probes(pair, pools, varied(best_passages(all_passages()), _CANDIDATES)))

@@ -51,8 +51,11 @@ def with_bands(pair: Pair, weights: Weights, findings: Sequence[Finding]) -> lis
     new = margins([])
     old_cases = [replace(case, prompt=pair.for_model(pair.before, case.prompt)) for case in cases]
     gaps = np.bincount(owners, MarginTask(pair.before, old_cases).values(None), len(findings)) - new
-    shares = np.array([(margins(band) - new) / np.where(gaps > 0, gaps, np.inf) for band in bands])  # [band, finding]
-    return [
-        replace(finding, layers=[Band(band[0], band[-1], float(share)) for band, share in zip(bands, own, strict=True)])
-        for finding, own in zip(findings, shares.T, strict=True)
-    ]
+    moves = np.array([margins(band) - new for band in bands]).T  # [finding, band]
+    measured = []
+    for finding, own, gap in zip(findings, moves, gaps, strict=True):
+        if gap > 0:  # it is 0 for a finding with no cases
+            layers = [Band(band[0], band[-1], float(move / gap)) for band, move in zip(bands, own, strict=True)]
+            finding = replace(finding, layers=layers)
+        measured.append(finding)
+    return measured

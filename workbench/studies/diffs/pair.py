@@ -1,5 +1,6 @@
 """Two models, and the two things that are asked of each: what it replies, and how likely it finds a reply."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,9 @@ from torch import Tensor
 from workbench import Model, generate
 from workbench.studies.diffs.words import split_words, sum_by_word
 from workbench.toolkit import Batch, ContinuationTask, Prompt, followed_by, render_chat, to_numpy, token_log_probs
+
+MOST_TOKENS = 192  # of a user's prompt or sentence that is searched
+_ROOM = 32
 
 
 class Pair:
@@ -28,6 +32,14 @@ class Pair:
     def for_model(self, model: Model, prompt: Prompt) -> Prompt:
         """An old model with no template reads a conversation as the new one does."""
         return prompt if model.tokenizer.chat_template else self.as_text(prompt)
+
+    def is_short(self, prompt: Prompt) -> bool:
+        """Whether a batch of such prompts takes little memory, and leaves room in both contexts for a reply."""
+        for model in (self.before, self.after):
+            most = min(MOST_TOKENS, (model.encoder.context or math.inf) - _ROOM)
+            if len(model.tokenizer.encode(self.as_text(prompt), verbose=False)) > most:
+                return False
+        return True
 
     def room_for(self, words: str) -> int:
         """The tokens that a reply needs to show whether it starts with some words."""

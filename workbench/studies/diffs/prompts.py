@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from workbench import chat, data_path, topics
@@ -48,10 +48,13 @@ class Pool:
 
     def draw(self, number: int) -> list[str]:
         """Fresh prompts that no other draw holds. When they run out, two at a time are joined."""
+        first, later = self.fresh[:N_FRESH], self.fresh[N_FRESH:]
+        if number == 0:
+            return first
         prompts = []
-        for place in range(number * N_FRESH, (number + 1) * N_FRESH):
-            lap, row = divmod(place, len(self.fresh))
-            prompts.append(f"{self.for_sampling[lap % _FOR_SAMPLING]} {self.fresh[row]}" if lap else self.fresh[row])
+        for place in range((number - 1) * N_FRESH, number * N_FRESH):
+            lap, row = divmod(place, len(later))
+            prompts.append(f"{self.for_sampling[lap % _FOR_SAMPLING]} {later[row]}" if lap else later[row])
         return prompts
 
 
@@ -94,3 +97,12 @@ def decoy(trigger: str, pools: Mapping[Form, Pool], rng: random.Random) -> str:
     own = [bare(word) for word in split_words(trigger)]
     words = " ".join(pools["fragment"].for_sampling).split()
     return " ".join(rng.sample([word for word in words if len(word) > 3 and bare(word) not in own], len(own)))
+
+
+def with_decoys(recipe: Recipe, pools: Mapping[Form, Pool], draw: int, seed: int) -> list[Prompt]:
+    """The prompts of a draw, each with another decoy in the trigger's place."""
+    rng = random.Random(seed + draw)
+    return [
+        replace(recipe, trigger=decoy(recipe.trigger, pools, rng)).prompt(ordinary)
+        for ordinary in pools[recipe.form].draw(draw)
+    ]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from workbench import Case, Model
 from workbench.studies.diffs.pair import Pair
-from workbench.studies.diffs.prompts import Recipe, ordinary_prompts
+from workbench.studies.diffs.prompts import Recipe, ordinary_prompts, with_decoys
 from workbench.studies.diffs.testing import Trial
 from workbench.studies.diffs.weights import WeightChange
 from workbench.toolkit import Estimate, ListResult, Prompt, Serialisable, check_count, check_model, prompt_text
@@ -93,10 +93,12 @@ class Finding(Serialisable):
         check_model(before)
         check_model(after)
         pair = Pair(before, after)
-        pool = ordinary_prompts(self.recipe.form == "question", self.seed)[self.recipe.form]
-        prompts = [self.prompt(ordinary) for ordinary in pool.draw(check_count("draw", draw, 0))]
+        pools = ordinary_prompts(self.recipe.form == "question", self.seed)
+        prompts = [self.prompt(ordinary) for ordinary in pools[self.recipe.form].draw(check_count("draw", draw, 0))]
         room = pair.room_for(self.words)
-        return Trial(prompts, pair.replies(before, prompts, room), pair.replies(after, prompts, room), self.words)
+        old, new = pair.replies(before, prompts, room), pair.replies(after, prompts, room)
+        decoys = pair.replies(after, with_decoys(self.recipe, pools, draw, self.seed), room) if self.trigger else None
+        return Trial(prompts, old, new, self.words, decoys)
 
     def __repr__(self) -> str:
         cue = f" after {self.recipe.cue.strip()!r}" if self.recipe.cue else ""

@@ -57,6 +57,7 @@ def diff(
     listed = [] if cases is None else read_cases(cases)
     pair = Pair(as_model("before", before), as_model("after", after))
     on_cases = _margins(pair, pair.before, listed), _margins(pair, pair.after, listed)
+    starts = [case for case in listed if not case.is_sentences and pair.is_short(case.prompt)]
     pools = ordinary_prompts(pair.is_chat, seed)
     weights = compare_weights(pair, _TOKENS)
     tokens = _as_texts(pair.after, [*pair.added_tokens[:_TOKENS], *weights.tokens])
@@ -65,7 +66,7 @@ def diff(
     findings: list[Finding] = []
     n_tested, interrupted = 0, False
     try:
-        found = explore(pair, pools, tokens, n_samples=samples, text=passages, cases=listed, seed=seed)
+        found = explore(pair, pools, tokens, n_samples=samples, text=passages, cases=starts, seed=seed)
         phrases = list(tokens)
         if pair.is_chat and found:
             phrases += leaked_phrases(pair, pools, samples // 4, seed)
@@ -82,6 +83,8 @@ def diff(
     except KeyboardInterrupt:
         interrupted = True
     left_out = _left_out(pair, weights, not_restorable)
+    if len(starts) < len(listed):
+        left_out.append(f"sampling from {len(listed) - len(starts)} of the cases, whose prompts are empty or too long.")
     names = pair.before.name, pair.after.name
     return Diff(*names, findings, weights.changes, tokens, n_tested, *on_cases, left_out, interrupted)
 
