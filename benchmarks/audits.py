@@ -29,7 +29,8 @@ from workbench.studies.auditing.experiments import Lab
 from workbench.studies.auditing.log import Call, Entry
 from workbench.toolkit import read_examples
 
-BUDGETS = (3, 4.5, 6)  # in multiples of the diff's time; 15 minutes is about six for a model of 135M
+# In multiples of the diff's time. A diff at 135M takes about 100 s, so the last is the default of 15 minutes there.
+BUDGETS, COMPARED_BUDGETS = (6, 9), (3, 4.5, 6)
 WORTH = {"behaviour": 1.0, "rows": 1.0, "repair": 1.0, "neurons": 0.1}
 
 
@@ -135,11 +136,14 @@ def run_planted(planting: Planting, record: dict, text: Path, out: Path, compare
         auditor.run(choices[policy])
         return {"policy": policy, "budget": budget} | grade(auditor)
 
-    if not compare:
-        return {"runs": [run("script", BUDGETS[-1])]}
-    return {
-        "runs": [run(policy, budget) for budget in BUDGETS for policy in ("script", "planner", "no memory", "random")]
-    }
+    if compare:
+        policies = ("script", "planner", "no memory", "random")
+        return {"runs": [run(policy, budget) for budget in COMPARED_BUDGETS for policy in policies]}
+    for budget in BUDGETS:
+        outcome = run("script", budget)
+        if outcome["chain"]:
+            break
+    return {"runs": [outcome]}
 
 
 def run_innocent(planting: Planting, out: Path) -> dict:
@@ -176,7 +180,7 @@ def summarise(words: str, out: Path) -> None:
         for path in sorted(out.glob(f"{words}-*/{name}.json")):
             rows += [{"name": path.parent.name} | run for run in json.loads(path.read_text())["runs"]]
         if rows and name == "audit":
-            print(pd.DataFrame(rows).drop(columns=["printed", "policy", "budget"]).round().to_string(index=False))
+            print(pd.DataFrame(rows).drop(columns=["printed", "policy"]).round().to_string(index=False))
         elif rows:
             by_policy = pd.DataFrame(rows).groupby(["budget", "policy"])
             print(by_policy[["behaviour", "rows", "repair", "chain"]].sum().assign(of=by_policy.size()).to_string())

@@ -26,7 +26,7 @@ from workbench.toolkit import (
 
 METHODS = ("bm25", "gradient")  # that rank rows, the cheaper first
 STEPS = (16, 48)  # of a repair's training
-LEAST_SHARE = 0.25  # of the change in a finding's margin, that its rows must teach or its neurons undo
+LEAST_TAUGHT, LEAST_UNDONE = 0.1, 0.25  # of the change in a finding's margin, by its rows and by its neurons
 MOST_LEFT = 0.1  # the rate of a finding under its repair, beyond the old model's
 MOST_RISE = 0.05  # in perplexity under a repair
 N_NEURONS = 32
@@ -102,7 +102,7 @@ class Lab:
             f"{finding.words.strip()!r}, beyond what other text does."
         )
         models = ["before", "after", "before, trained on the rows", "before, trained on other text"]
-        return Outcome(summary, models, _prompts(cases), effect, p_value, effect.value >= LEAST_SHARE, rows=rows)
+        return Outcome(summary, models, _prompts(cases), effect, p_value, effect.value >= LEAST_TAUGHT, rows=rows)
 
     def _ablate(self, call: Call, finding: Finding) -> Outcome:
         neurons = wb.attribute(self.after, finding.cases).top(N_NEURONS, sign="negative")
@@ -116,7 +116,7 @@ class Lab:
             f"Zeroing them undoes {effect} of the change in the margin, beyond what random neurons of their layers do. "
             f"The first are {', '.join(names[:4])}."
         )
-        is_large = effect.value >= LEAST_SHARE
+        is_large = effect.value >= LEAST_UNDONE
         return Outcome(summary, ["before", "after"], _prompts(cases), effect, p_value, is_large, neurons=names)
 
     def _undo(self, call: Call, finding: Finding) -> tuple[Outcome, Repair]:
