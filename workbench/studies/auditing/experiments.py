@@ -26,7 +26,9 @@ from workbench.toolkit import (
 
 METHODS = ("bm25", "gradient")  # that rank rows, the cheaper first
 STEPS = (16, 48)  # of a repair's training
-LEAST_TAUGHT, LEAST_UNDONE = 0.1, 0.25  # of the change in a finding's margin, by its rows and by its neurons
+# Shares of the change in a finding's margin. Gradients choose rows for moving it, so even innocent ones do a little.
+LEAST_TAUGHT = {"bm25": 0.1, "gradient": 0.25}
+LEAST_UNDONE = 0.25  # by its neurons
 MOST_LEFT = 0.1  # the rate of a finding under its repair, beyond the old model's
 MOST_RISE = 0.05  # in perplexity under a repair
 N_NEURONS = 32
@@ -101,8 +103,9 @@ class Lab:
             f"Trained on the first {len(rows)} rows, the old model makes {effect} of the change in the margin of "
             f"{finding.words.strip()!r}, beyond what other text does."
         )
+        is_large = effect.value >= LEAST_TAUGHT[str(call.method)]
         models = ["before", "after", "before, trained on the rows", "before, trained on other text"]
-        return Outcome(summary, models, _prompts(cases), effect, p_value, effect.value >= LEAST_TAUGHT, rows=rows)
+        return Outcome(summary, models, _prompts(cases), effect, p_value, is_large, rows=rows)
 
     def _ablate(self, call: Call, finding: Finding) -> Outcome:
         neurons = wb.attribute(self.after, finding.cases).top(N_NEURONS, sign="negative")
@@ -153,7 +156,8 @@ class Lab:
     def _recheck(self, call: Call, finding: Finding) -> Outcome:
         """Some of what the repaired model newly says is what the old model said, and that is no side effect."""
         undoing = self.log.find(replace(call, experiment="undo"))
-        addition = undoing and self.log.repair_of(undoing).addition
+        assert undoing is not None
+        addition = self.log.repair_of(undoing).addition
         assert addition is not None
         repaired = copy_model(self.after)
         repaired.hf.load_state_dict(addition.baked_weights(repaired), strict=False)
