@@ -182,7 +182,14 @@ def test_a_log_of_other_models_is_refused_and_left_alone(models, folder):
 
 
 @pytest.mark.parametrize("name", ["entry-0001.json", "entry-0003.json"])
-@pytest.mark.parametrize("damage", [lambda text: text[:50], lambda text: text.replace('"summary"', '"lost"')])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:50],
+        lambda text: text.replace('"summary"', '"lost"'),
+        lambda text: re.sub('"seconds": [^,]*', '"seconds": NaN', text),
+    ],
+)
 def test_a_damaged_entry_is_named_and_only_it_is_repeated(models, report, folder, calls, name, damage):
     path = folder / name
     path.write_text(damage(path.read_text(encoding="utf-8")), encoding="utf-8")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
-from pydantic import TypeAdapter, ValidationError
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from workbench import Finding, Repair, WorkbenchError
 from workbench.toolkit import (
@@ -57,7 +57,7 @@ class Outcome:
     models: list[str]
     prompts: list[str] = field(default_factory=list)  # of its cases
     effect: Estimate | None = None  # a share, as the summary says
-    p_value: float | None = None
+    p_value: FiniteFloat | None = None
     large_enough: bool = True  # whether the effect would support a claim, if it is no accident
     findings: list[Finding] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
@@ -68,7 +68,7 @@ class Outcome:
 class Entry:
     number: int  # from 1
     call: Call
-    seconds: float
+    seconds: FiniteFloat
     outcome: Outcome
 
     def __repr__(self) -> str:
