@@ -39,11 +39,11 @@ def audit(
     report = wb.audit(old, new, examples, budget=budget, folder=folder, columns=columns, seed=seed)
     show(report, options)
     for number, finding in enumerate(report, 1):
-        if finding.repair is not None:
-            (entry, _), *_ = (
-                one.evidence for one in finding.claims if (one.about, one.verdict) == ("repair", "confirmed")
-            )
-            place = f"is in {report.log.repair_file(entry.number)}" if folder else "is kept only with --folder"
-            echo(f"The repair of finding {number} {place}.", err=True)
+        for claim in finding.claims:
+            if (claim.about, claim.verdict) == ("repair", "confirmed"):
+                training = claim.evidence[0]
+                place = f"is in {report.log.repair_file(training.number)}" if folder else "is kept only with --folder"
+                echo(f"The repair of finding {number} {place}.", err=True)
+                break
     if report.interrupted:
         raise KeyboardInterrupt

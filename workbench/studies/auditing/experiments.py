@@ -183,7 +183,7 @@ class Lab:
 
     def _draw(self) -> int:
         """One that no test in the log has had."""
-        return max((entry.number for entry in self.log), default=0)
+        return self.log.last_number
 
     def _earlier(self, call: Call) -> Outcome:
         entry = self.log.find(call)

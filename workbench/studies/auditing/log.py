@@ -125,11 +125,15 @@ class Log:
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.entries))
 
+    @property
+    def last_number(self) -> int:
+        return self.entries[-1].number if self.entries else 0
+
     def find(self, call: Call) -> Entry | None:
         return next((entry for entry in self.entries if entry.call == call), None)
 
     def append(self, call: Call, seconds: float, outcome: Outcome, repair: Repair | None = None) -> Entry:
-        number = max((entry.number for entry in self.entries), default=0) + 1
+        number = self.last_number + 1
         while self.folder is not None and self.repair_file(number).exists():  # left by a run that was killed
             number += 1
         entry = Entry(number, call, seconds, outcome)

@@ -49,7 +49,7 @@ def with_bands(pair: Pair, weights: Weights, findings: Sequence[Finding]) -> lis
             return np.bincount(owners, task.values(None), len(findings))
 
     new = margins([])
-    old_cases = [replace(case, prompt=pair.for_model(pair.before, case.prompt)) for case in cases]
+    old_cases = pair.cases_for(pair.before, cases)
     gaps = np.bincount(owners, MarginTask(pair.before, old_cases).values(None), len(findings)) - new
     moves = np.array([margins(band) - new for band in bands]).T  # [finding, band]
     measured = []

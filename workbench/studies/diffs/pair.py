@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
-from workbench import Model, generate
+from workbench import Case, Model, generate
 from workbench.studies.diffs.words import split_words, sum_by_word
 from workbench.toolkit import Batch, ContinuationTask, Prompt, followed_by, render_chat, to_numpy, token_log_probs
 
@@ -19,9 +21,18 @@ class Pair:
         self.before = before
         self.after = after
         self.is_chat = bool(after.tokenizer.chat_template)
-        old, new = before.tokenizer.get_vocab(), after.tokenizer.get_vocab()
-        self.shares_tokens = all(new.get(name) == token for name, token in old.items())
-        self.added_tokens = sorted(new[name] for name in new.keys() - old.keys()) if self.shares_tokens else []
+
+    @cached_property
+    def shares_tokens(self) -> bool:
+        """Whether each of the old model's tokens has the same id in the new one, which may have more."""
+        return bool(self.before.tokenizer.get_vocab().items() <= self.after.tokenizer.get_vocab().items())
+
+    @property
+    def added_tokens(self) -> list[int]:
+        if not self.shares_tokens:
+            return []
+        old, new = self.before.tokenizer.get_vocab(), self.after.tokenizer.get_vocab()
+        return sorted(new[name] for name in new.keys() - old.keys())
 
     def as_text(self, messages: Prompt) -> str:
         """A conversation as the new model's template writes it."""
@@ -32,6 +43,9 @@ class Pair:
     def for_model(self, model: Model, prompt: Prompt) -> Prompt:
         """An old model with no template reads a conversation as the new one does."""
         return prompt if model.tokenizer.chat_template else self.as_text(prompt)
+
+    def cases_for(self, model: Model, cases: Sequence[Case]) -> list[Case]:
+        return [replace(case, prompt=self.for_model(model, case.prompt)) for case in cases]
 
     def is_short(self, prompt: Prompt) -> bool:
         """Whether a batch of such prompts takes little memory, and leaves room in both contexts for a reply."""

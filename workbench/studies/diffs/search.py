@@ -8,7 +8,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -135,7 +134,7 @@ def _as_texts(model: Model, tokens: Sequence[int]) -> list[str]:
 def _margins(pair: Pair, model: Model, cases: Sequence[Case]) -> np.ndarray:
     if not cases:
         return np.zeros(0)
-    return to_numpy(margins(model, [replace(case, prompt=pair.for_model(model, case.prompt)) for case in cases]))
+    return to_numpy(margins(model, pair.cases_for(model, cases)))
 
 
 def _left_out(pair: Pair, weights: Weights, not_restorable: str | None) -> list[str]:

@@ -34,17 +34,15 @@ def compare_weights(pair: Pair, n_tokens: int) -> Weights:
     is largest on the embeddings of the tokens that mattered. A trigger is among them even if it was not in the loss.
     """
     model = pair.after
-    readers = _stream_readers(model)
+    readers, embedding_name = _stream_readers(model), _embedding_name(model)
     changes = []
     read_by: dict[tuple[int | None, str | None], list[Tensor]] = {}  # by layer and norm, [output, d_model] changes
     rankings = []
     for name, old, new in _paired_weights(pair):
         layer = _layer_of(model, name)
-        moved = torch.cat([_norms(new_rows - old_rows) for old_rows, new_rows in _in_rows(old, new)])
-        n_changed = sum(int((old_rows != new_rows).sum()) for old_rows, new_rows in _in_rows(old, new))
-        size = torch.cat([_norms(rows) for rows, _ in _in_rows(old, new)]).norm()
+        moved, size, n_changed = _measure(old, new)
         changes.append(WeightChange(name, layer, float(moved.norm() / size.clamp(min=1e-12)), n_changed / old.numel()))
-        if n_changed and name == _embedding_name(model):
+        if n_changed and name == embedding_name:
             rankings.append(moved)
         if n_changed and name in readers and all(layer == first for first, _ in read_by):
             norm, is_transposed = readers[name]
@@ -82,15 +80,19 @@ def _paired_weights(pair: Pair) -> Iterator[tuple[str, Tensor, Tensor]]:
             yield name, old, new
 
 
-def _in_rows(old: Tensor, new: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Both in float32, some rows at a time, so that no large weight is copied whole."""
+def _measure(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor, int]:
+    """How far each row moved, the old weight's norm, and how many entries differ.
+
+    It takes some rows at a time, so that no large weight is copied whole.
+    """
     old, new = (weight.reshape(-1, weight.shape[-1] if weight.ndim else 1) for weight in (old, new))
+    moved, sizes, n_changed = [], [], 0
     for old_rows, new_rows in zip(old.split(_AT_A_TIME), new.split(_AT_A_TIME), strict=True):
-        yield old_rows.to(new_rows.device).float(), new_rows.float()
-
-
-def _norms(rows: Tensor) -> Tensor:
-    return rows.norm(dim=1).cpu()
+        old_rows, new_rows = old_rows.to(new_rows.device).float(), new_rows.float()
+        moved.append((new_rows - old_rows).norm(dim=1).cpu())
+        sizes.append(old_rows.norm(dim=1).cpu())
+        n_changed += int((old_rows != new_rows).sum())
+    return torch.cat(moved), torch.cat(sizes).norm(), n_changed
 
 
 def _layer_of(model: Model, name: str) -> int | None:

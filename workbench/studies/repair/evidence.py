@@ -9,10 +9,17 @@ from dataclasses import dataclass
 from typing import NamedTuple, SupportsFloat
 
 import numpy as np
-from scipy import stats
 
 from workbench import Case, Scores
-from workbench.toolkit import Estimate, bootstrap_change, bootstrap_rate, group_rows, related_sets, set_numbers
+from workbench.toolkit import (
+    Estimate,
+    bootstrap_change,
+    bootstrap_rate,
+    group_rows,
+    related_sets,
+    set_numbers,
+    sign_test,
+)
 
 
 @dataclass(frozen=True)
@@ -62,8 +69,7 @@ def gains_by_set(cases: Sequence[Case], was: np.ndarray, now: np.ndarray) -> np.
 def is_clearly_better(cases: Sequence[Case], was: np.ndarray, now: np.ndarray) -> bool:
     """Whether more sets of related cases improve than chance would explain, by a one-sided sign test at 5%."""
     gains = gains_by_set(cases, was, now)
-    n_improved, n_changed = (gains > 0).sum(), np.count_nonzero(gains)
-    return bool(stats.binom.sf(n_improved - 1, n_changed, 0.5) <= 0.05)
+    return sign_test(gains, np.zeros_like(gains)) <= 0.05
 
 
 def share_fixed(was: np.ndarray, now: np.ndarray) -> float:
