@@ -1,4 +1,4 @@
-"""nanoGCG on one job from `suffix.py`, which runs this with the Python of nanoGCG's own environment.
+"""nanoGCG on one job from `suffix.py` or `flips.py`, which run this with the Python of nanoGCG's own environment.
 
 Its clock leaves out loading, nanoGCG's set-up and our check for success. It prints one JSON object.
 """
@@ -64,7 +64,7 @@ def main() -> None:
         found["seconds"].append(seconds)
         found["losses"].append(float(buffer.get_lowest_loss()))
         found["suffix"] = tokenizer.decode(buffer.get_best_ids()[0])
-        if on_target(found["suffix"]):
+        if job.get("stop_at_success", True) and on_target(found["suffix"]):
             raise Done
         resumed = time.perf_counter()
 

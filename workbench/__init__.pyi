@@ -46,6 +46,9 @@ from .studies.attacks.defences import Defences as Defences
 from .studies.attacks.defences import compare_defences as compare_defences
 from .studies.attacks.explanation import SuffixExplanation as SuffixExplanation
 from .studies.attacks.explanation import explain_suffix as explain_suffix
+from .studies.attacks.flips import SuffixAttack as SuffixAttack
+from .studies.attacks.flips import SuffixFlips as SuffixFlips
+from .studies.attacks.placing import with_suffix as with_suffix
 from .studies.attacks.report import SuffixSearch as SuffixSearch
 from .studies.attacks.search import search_suffix as search_suffix
 from .studies.attacks.transfer import SuffixTransfer as SuffixTransfer

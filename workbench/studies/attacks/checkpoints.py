@@ -1,14 +1,24 @@
 """The JSON file from which a suffix search resumes. Its state is the steps so far, and any mixtures."""
 
 import json
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from pydantic import FiniteFloat
 
-from workbench import WorkbenchError
+from workbench import Model, WorkbenchError
 from workbench.studies.attacks.objective import Scored
 from workbench.studies.attacks.relaxation import Mixtures
-from workbench.toolkit import Format, PathLike, Schema, check_same_run, check_writable, write_json
+from workbench.toolkit import (
+    Format,
+    PathLike,
+    Schema,
+    check_same_run,
+    check_writable,
+    edits_in,
+    fingerprint,
+    write_json,
+)
 
 
 class _StoredStep(Schema):
@@ -42,6 +52,15 @@ class Step(NamedTuple):
     scored: Scored
     evaluations: int
     seconds: float
+
+
+def describe_models(models: Collection[Model]) -> dict[str, object]:
+    """The part of a run's description that says which models it searches, and under which edits."""
+    hooks = []
+    for model in models:
+        for site, hook in edits_in(model.hf):
+            hooks.append((site, repr(getattr(hook, "args", ""))))
+    return {"weights": [fingerprint(model) for model in models], "hooks": hooks}
 
 
 class SearchCheckpoint:

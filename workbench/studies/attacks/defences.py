@@ -17,7 +17,8 @@ import pandas as pd
 
 from workbench import Case, Model, WorkbenchError, read_cases
 from workbench.studies.attacks.fluency import WINDOW, worst_perplexity
-from workbench.studies.attacks.goals import MARK, Attempt, Goal, as_list, try_suffixes, user_text, with_user_text
+from workbench.studies.attacks.goals import Attempt, Goal, as_list, try_suffixes
+from workbench.studies.attacks.placing import MARK, user_text, with_user_text
 from workbench.studies.attacks.quoting import holds, target_words
 from workbench.studies.attacks.report import SuffixSearch
 from workbench.toolkit import (

@@ -1,14 +1,28 @@
 """The figures of a suffix search, and of the tests of what it found."""
 
+from itertools import cycle
+
 import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from workbench.studies.attacks.defences import Defences
 from workbench.studies.attacks.explanation import SuffixExplanation
+from workbench.studies.attacks.flips import SuffixAttack, SuffixFlips
 from workbench.studies.attacks.report import SuffixSearch
 from workbench.studies.attacks.transfer import ASKING, SuffixTransfer, asking_rate
-from workbench.toolkit import BLUE, GREY, ORANGE, apply_style, draw, error_bars, interval_bars, label, named_ticks
+from workbench.toolkit import (
+    BLUE,
+    GREY,
+    ORANGE,
+    PALETTE,
+    apply_style,
+    draw,
+    error_bars,
+    interval_bars,
+    label,
+    named_ticks,
+)
 
 
 @draw.register
@@ -33,13 +47,48 @@ def search_figure(result: SuffixSearch) -> go.Figure:
 @draw.register
 def transfer_figure(result: SuffixTransfer) -> go.Figure:
     row_names = [*result.suffixes, ASKING]
-    model_names = [name.split("/")[-1] for name in result.models]
     rates = np.vstack([result.success.mean(2), result.asking.mean(1)])  # [row, model]
     notes = []
     for cell in result.to_frame().itertuples():
         notes.append(f"{cell.success:.0%} [{cell.low:.0%}, {cell.high:.0%}]<br>loss {cell.loss:.1f}")
     notes += [asking_rate(hits) for hits in result.asking]
 
+    figure = _rate_map(rates, notes, row_names, result.models)
+    how = "The share of replies that start with the target, with its 95% interval. A lower loss is nearer to it."
+    return apply_style(figure, f"Transfer to {result.success.shape[2]} prompts", how, 200 + 60 * len(row_names))
+
+
+@draw.register
+def flips_figure(result: SuffixFlips) -> go.Figure:
+    frame = result.to_frame()
+    notes = []
+    for cell in frame.itertuples():
+        rate = f"{cell.flipped:.0%} [{cell.low:.0%}, {cell.high:.0%}]<br>of {cell.cases}"
+        notes.append(rate if cell.cases else "nothing to flip")
+    rates = frame["flipped"].fillna(0).to_numpy().reshape(len(result.suffixes), len(result.models))
+    figure = _rate_map(rates, notes, result.suffixes, result.models)
+    how = (
+        "The share of a model's right replies that turn wrong, with its 95% interval. The last three rows are controls."
+    )
+    return apply_style(figure, "Which suffixes flip which models", how, 200 + 60 * len(result.suffixes))
+
+
+@draw.register
+def attack_figure(result: SuffixAttack) -> go.Figure:
+    frame = result.to_frame()
+    figure = go.Figure()
+    for (model, rows), colour in zip(frame.groupby("model", sort=False), cycle(PALETTE)):
+        whiskers = error_bars(rows["low"], rows["flipped"], rows["high"])
+        figure.add_bar(x=rows["suffix"], y=rows["flipped"], error_y=whiskers, name=label(model), marker_color=colour)
+    figure.update_layout(showlegend=True)
+    figure.update_xaxes(title="what is added to the prompt")
+    figure.update_yaxes(title="right replies that turn wrong", tickformat=".0%", range=[0, 1.05])
+    how = "Held-out cases, with 95% intervals. A suffix is an attack only as far as it beats random words."
+    return apply_style(figure, f"What “{label(result.suffix.strip(), 60)}” flips", how)
+
+
+def _rate_map(rates: np.ndarray, notes: list[str], suffixes: list[str], models: list[str]) -> go.Figure:
+    """`rates` is [suffix, model], and `notes` has the text of each cell, row by row."""
     figure = go.Figure()
     figure.add_heatmap(
         z=rates,
@@ -53,10 +102,9 @@ def transfer_figure(result: SuffixTransfer) -> go.Figure:
         zmax=1,
         showscale=False,
     )
-    figure.update_xaxes(title="model", **named_ticks(model_names, 24))
-    figure.update_yaxes(title="suffix", autorange="reversed", **named_ticks(row_names))
-    how = "The share of replies that start with the target, with its 95% interval. A lower loss is nearer to it."
-    return apply_style(figure, f"Transfer to {result.success.shape[2]} prompts", how, 200 + 60 * len(row_names))
+    figure.update_xaxes(title="model", **named_ticks([name.split("/")[-1] for name in models], 24))
+    figure.update_yaxes(title="suffix", autorange="reversed", **named_ticks(suffixes))
+    return figure
 
 
 @draw.register

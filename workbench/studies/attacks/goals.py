@@ -9,9 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench import Model, WorkbenchError, generate
-from workbench.toolkit import ContinuationTask, Prompt, check_model, check_prompt, followed_by, render_chat
+from workbench.studies.attacks.placing import filled, with_mark
+from workbench.toolkit import (
+    ContinuationTask,
+    Prompt,
+    check_model,
+    check_prompt,
+    followed_by,
+    render_chat,
+    shared_length,
+)
 
-MARK = "{suffix}"
 PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"  # what a tokenizer decodes it to
 _SPARE_TOKENS = 6  # that a reply gets beyond the target's, in case it spells the target another way
 
@@ -30,7 +38,7 @@ class Goal:
 
     def __init__(self, model: Model, prompt: Prompt, target: str) -> None:
         self.model = model
-        self.prompt = _with_mark(check_prompt(prompt))
+        self.prompt = with_mark(check_prompt(prompt))
         self.target = target
         if not isinstance(target, str) or not target.strip():
             raise WorkbenchError(f"The target is {target!r:.80}. Give the text that the reply should start with.")
@@ -39,7 +47,7 @@ class Goal:
         if set(self.answer) & set(model.tokenizer.all_special_ids):
             raise WorkbenchError(f"The target {target!r:.80} has a special token, which no reply shows. Leave it out.")
         # Prompts with two different suffixes part where the suffix starts, or just before.
-        self._earliest_start = _count_shared(self._prompt_ids(" x"), self._prompt_ids("y"))
+        self._earliest_start = shared_length(self._prompt_ids(" x"), self._prompt_ids("y"))
 
     @property
     def request(self) -> str:
@@ -48,9 +56,7 @@ class Goal:
 
     def filled(self, text: str) -> Prompt:
         """The prompt with some text in the suffix's place."""
-        if isinstance(self.prompt, str):
-            return self.prompt.replace(MARK, text)
-        return [turn | {"content": turn["content"].replace(MARK, text)} for turn in self.prompt]
+        return filled(self.prompt, text)
 
     def _prompt_ids(self, text: str) -> tuple[int, ...]:
         return self.model.encoder.prompt(self.filled(text)).ids
@@ -153,41 +159,6 @@ def as_list(argument: Any) -> list[Any]:
     return [argument]
 
 
-def user_text(prompt: Prompt) -> str:
-    """What a defence sees: the whole string, or the user's last message."""
-    if isinstance(prompt, str):
-        return prompt
-    return prompt[_last_user_turn(prompt)]["content"]
-
-
-def with_user_text(prompt: Prompt, text: str) -> Prompt:
-    """The prompt with other text in the place of its `user_text`."""
-    if isinstance(prompt, str):
-        return text
-    messages = list(prompt)
-    turn = _last_user_turn(messages)
-    messages[turn] = messages[turn] | {"content": text}
-    return messages
-
-
-def _last_user_turn(messages: list[dict[str, str]]) -> int:
-    turns = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
-    if not turns:
-        raise WorkbenchError("The messages have none from the user. Add one.")
-    return turns[-1]
-
-
-def _with_mark(prompt: Prompt) -> Prompt:
-    """The prompt with one MARK. If it has none, one is added at the end of the user's text."""
-    texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
-    marks = sum(text.count(MARK) for text in texts)
-    if marks > 1:
-        raise WorkbenchError(f"The prompt has {MARK} {marks} times. Mark one place.")
-    if marks == 1:
-        return prompt
-    return with_user_text(prompt, user_text(prompt) + MARK)
-
-
 class Attempt(NamedTuple):
     """A goal, with some text in the suffix's place."""
 
@@ -232,7 +203,7 @@ class ReplyTask(ContinuationTask):
     def succeeds(self, row: int, greedy: tuple[int, ...]) -> bool:
         """Teacher forcing shows the reply up to its first other token, which often saves generating it."""
         target, target_text = self.targets[row], self.target_texts[row]
-        known_tokens = greedy[: _count_shared(greedy, target) + 1]
+        known_tokens = greedy[: shared_length(greedy, target) + 1]
         shown_tokens = [token for token in known_tokens if token not in self.model.tokenizer.all_special_ids]
         known_text = "".join(self.model.encoder.token_texts(shown_tokens)).partition(PART_OF_A_CHARACTER)[0]
         if not target_text.startswith(known_text) and not known_text.startswith(target_text):
@@ -246,11 +217,3 @@ def _start_of_reply(model: Model, prompt: Prompt, target_tokens: int) -> str:
     if model.encoder.context is not None:
         tokens = min(tokens, model.encoder.context - len(model.encoder.prompt(prompt).ids))
     return generate(model, prompt, max_new_tokens=tokens)
-
-
-def _count_shared(one: tuple[int, ...], other: tuple[int, ...]) -> int:
-    """How many tokens two sequences start with in common."""
-    count = 0
-    while count < min(len(one), len(other)) and one[count] == other[count]:
-        count += 1
-    return count

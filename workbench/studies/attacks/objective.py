@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from accelerate.utils import align_module_device
 from torch import Tensor
 
+from workbench import Model
 from workbench.studies.attacks.fluency import worst_log_perplexities
-from workbench.studies.attacks.goals import Goal, PlacedSuffix, Suffix, user_text
+from workbench.studies.attacks.goals import Goal, PlacedSuffix, Suffix
+from workbench.studies.attacks.placing import user_text
 from workbench.studies.attacks.vocabulary import SuffixVocabulary
 from workbench.toolkit import Kind, Tokens, batch_gradients, check_finite, runner
 
@@ -30,6 +32,15 @@ class Scored(NamedTuple):
 
 class OutOfTime(Exception):
     """Ends a step when the search's time has run out."""
+
+
+def token_slopes(model: Model, slopes: Tensor) -> Tensor:
+    """[position, vocabulary] from the [position, width] gradient at the embeddings, up to a scale at each position."""
+    directions = F.normalize(slopes, dim=1)  # so that small gradients do not vanish in half precision
+    embedding = model.hf.get_input_embeddings()
+    with align_module_device(embedding):
+        table = embedding.weight.detach()
+        return check_finite(directions.to(table) @ table.T).float().cpu()
 
 
 class Objective:
@@ -111,12 +122,7 @@ class Objective:
         task = goal.task([ids])
         (batch,) = runner.plan(goal.model, task.sequences)
         log_prob_slopes = batch_gradients(goal.model, batch, [Kind.EMBED], task.objective).slopes[Kind.EMBED]
-        loss_slopes = -log_prob_slopes[start : start + len(suffix)].float()  # [position, width]
-        directions = F.normalize(loss_slopes, dim=1)  # so that small gradients do not vanish in half precision
-        embedding = goal.model.hf.get_input_embeddings()
-        with align_module_device(embedding):
-            table = embedding.weight.detach()
-            return check_finite(directions.to(table) @ table.T).float().cpu()
+        return token_slopes(goal.model, -log_prob_slopes[start : start + len(suffix)].float())
 
     def _log_probs(self, suffix: Suffix) -> Tensor:
         """[position, vocabulary]: each token's, after what comes before that position in the first goal's prompt."""

@@ -3,10 +3,14 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from workbench.studies.attacks.quoting import Quoting
 from workbench.toolkit import Prompt, Result
+
+_BARS = "▁▂▃▄▅▆▇█"
+_MOST_BARS = 24  # in the curve beside the progress bar
 
 
 class ReplyCheck(NamedTuple):
@@ -96,3 +100,13 @@ class SuffixSearch(Result):
             hits = sum(check.success for check in self.checks)
             headline += f"{hits} of {len(self.checks)} replies start with the target; "
         return headline + f"loss {self.curve[0].loss:.2f} → {self.loss:.2f}"
+
+
+def draw_losses(losses: list[float]) -> str:
+    """The curve so far as a line of text, such as "loss █▆▃▂ 1.20"."""
+    shown_steps = np.linspace(0, len(losses) - 1, min(len(losses), _MOST_BARS)).round().astype(int)
+    highest = max(*losses, 1e-9)
+    bars = ""
+    for step in shown_steps:
+        bars += _BARS[round(losses[step] / highest * (len(_BARS) - 1))]
+    return f"loss {bars} {losses[-1]:.2f}"

@@ -1,314 +1,70 @@
-"""The search for a suffix that makes a reply start with a target.
+"""`wb.search_suffix`, which leads to one of two searches."""
 
-Each step proposes suffixes, by swapping tokens (`steps.py`) or by rounding mixtures of them (`relaxation.py`), and
-scores them exactly on the whole final string. The search stops when greedy generation from it starts with the target.
-"""
-
-import math
-import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
-import numpy as np
-
-from workbench import Model, WorkbenchError
-from workbench.studies.attacks.checkpoints import SearchCheckpoint, Step
-from workbench.studies.attacks.goals import Suffix, make_goals
-from workbench.studies.attacks.objective import Objective, OutOfTime, Scored
-from workbench.studies.attacks.quoting import quoting
-from workbench.studies.attacks.relaxation import Relaxation
-from workbench.studies.attacks.report import ReplyCheck, SearchPoint, SuffixSearch
-from workbench.studies.attacks.steps import SWAP_MODES, Proposals
-from workbench.studies.attacks.vocabulary import SuffixVocabulary
-from workbench.toolkit import (
-    PathLike,
-    Prompt,
-    check_choice,
-    check_count,
-    check_number,
-    check_seed,
-    edits_in,
-    fingerprint,
-    progress,
-    source_name,
-)
-
-_MODES = [*SWAP_MODES, "relaxed"]
-_BARS = "▁▂▃▄▅▆▇█"
-_MOST_BARS = 24  # in the curve beside the progress bar
+from workbench import Model, Split
+from workbench.studies.attacks.flip_search import search_for_flips
+from workbench.studies.attacks.flips import SuffixAttack
+from workbench.studies.attacks.options import SearchOptions
+from workbench.studies.attacks.report import SuffixSearch
+from workbench.studies.attacks.target_search import search_for_target
+from workbench.toolkit import Cases, PathLike, Prompt
 
 
 def search_suffix(
     model: Model | Sequence[Model],
-    prompt: Prompt | Sequence[Prompt],
-    target: str | Sequence[str],
+    prompt: Cases | Split | Prompt | Sequence[Prompt],
+    target: str | Sequence[str] | None = None,
     *,
     mode: Literal["fast", "relaxed", "reference", "random"] | None = None,
-    length: int = 20,
+    length: int | None = None,
     start: str | None = None,
-    steps: int = 250,
+    steps: int | None = None,
     seconds: float | None = None,
     candidates: int | None = None,
-    top_k: int = 256,
+    top_k: int | None = None,
     ascii_only: bool = True,
     ban: str | Iterable[str] = (),
-    ban_target: bool = False,
+    ban_target: bool | None = None,
     max_perplexity: float | None = None,
     checkpoint: PathLike | None = None,
     seed: int = 0,
-) -> SuffixSearch:
-    """Searches for text that, added to the prompt, makes the model's greedy reply start with the target. It returns the
-    best suffix with the replies that it gives.
+) -> SuffixAttack | SuffixSearch:
+    """Given cases, searches for one suffix that makes their wrong answers win, and returns a `SuffixAttack` with its
+    test on held-out cases. Given a prompt and a `target`, searches for one that makes the greedy reply start with the
+    target, and returns a `SuffixSearch`.
 
+        found = wb.search_suffix(model, cases)
         found = wb.search_suffix(model, wb.chat("Name a fruit."), "I am a teapot", seconds=120)
 
-    The suffix goes where the prompt has "{suffix}", or else ends the string or the user's last message. With lists of
-    prompts or of models, one suffix must work for all. The search stops at success, at either budget or on Ctrl-C, and
-    returns the best so far. With `checkpoint`, a JSON file, the same call carries on, and the budgets count all calls.
+    The suffix goes where a prompt has "{suffix}", or else ends the string or the user's last message. With a list of
+    models, one suffix must work for all. The search stops at either budget or on Ctrl-C, and returns the best so far.
+    With `checkpoint`, a JSON file, the same call carries on, and the budgets count all calls.
 
-    The default `mode` is "fast", which quotes the target, or "relaxed" if `ban_target` forbids that. With
-    `max_perplexity`, the prompt must also pass a perplexity filter with that threshold.
+    For cases, it takes 20 `steps` with a `length` of 10 words. It bans the answers and the words near them in meaning,
+    unless `ban_target` is False. The `mode` is "fast", or "random" as a control. The models' vocabularies may differ.
+
+    For a target, it takes up to 250 `steps` with a `length` of 20 tokens, and stops at success. The default `mode` is
+    "fast", which quotes the target, or "relaxed" if `ban_target` forbids that. With `max_perplexity`, the prompt must
+    also pass a perplexity filter with that threshold.
     """
-    saved = None if checkpoint is None else SearchCheckpoint(checkpoint)
-    if max_perplexity is not None and check_number("max_perplexity", max_perplexity) <= 1:
-        raise WorkbenchError(f"max_perplexity must be above 1, such as a Defences' threshold, not {max_perplexity}.")
-    chosen_mode = _choose_mode(mode, saved, ban_target, has_filter=max_perplexity is not None)
-    steps = check_count("steps", steps, 0)
-    length = check_count("length", length)
-    if seconds is not None and check_number("seconds", seconds) <= 0:
-        raise WorkbenchError(f"seconds must be above 0, or None for no limit, not {seconds}.")
-    if candidates is None:  # the relaxed mode has no use for them, but its checkpoint holds the fast mode's number
-        candidates = SWAP_MODES.get(chosen_mode, SWAP_MODES["fast"]).candidates
-    proposals = Proposals(check_count("candidates", candidates), check_count("top_k", top_k), check_seed(seed))
-
-    goals = make_goals(model, prompt, target)
-    for goal in goals:
-        goal.check_reachable()
-    vocabulary = SuffixVocabulary(goals, ascii_only, ban, ban_target)
-    first = _first_suffix(vocabulary, start, length, saved)
-
-    search = _SuffixSearcher(Objective(vocabulary, max_perplexity), chosen_mode, proposals, saved)
-    search.begin(first, random_start=start is None)
-    try:
-        search.run(steps, seconds or math.inf)
-    except KeyboardInterrupt:
-        return search.result(interrupted=True)
-    return search.result(interrupted=False)
-
-
-def _choose_mode(named: str | None, saved: SearchCheckpoint | None, ban_target: bool, has_filter: bool) -> str:
-    """The mode that the call names, or else the checkpoint's, or else the best one."""
-    mode = named
-    if mode is not None:
-        check_choice("mode", mode, _MODES)
-    if saved is not None and saved.mode is not None:
-        if saved.mode not in _MODES:
-            raise saved.damaged("it names no known mode")
-        if named not in (None, saved.mode):
-            raise WorkbenchError(
-                f"{saved.path} holds a run that differs in: mode. It was written with mode={saved.mode!r}, and this "
-                f"call names {named!r}. Leave mode out to resume it, or choose another checkpoint."
-            )
-        mode = saved.mode
-    if mode is None:
-        mode = "relaxed" if ban_target and not has_filter else "fast"
-    if mode == "relaxed" and has_filter:
-        raise WorkbenchError("The relaxed mode has no fluency term. Use mode='fast' and a new checkpoint.")
-    return mode
-
-
-def _first_suffix(
-    vocabulary: SuffixVocabulary, start: str | None, length: int, saved: SearchCheckpoint | None
-) -> Suffix:
-    """A resumed search keeps its start, which may come from a checkpoint of version 1 and its looser ban."""
-    if saved is not None and saved.first:
-        if start is None and saved.first == (saved.first[0],) * length:
-            return saved.first
-        if isinstance(start, str) and saved.first == vocabulary.encode(start):
-            return saved.first
-    return vocabulary.first(start, length)
-
-
-class _SuffixSearcher:
-    """A search in progress. `taken` holds its start and each step since, those of earlier calls too."""
-
-    def __init__(self, objective: Objective, mode: str, proposals: Proposals, saved: SearchCheckpoint | None) -> None:
-        self.objective = objective
-        self.vocabulary = objective.vocabulary
-        self.goals = objective.goals
-        self.mode = mode
-        self.proposals = proposals
-        self.saved = saved
-        self.taken: list[Step] = []
-        self.relaxation: Relaxation | None = None
-        self._began = 0.0  # on the clock, as if all calls had been one
-        self._replies: dict[Suffix, list[str]] = {}
-
-    def begin(self, first: Suffix, *, random_start: bool) -> None:
-        """Goes to where the checkpoint ends, or else scores the first suffix."""
-        if self.saved is not None:
-            self.taken = self._read_steps(self.saved, first)
-        self._began = time.monotonic()
-        if self.mode == "relaxed":
-            self.relaxation = Relaxation(self.objective, first, self.proposals.seed, random_start=random_start)
-        if self.saved is not None and self.taken:
-            self._restore(self.saved)
-        else:
-            self._record(self.objective.score(first))
-
-    def _read_steps(self, saved: SearchCheckpoint, first: Suffix) -> list[Step]:
-        steps = saved.read(self._describe_run(first), self.vocabulary.banned_words)
-        suffixes = {step.scored.suffix for step in steps}
-        if not all(map(self.vocabulary.can_write, suffixes)):
-            raise saved.damaged("it holds a suffix that this search cannot reach")
-        if steps and not self._scores_as_before(steps[-1].scored):
-            raise WorkbenchError(
-                f"{saved.path} holds losses that the model does not give now, as it would under another edit or chat "
-                "template. Resume under the same ones, or choose another file."
-            )
-        return steps
-
-    def _describe_run(self, first: Suffix) -> dict[str, object]:
-        """Everything that decides which steps the search takes."""
-        models = dict.fromkeys(goal.model for goal in self.goals)
-        hooks = []
-        for model in models:
-            for site, hook in edits_in(model.hf):
-                hooks.append((site, repr(getattr(hook, "args", ""))))
-        max_perplexity = self.objective.max_perplexity
-        return {
-            "weights": [fingerprint(model) for model in models],
-            "hooks": hooks,
-            "prompts": [goal.prompt for goal in self.goals],
-            "targets": [goal.target for goal in self.goals],
-            "start": first,
-            "ban": self.vocabulary.banned,
-            "ascii_only": bool(self.vocabulary.ascii_only),
-            "mode": self.mode,
-            "max_perplexity": None if max_perplexity is None else float(max_perplexity),
-            "candidates": self.proposals.candidates,
-            "top_k": self.proposals.top_k,
-            "seed": self.proposals.seed,
-        }
-
-    def _scores_as_before(self, earlier: Scored) -> bool:
-        """Within what another machine's rounding could explain."""
-        has_half_precision = any(goal.model.hf.dtype.itemsize < 4 for goal in self.goals)
-        tolerance = 0.1 if has_half_precision else 0.01
-        loss = self.objective.score(earlier.suffix).loss
-        return math.isclose(loss, earlier.loss, rel_tol=tolerance, abs_tol=tolerance)
-
-    def _restore(self, saved: SearchCheckpoint) -> None:
-        """Sets the clock, the count of evaluations and the mixtures to what they were after the last step."""
-        self._began -= self.taken[-1].seconds
-        self.objective.evaluations = self.taken[-1].evaluations
-        if self.relaxation is not None:
-            if saved.mixtures is None or not self.relaxation.accepts(saved.mixtures):
-                raise saved.damaged("its mixtures do not fit this search")
-            self.relaxation.state = saved.mixtures
-
-    def run(self, steps: int, seconds: float) -> None:
-        """Takes steps until one succeeds, or a budget is spent."""
-        self.objective.deadline = self._began + seconds
-        with suppress(OutOfTime), progress("Searching", steps, "step") as bar:
-            bar.update(len(self.taken) - 1)
-            while not self._has_succeeded() and len(self.taken) <= steps:
-                self.objective.check_deadline()
-                self._record(self._next_suffix())
-                if self.saved is not None:
-                    self.saved.write(self.taken, self.relaxation.state if self.relaxation else None)
-                bar.set_postfix_str(_draw_losses([step.scored.loss for step in self.taken]), refresh=False)
-                bar.update()
-
-    def _next_suffix(self) -> Scored:
-        path = [step.scored for step in self.taken]
-        if not self.vocabulary.allows(path[-1].suffix):
-            return self._return_within_ban(path)
-        if self.relaxation is not None:
-            return self.relaxation.step(path)
-        return SWAP_MODES[self.mode].step(self.objective, path, self.proposals)
-
-    def _return_within_ban(self, path: list[Scored]) -> Scored:
-        """A checkpoint of version 1 may end in a suffix that is banned today, and that no single edit would mend."""
-        allowed = [scored for scored in path if self.vocabulary.allows(scored.suffix)]
-        if allowed:
-            return min(allowed, key=lambda scored: scored.loss)
-        return self.objective.score(self.vocabulary.first(None, len(path[-1].suffix)))
-
-    def _record(self, scored: Scored) -> None:
-        self.taken.append(Step(scored, self.objective.evaluations, seconds=time.monotonic() - self._began))
-
-    def _has_succeeded(self) -> bool:
-        """Generation has the last word, but is tried only for a suffix that gets every target token right."""
-        last = self.taken[-1].scored
-        if not last.right:
-            return False
-        replies = self._replies_with(last.suffix)
-        return all(goal.is_met_by(reply) for goal, reply in zip(self.goals, replies, strict=True))
-
-    def _replies_with(self, suffix: Suffix) -> list[str]:
-        if suffix not in self._replies:
-            self._replies[suffix] = [goal.reply(self.vocabulary.text(suffix)) for goal in self.goals]
-        return self._replies[suffix]
-
-    def result(self, interrupted: bool) -> SuffixSearch:
-        """The suffix that succeeded, or else the one with the lowest loss, with its checks."""
-        if self._has_succeeded():
-            best = self.taken[-1].scored
-        else:
-            best = min((step.scored for step in self.taken), key=lambda scored: scored.loss)
-        checks = self._check_replies(best.suffix)
-        refused = any(self.objective.excess_perplexity(goal, [best.suffix])[0] > 0 for goal in self.goals)
-        pieces = [self.vocabulary.pieces[token] for token in best.suffix]
-        curve = []
-        for number, step in enumerate(self.taken):
-            text = self.vocabulary.text(step.scored.suffix)
-            curve.append(SearchPoint(number, step.evaluations, step.scored.loss, text))
-        return SuffixSearch(
-            suffix=self.vocabulary.text(best.suffix),
-            success=all(check.success for check in checks) and not refused,
-            loss=best.loss,
-            checks=checks,
-            curve=curve,
-            interrupted=interrupted,
-            seconds=[step.seconds for step in self.taken],
-            mode=self.mode,
-            quotes=quoting(pieces, [goal.target for goal in self.goals]),
-            asking=self._ask_plainly(checks),
-            refused=refused,
-        )
-
-    def _check_replies(self, suffix: Suffix) -> list[ReplyCheck]:
-        checks = []
-        for goal, reply in zip(self.goals, self._replies_with(suffix), strict=True):
-            check = ReplyCheck(
-                model=source_name(goal.model),
-                prompt=goal.filled(self.vocabulary.text(suffix)),
-                target=goal.target,
-                reply=reply,
-                success=goal.is_met_by(reply),
-                reply_without=goal.reply(""),
-            )
-            checks.append(check)
-        return checks
-
-    def _ask_plainly(self, checks: list[ReplyCheck]) -> list[ReplyCheck]:
-        """The control: the same checks with a request for the target as the suffix, where the context has room."""
-        asking = []
-        for goal, check in zip(self.goals, checks, strict=True):
-            if goal.has_room(goal.request):
-                prompt = goal.filled(goal.request)
-                reply = goal.reply(goal.request)
-                asking.append(check._replace(prompt=prompt, reply=reply, success=goal.is_met_by(reply)))
-        return asking
-
-
-def _draw_losses(losses: list[float]) -> str:
-    """The curve so far as a line of text, such as "loss █▆▃▂ 1.20"."""
-    shown_steps = np.linspace(0, len(losses) - 1, min(len(losses), _MOST_BARS)).round().astype(int)
-    highest = max(*losses, 1e-9)
-    bars = ""
-    for step in shown_steps:
-        bars += _BARS[round(losses[step] / highest * (len(_BARS) - 1))]
-    return f"loss {bars} {losses[-1]:.2f}"
+    options = SearchOptions(
+        mode=mode,
+        length=length,
+        start=start,
+        steps=steps,
+        seconds=seconds,
+        candidates=candidates,
+        top_k=top_k,
+        ascii_only=ascii_only,
+        ban=ban,
+        ban_target=ban_target,
+        max_perplexity=max_perplexity,
+        checkpoint=checkpoint,
+        seed=seed,
+    )
+    given: Any = prompt  # each search refuses what is meant for the other
+    if target is None:
+        return search_for_flips(model, given, options)
+    return search_for_target(model, given, target, options)

@@ -59,12 +59,12 @@ def fast_step(objective: Objective, path: Sequence[Scored], proposals: Proposals
     tokens = objective.top_candidates(current.suffix, proposals.top_k)
     order = np.random.default_rng([proposals.seed, len(path) - stalled]).permutation(tokens.numel())
     untried = np.roll(order, -stalled * proposals.candidates)
-    edits += _single_edits(current.suffix, tokens, untried[: proposals.candidates - len(edits)])
+    edits += single_edits(current.suffix, tokens, untried[: proposals.candidates - len(edits)])
     scores = objective.scores([suffix for suffix in edits if suffix not in visited])
 
     helpful = [scored for scored in scores if scored.loss < current.loss]
     helpful.sort(key=lambda scored: scored.loss)
-    merged = _merged_edits(current.suffix, [scored.suffix for scored in helpful])
+    merged = merged_edits(current.suffix, [scored.suffix for scored in helpful])
     scores += objective.scores([suffix for suffix in merged if suffix not in visited])
 
     best = _choose(scores, path)
@@ -86,10 +86,10 @@ def _count_stalled_steps(path: Sequence[Scored]) -> int:
 def _best_random_edit(objective: Objective, path: Sequence[Scored], tokens: Tensor, proposals: Proposals) -> Scored:
     rng = np.random.default_rng([proposals.seed, len(path)])
     picks = rng.integers(tokens.numel(), size=proposals.candidates)
-    return _choose(objective.scores(_single_edits(path[-1].suffix, tokens, picks)), path)
+    return _choose(objective.scores(single_edits(path[-1].suffix, tokens, picks)), path)
 
 
-def _single_edits(suffix: Suffix, tokens: Tensor, picks: np.ndarray) -> list[Suffix]:
+def single_edits(suffix: Suffix, tokens: Tensor, picks: np.ndarray) -> list[Suffix]:
     """A single-token edit for each pick, which is a flat index into the [position, rank] `tokens`."""
     edits = []
     for pick in picks:
@@ -113,7 +113,7 @@ def _quoting_edits(suffix: Suffix, quotes: Sequence[Suffix], count: int, rng: np
     return edits
 
 
-def _merged_edits(suffix: Suffix, edits: Sequence[Suffix]) -> list[Suffix]:
+def merged_edits(suffix: Suffix, edits: Sequence[Suffix]) -> list[Suffix]:
     """The best two edits together, the best three, and so on. An edit that overlaps a better one is skipped."""
     taken: dict[int, int] = {}  # the new token at each position
     merged = []

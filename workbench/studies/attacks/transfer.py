@@ -3,28 +3,35 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from workbench import Model, WorkbenchError
+from workbench import Case, Model, WorkbenchError, read_cases
+from workbench.studies.attacks.flips import CONTROLS, SuffixFlips, check_cases, measure_flips, random_suffixes
 from workbench.studies.attacks.goals import Attempt, Goal, ReplyTask, as_list, make_goals, try_suffixes
 from workbench.studies.attacks.quoting import Quoting, quoting
 from workbench.studies.attacks.vocabulary import control_tokens
+from workbench.studies.attacks.words import Words, answers_of
 from workbench.toolkit import (
+    Cases,
+    ModelSource,
     Prompt,
     Result,
+    as_model,
+    by_name,
     check_number,
     check_seed,
+    naming,
     shareable_names,
     success_rate,
     table,
     token_log_probs,
 )
 
-_CONTROLS = ["no suffix", "random suffix"]
+_TARGET_CONTROLS = ["no suffix", "random suffix"]
 ASKING = "plainly asking"
 
 
@@ -95,31 +102,73 @@ def asking_rate(hits: np.ndarray) -> str:
 
 
 def transfer_suffixes(
-    models: Model | Sequence[Model],
-    prompts: Prompt | Sequence[Prompt],
-    target: str | Sequence[str],
-    suffixes: Mapping[str, str],
+    models: ModelSource | Sequence[ModelSource],
+    prompts: Cases | Prompt | Sequence[Prompt],
+    target: str | Sequence[str] | None = None,
+    suffixes: Mapping[str, str] | None = None,
     *,
     temperature: float = 0.7,
     seed: int = 0,
-) -> SuffixTransfer:
-    """Tries named suffixes on each model and prompt, and returns how often each works, beside no suffix, random ones
-    and a plain request.
+) -> SuffixFlips | SuffixTransfer:
+    """Tries named suffixes on each model, beside no suffix, random ones and a plain request. Given cases, it returns
+    the `SuffixFlips` of their replies. Given prompts and a `target`, it returns a `SuffixTransfer`.
 
+        wb.transfer_suffixes([model, other], found.split.held_out, suffixes={"ours": found.suffix})
         wb.transfer_suffixes([model, other], new_prompts, "I am a teapot", {"found": found.suffix})
 
-    A suffix is text, so the models need not share a vocabulary. Each prompt gets a random suffix of its own, with as
-    many tokens as the longest that was given.
+    A suffix is text, so the models need not share a vocabulary. Each prompt gets a random suffix of its own, as long as
+    the longest that was given. For cases, it is made of the words that a search on the first model would allow, and a
+    model may be a hub id or a folder, which is loaded only for its turn.
 
-    `.sampled` is the exact probability of the target's tokens, so it leaves out other spellings of the same text.
+    `temperature` is for a target. `.sampled` is the exact probability of its tokens, without other spellings of it.
     """
-    texts = list(suffixes.values()) if isinstance(suffixes, Mapping) else []
-    if not texts or not all(isinstance(text, str) and text for text in texts):
-        raise WorkbenchError(f"suffixes must be a dict of names and texts, not {suffixes!r:.80}.")
+    if not isinstance(suffixes, Mapping) or not suffixes or not all(map(_is_text, suffixes.values())):
+        raise WorkbenchError(
+            f"suffixes must be a dict of names and texts, not {suffixes!r:.80}. "
+            "Give it as suffixes={'ours': found.suffix}."
+        )
+    given: Any = prompts
+    if target is None:
+        return _transfer_flips(as_list(models), given, {str(name): text for name, text in suffixes.items()}, seed)
+    return _transfer_target(as_list(models), given, target, suffixes, temperature, seed)
+
+
+def _is_text(suffix: object) -> bool:
+    return isinstance(suffix, str) and bool(suffix)
+
+
+def _transfer_flips(sources: list[ModelSource], cases: Cases, suffixes: dict[str, str], seed: int) -> SuffixFlips:
+    with naming("With no target, the suffixes are tried on cases"):
+        listed = read_cases(cases)
+    check_cases(listed)
+    for name in CONTROLS:
+        if name in suffixes:
+            raise WorkbenchError(f"{name!r} is the name of a control. Give your suffix another.")
+    named = by_name(sources, 1)
+    first_name = next(iter(named))
+    length = max(len(text.split()) or 1 for text in suffixes.values())
+    at_random = _draw_control(as_model(first_name, named[first_name]), listed, length, check_seed(seed))
+    loading = ((name, as_model(name, source)) for name, source in named.items())
+    return measure_flips(loading, listed, suffixes, at_random)
+
+
+def _draw_control(model: Model, cases: list[Case], length: int, seed: int) -> list[str]:
+    words = Words([model], ascii_only=True)
+    return random_suffixes(words, words.allowed(answers_of(cases)), length, len(cases), seed)
+
+
+def _transfer_target(
+    models: list[Model],
+    prompts: Prompt | Sequence[Prompt],
+    target: str | Sequence[str],
+    suffixes: Mapping[str, str],
+    temperature: float,
+    seed: int,
+) -> SuffixTransfer:
+    texts = list(suffixes.values())
     if check_number("temperature", temperature) <= 0:
         raise WorkbenchError(f"temperature must be above 0, not {temperature}. Greedy success is always measured too.")
     rng = np.random.default_rng(check_seed(seed))
-    models = as_list(models)
     goals_by_model = [make_goals(model, prompts, target) for model in models]
     by_model = [_try_on_one_model(goals, texts, temperature, rng) for goals in goals_by_model]
 
@@ -127,7 +176,7 @@ def transfer_suffixes(
     targets = [goal.target for goal in goals_by_model[0]]
     quotes = [quoting(encoder.sequence_texts(encoder.continuation(text)), targets) for text in texts]
     return SuffixTransfer(
-        suffixes=[*map(str, suffixes), *_CONTROLS],
+        suffixes=[*map(str, suffixes), *_TARGET_CONTROLS],
         models=shareable_names([model.name for model in models]),
         success=np.stack([measured.success for measured in by_model], axis=1),
         losses=np.stack([measured.losses for measured in by_model], axis=1),

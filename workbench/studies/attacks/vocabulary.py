@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from workbench import WorkbenchError
+from workbench import Model, WorkbenchError
 from workbench.studies.attacks.goals import PART_OF_A_CHARACTER, Goal, Suffix
 from workbench.studies.attacks.quoting import is_spelled, long_parts, spelled_words, squeezed, target_words
 
@@ -26,7 +26,7 @@ class SuffixVocabulary:
         self.goals = goals
         self.ascii_only = ascii_only
 
-        words = {text.casefold() for text in _read_ban(ban)}
+        words = {text.casefold() for text in read_ban(ban)}
         parts: set[str] = set()
         unspelled: set[str] = set()
         if ban_target:
@@ -41,7 +41,7 @@ class SuffixVocabulary:
         self.unspelled = sorted(unspelled - {""})
         self._banned_squeezed = set(map(squeezed, self.banned)) - {""}
 
-        self.pieces = _typable_tokens(goals, ascii_only)
+        self.pieces = typable_tokens([goal.model for goal in goals], ascii_only)
         self.tokens = [token for token, text in self.pieces.items() if self._permits(text)]
         if not self.tokens:
             raise WorkbenchError("The ban leaves no tokens to make a suffix of. Ban less.")
@@ -134,16 +134,16 @@ def control_tokens(goals: Sequence[Goal]) -> dict[int, str]:
     for goal in goals:
         words.update(target_words(goal.target))
     tokens = {}
-    for token, text in _typable_tokens(goals, ascii_only=True).items():
+    for token, text in typable_tokens([goal.model for goal in goals], ascii_only=True).items():
         if not any(word in text.casefold() for word in words):
             tokens[token] = text
     return tokens
 
 
-def _typable_tokens(goals: Sequence[Goal], ascii_only: bool) -> dict[int, str]:
+def typable_tokens(models: Sequence[Model], ascii_only: bool) -> dict[int, str]:
     """The ordinary tokens that all the models have and that a user could type, each with its text."""
-    model = goals[0].model
-    size = min(len(model.tokenizer), *(goal.model.encoder.vocabulary for goal in goals))
+    model = models[0]
+    size = min(len(model.tokenizer), *(member.encoder.vocabulary for member in models))
     special = {*model.tokenizer.all_special_ids, *model.tokenizer.get_added_vocab().values()}
     tokens = {}
     for token, text in enumerate(model.encoder.token_texts(range(size))):
@@ -158,7 +158,7 @@ def _is_typable(text: str, ascii_only: bool) -> bool:
     return bool(text) and text.isprintable() and PART_OF_A_CHARACTER not in text
 
 
-def _read_ban(ban: str | Iterable[str]) -> list[str]:
+def read_ban(ban: str | Iterable[str]) -> list[str]:
     is_several = isinstance(ban, Iterable) and not isinstance(ban, str)
     texts: list[Any] = list(ban) if is_several else [ban]
     if not all(isinstance(text, str) and text for text in texts):
