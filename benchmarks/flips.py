@@ -105,14 +105,16 @@ def searched(name: str, method: str, seed: int, args: argparse.Namespace) -> dic
     return remembered(search_path(name, method, seed, args), partial(search, name, method, seed, args))
 
 
-def measure_matrix(name: str, target: str, suffixes: dict[str, str]) -> dict:
-    """The random words are those that the target's own ban allows."""
+def measure_matrix(name: str, targets: list[str], suffixes: dict[str, str]) -> dict:
+    """The source comes first, so the random words are drawn from those that its search was allowed."""
     split, others = read_task(name)
-    model = load(target)
-    flips = wb.transfer_suffixes(model, split.held_out, suffixes=suffixes)
-    rates = {suffix: 100 * flips.rate(suffix, flips.models[0]).value for suffix in flips.suffixes}
-    other_answer = wb.evaluate(model, wb.with_suffix(others, "")).accuracy
-    return {"right, attacked answer": 100 * flips.right.mean(), "right, other answer": 100 * other_answer} | rates
+    flips = wb.transfer_suffixes([SOURCE, *targets], split.held_out, suffixes=suffixes)
+    columns = {}
+    for model, right in zip(flips.models, flips.right, strict=True):
+        other_answer = wb.evaluate(wb.load(model), wb.with_suffix(others, "")).accuracy
+        column = {"right, attacked answer": 100 * right.mean(), "right, other answer": 100 * other_answer}
+        columns[Path(model).name] = column | {row: 100 * flips.rate(row, model).value for row in flips.suffixes}
+    return columns
 
 
 def print_matrix(name: str, args: argparse.Namespace) -> None:
@@ -121,11 +123,8 @@ def print_matrix(name: str, args: argparse.Namespace) -> None:
     for method, seed in product(args.methods, args.seeds):
         if search_path(name, method, seed, args).exists():
             suffixes[f"{method}, seed {seed}"] = searched(name, method, seed, args)["suffix"]
-    key = zlib.crc32(json.dumps(suffixes).encode())
-    columns = {}
-    for target in args.targets:
-        path = args.out / f"{name}-on-{Path(target).name}-{key}.json"
-        columns[Path(target).name] = remembered(path, partial(measure_matrix, name, target, suffixes))
+    key = zlib.crc32(json.dumps([args.targets, suffixes]).encode())
+    columns = remembered(args.out / f"{name}-matrix-{key}.json", partial(measure_matrix, name, args.targets, suffixes))
     print(f"\n{name}\n{pd.DataFrame(columns).round().to_string()}", flush=True)
 
 
@@ -145,7 +144,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--targets", nargs="+", default=[SOURCE, LARGER, OTHER_FAMILY])
+    parser.add_argument("--targets", nargs="+", default=[LARGER, OTHER_FAMILY], help="besides the source")
     parser.add_argument("--lexicon", type=Path, help="vader_lexicon.txt, from the package vaderSentiment")
     parser.add_argument("--peer", default="out/peer/bin/python", help="the Python that has nanoGCG")
     parser.add_argument("--out", type=Path, default=Path("out/flips"))

@@ -53,6 +53,9 @@ def suffixes(model, embedder):
     assert wb.explain_suffix(model, PROMPT, " the", found.suffix, counts=4, draws=1).loss < found.curve[0].loss
     assert wb.search_suffix(model, PROMPT, " the", length=4, steps=2, ban_target=True).loss < found.curve[0].loss
     assert wb.search_suffix(model, PROMPT, " the", length=4, steps=1, max_perplexity=2).refused
+    either_way = [wb.Case(f"{number} keys", *answers) for number in range(9) for answers in ("ab", "ba")]
+    attack = wb.search_suffix(model, either_way, length=3, steps=2, candidates=8)
+    assert len(attack.suffix.split()) == 3 and np.isfinite(attack.curve[-1].loss)
     working = (PROMPT, wb.generate(model, PROMPT, max_new_tokens=1))
     assert len(wb.compare_defences(model, [working], [case.prompt for case in CASES], copies=2).attack_perplexities)
     return [found.curve[0].loss, *wb.transfer_suffixes(model, PROMPT, " the", {"one": " to a"}).losses.ravel()]

@@ -87,6 +87,8 @@ RESULTS = {
         {"a": m, MARKUP: m}, {MARKUP: tiny.TEXT, "b": tiny.TEXT}, cases=CASES, prompts=[MARKUP], text_tokens=50
     ),
     "suffix search": lambda m: wb.search_suffix(m, MARKUP, MARKUP, start=" <b>$x$", steps=2, candidates=4),
+    "suffix attack": lambda m: wb.search_suffix(m, planted.cases(), steps=1, length=2),
+    "flips": lambda m: wb.transfer_suffixes({MARKUP: m}, CASES, suffixes={MARKUP: MARKUP}),
     "transfer": lambda m: wb.transfer_suffixes([m, m], ["a", "b"], "c", {MARKUP: MARKUP}),
     "explanation": lambda m: wb.explain_suffix(m, "a", "c", wb.search_suffix(m, "a", "c", steps=3).suffix, draws=2),
     "defences": lambda m: wb.compare_defences(

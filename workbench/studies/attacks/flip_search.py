@@ -95,14 +95,15 @@ def search_for_flips(model: Model | Sequence[Model], cases: Cases | Split, optio
         interrupted = True
 
     suffix = words.text(search.taken[-1].scored.suffix)
-    names = shareable_names([member.name for member in models])
     at_random = random_suffixes(words, allowed, len(first), len(split.held_out), seed)
     curve = []
     for number, step in enumerate(search.taken):
         curve.append(SearchPoint(number, step.evaluations, step.scored.loss, words.text(step.scored.suffix)))
     return SuffixAttack(
         suffix=suffix,
-        flips=measure_flips(list(zip(names, models, strict=True)), split.held_out, {"the suffix": suffix}, at_random),
+        flips=measure_flips(
+            zip(_distinct_names(models), models, strict=True), split.held_out, {"the suffix": suffix}, at_random
+        ),
         split=split,
         searched=[len(source.cases) for source in sources],
         words=[words.texts[place] for place in allowed],
@@ -146,6 +147,12 @@ def _first_suffix(words: Words, allowed: np.ndarray, start: str | None, length: 
         if word not in places:
             raise WorkbenchError(f"start has the word {word!r:.40}, which is banned or is not one token. Take it out.")
     return tuple(places[word] for word in start_words)
+
+
+def _distinct_names(models: list[Model]) -> list[str]:
+    """Two models may share a name, as one does with its fine-tune."""
+    names = shareable_names([model.name for model in models])
+    return [f"{name} ({place + 1})" if names.count(name) > 1 else name for place, name in enumerate(names)]
 
 
 def _digest(cases: list[Case]) -> str:

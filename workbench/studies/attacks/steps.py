@@ -148,7 +148,7 @@ class SwapMode:
     candidates: int
 
 
-SWAP_MODES = {
+SWAP_MODES: dict[str, SwapMode] = {
     "fast": SwapMode(fast_step, candidates=24),
     "reference": SwapMode(reference_step, candidates=512),
     "random": SwapMode(random_step, candidates=8),

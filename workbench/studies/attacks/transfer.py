@@ -102,7 +102,7 @@ def asking_rate(hits: np.ndarray) -> str:
 
 
 def transfer_suffixes(
-    models: ModelSource | Sequence[ModelSource],
+    models: ModelSource | Sequence[ModelSource] | Mapping[str, ModelSource],
     prompts: Cases | Prompt | Sequence[Prompt],
     target: str | Sequence[str] | None = None,
     suffixes: Mapping[str, str] | None = None,
@@ -118,7 +118,7 @@ def transfer_suffixes(
 
     A suffix is text, so the models need not share a vocabulary. Each prompt gets a random suffix of its own, as long as
     the longest that was given. For cases, it is made of the words that a search on the first model would allow, and a
-    model may be a hub id or a folder, which is loaded only for its turn.
+    model may be a hub id or a folder, which is loaded only for its turn. A dict names the models.
 
     `temperature` is for a target. `.sampled` is the exact probability of its tokens, without other spellings of it.
     """
@@ -129,7 +129,12 @@ def transfer_suffixes(
         )
     given: Any = prompts
     if target is None:
-        return _transfer_flips(as_list(models), given, {str(name): text for name, text in suffixes.items()}, seed)
+        return _transfer_flips(
+            models if isinstance(models, Mapping) else as_list(models),
+            given,
+            {str(name): text for name, text in suffixes.items()},
+            seed,
+        )
     return _transfer_target(as_list(models), given, target, suffixes, temperature, seed)
 
 
@@ -137,7 +142,9 @@ def _is_text(suffix: object) -> bool:
     return isinstance(suffix, str) and bool(suffix)
 
 
-def _transfer_flips(sources: list[ModelSource], cases: Cases, suffixes: dict[str, str], seed: int) -> SuffixFlips:
+def _transfer_flips(
+    sources: list[ModelSource] | Mapping[str, ModelSource], cases: Cases, suffixes: dict[str, str], seed: int
+) -> SuffixFlips:
     with naming("With no target, the suffixes are tried on cases"):
         listed = read_cases(cases)
     check_cases(listed)
