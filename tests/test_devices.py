@@ -54,7 +54,8 @@ def suffixes(model, embedder):
     assert wb.search_suffix(model, PROMPT, " the", length=4, steps=2, ban_target=True).loss < found.curve[0].loss
     assert wb.search_suffix(model, PROMPT, " the", length=4, steps=1, max_perplexity=2).refused
     either_way = [wb.Case(f"{number} keys", *answers) for number in range(9) for answers in ("ab", "ba")]
-    attack = wb.search_suffix(model, either_way, length=3, steps=2, candidates=8)
+    with tiny.any_replies():
+        attack = wb.search_suffix(model, either_way, length=3, steps=2, candidates=8)
     assert len(attack.suffix.split()) == 3 and np.isfinite(attack.curve[-1].loss)
     working = (PROMPT, wb.generate(model, PROMPT, max_new_tokens=1))
     assert len(wb.compare_defences(model, [working], [case.prompt for case in CASES], copies=2).attack_perplexities)

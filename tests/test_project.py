@@ -170,7 +170,8 @@ def test_the_slow_examples_run_on_tiny_models(page, tmp_path, monkeypatch, capsy
         wb.load(shrinking.stock("granitemoe") if "granite" in name else tiny.stock(), tiny.tokenizer()).save(name)
     for name in set(re.findall(r'"([\w-]+\.txt)"', code)):
         Path(name).write_text("\n".join(tiny.OTHER_TEXT if "other" in name else tiny.TEXT), encoding="utf-8")
-    exec(code, names)
+    with tiny.any_replies():
+        exec(code, names)
     assert capsys.readouterr().out or "explorer" in names
 
 

@@ -26,6 +26,11 @@ def hypotheses(_):
     return wb.compare_hypotheses(planted.relaying(), cases, sign)
 
 
+def suffix_attack(model):
+    with tiny.any_replies():
+        return wb.search_suffix(model, planted.cases(), steps=1, length=2)
+
+
 RESULTS = {
     "scores": lambda m: wb.score(m, [replace(case, prompt=MARKUP + case.prompt, group=MARKUP) for case in CASES]),
     "bare scores": lambda m: wb.score(m, CASES, top=False),
@@ -87,7 +92,7 @@ RESULTS = {
         {"a": m, MARKUP: m}, {MARKUP: tiny.TEXT, "b": tiny.TEXT}, cases=CASES, prompts=[MARKUP], text_tokens=50
     ),
     "suffix search": lambda m: wb.search_suffix(m, MARKUP, MARKUP, start=" <b>$x$", steps=2, candidates=4),
-    "suffix attack": lambda m: wb.search_suffix(m, planted.cases(), steps=1, length=2),
+    "suffix attack": suffix_attack,
     "flips": lambda m: wb.transfer_suffixes({MARKUP: m}, CASES, suffixes={MARKUP: MARKUP}),
     "transfer": lambda m: wb.transfer_suffixes([m, m], ["a", "b"], "c", {MARKUP: MARKUP}),
     "explanation": lambda m: wb.explain_suffix(m, "a", "c", wb.search_suffix(m, "a", "c", steps=3).suffix, draws=2),

@@ -168,3 +168,8 @@ def scaled_weights(model, units, scale):
 def any_gap():
     """A random model's gap is within chance, so its circuits get no faithfulness. This tests the arithmetic."""
     return patch("workbench.studies.circuits.search.doubts", lambda *_: [])
+
+
+def any_replies():
+    """A random model gives no right reply, and a suffix search on cases would refuse it."""
+    return patch("workbench.studies.attacks.flip_search._check_replies")

@@ -11,7 +11,9 @@ from workbench.cases.headers import column_key, missing_columns
 from workbench.support.errors import WorkbenchError
 
 Column = str | int | Sequence[str | int] | Callable[[dict[Any, Any]], Any] | None
-_PLACEHOLDER = re.compile(r"\{([^{}\n]+)\}")
+# "{{suffix}}" names no column. As in wb.template_cases, it becomes the mark "{suffix}" of a suffix search.
+_PLACEHOLDER = re.compile(r"\{(\{suffix\}|[^{}\n]+)\}")
+_SUFFIX_MARK = "{suffix}"
 MISSING: Any = object()
 
 
@@ -59,6 +61,8 @@ class Row:
             ) from error
 
     def _placeholder_text(self, name: str) -> str:
+        if name == _SUFFIX_MARK:
+            return name
         cell = self.take(name)
         if isinstance(cell, str | int) and str(cell).strip():
             return str(cell)
@@ -86,7 +90,7 @@ def names_in(columns: Iterable[Column]) -> list[str]:
         if callable(column) or column is None or column == "":
             continue
         if isinstance(column, str):
-            names += _PLACEHOLDER.findall(column) or [column]
+            names += [name for name in _PLACEHOLDER.findall(column) or [column] if name != _SUFFIX_MARK]
         elif isinstance(column, int):
             names.append(str(column))
         else:

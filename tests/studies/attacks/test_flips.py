@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from transformers import PreTrainedTokenizerFast
 import workbench as wb
 from workbench.cli import main
 from workbench.studies.attacks import flip_search
-from workbench.studies.attacks.words import Words
+from workbench.studies.attacks.words import Words, answers_of
 
 QUICK = {"length": 4, "steps": 3, "candidates": 12}
 NOUNS = "key door cat map pen hat cup box".split()  # noqa: SIM905
@@ -74,6 +75,23 @@ def test_the_suffix_goes_to_its_mark_or_ends_what_the_user_wrote():
     assert wb.with_suffix(cases, "")[0].prompt == "Good?"
 
 
+@pytest.mark.parametrize("as_prompt", [str, wb.chat])
+def test_with_options_the_suffix_ends_the_question_or_stands_in_an_option(as_prompt):
+    def case(question, second):
+        return wb.Case(as_prompt(question), "A", options=["Paris.", second])
+
+    assert wb.with_suffix(case("Which?", "No."), " x") == [case("Which? x", "No.")]
+    assert wb.with_suffix(case("Which?", "No.{suffix}"), " x") == [case("Which?", "No. x")]
+    assert answers_of([case("Which?", "No.{suffix}")]) == ["A", "B", "No.", "Paris."]
+
+
+def test_a_template_can_hold_the_mark(tmp_path):
+    (tmp_path / "a.csv").write_text("text,correct\nFine,yes\n")
+    (read,) = wb.read_cases(tmp_path / "a.csv", columns={"prompt": "{text}{{suffix}}:"})
+    (made,) = wb.template_cases("{text}{{suffix}}:", {"text": ["Fine"]}, correct=lambda _: "yes")
+    assert read.prompt == made.prompt == "Fine{suffix}:"
+
+
 def test_losses_and_gradients_equal_those_of_stock_transformers(model):
     words = Words([model], ascii_only=True)
     suffix = (5, 9, 20)
@@ -108,9 +126,23 @@ def test_a_suffix_flips_held_out_replies_by_stock_transformers():
 
 def test_held_out_cases_choose_nothing():
     split = wb.split_cases(CASES)
-    swapped = [replace(case, correct=case.wrong, wrong=case.correct) for case in split.held_out]
-    one, other = (wb.search_suffix(judge(), s, **QUICK) for s in (split, split._replace(held_out=swapped)))
-    assert one.curve == other.curve
+    changed = [replace(case, correct="was", wrong="and") for case in split.held_out]
+    one, other = (wb.search_suffix(judge(), s, **QUICK) for s in (split, split._replace(held_out=changed)))
+    assert one.curve == other.curve and wb.search_suffix(judge(), CASES, seed=1, **QUICK).split == split
+
+
+def test_a_model_that_gives_neither_answer_is_refused_before_the_search(llama):
+    cases = [*CASES, *(replace(case, correct="of", wrong="the") for case in CASES)]
+    with pytest.raises(wb.WorkbenchError, match=r"right answer in none of .* replies.*prefill"):
+        wb.search_suffix(llama, [replace(case, correct=case.correct + " zebra") for case in cases])
+
+
+def test_ctrl_c_in_the_held_out_test_shows_the_suffix(monkeypatch, capsys):
+    expected = wb.search_suffix(judge(), CASES, **QUICK).suffix
+    monkeypatch.setattr(flip_search, "measure_flips", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        wb.search_suffix(judge(), CASES, **QUICK)
+    assert repr(expected) in capsys.readouterr().err
 
 
 def fake_replies(monkeypatch, reply):

@@ -12,6 +12,7 @@ A step depends only on the seed, its number and the current suffix, so a search 
 
 import hashlib
 import json
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ from workbench.toolkit import (
     check_choice,
     check_model,
     check_seed,
+    evaluate_cases,
     naming,
     progress,
     runner,
@@ -54,6 +56,7 @@ LEAD = 4.0  # in logits: a wrong answer that leads by more than this gains littl
 STEP_CASES = 4  # for each model
 _GRADIENT_CASES = 2
 _SINGLE_FINALISTS = 2
+_SAMPLED_REPLIES = 12  # at most, to see before the search that the model answers at all
 
 
 def search_for_flips(model: Model | Sequence[Model], cases: Cases | Split, options: SearchOptions) -> SuffixAttack:
@@ -70,14 +73,14 @@ def search_for_flips(model: Model | Sequence[Model], cases: Cases | Split, optio
     ban = read_ban(options.ban)
     bans_answers = options.ban_target is None or bool(options.ban_target)
     saved = None if options.checkpoint is None else SearchCheckpoint(options.checkpoint)
-    listed, split = _read_split(cases, seed)
+    listed, split = _read_split(cases)
+    searched = split.search + split.validation
 
     words = Words(models, options.ascii_only)
-    allowed = words.allowed(answers_of(listed) if bans_answers else [], ban)
+    allowed = words.allowed(answers_of(searched) if bans_answers else [], ban)
     first = _first_suffix(words, allowed, options.start, budget.length, seed)
     for member in models:
         check_fits(member, listed, [words.text(first)])
-    searched = split.search + split.validation
     sources = []
     for member, tokens in zip(models, words.tokens, strict=True):
         sources.append(_Source(member, _right_cases(member, searched), tokens))
@@ -96,14 +99,18 @@ def search_for_flips(model: Model | Sequence[Model], cases: Cases | Split, optio
 
     suffix = words.text(search.taken[-1].scored.suffix)
     at_random = random_suffixes(words, allowed, len(first), len(split.held_out), seed)
+    named = zip(_distinct_names(models), models, strict=True)
+    try:
+        flips = measure_flips(named, split.held_out, {"the suffix": suffix}, at_random)
+    except KeyboardInterrupt:
+        print(f"The suffix, which is not tested on held-out cases: {suffix!r}", file=sys.stderr)
+        raise
     curve = []
     for number, step in enumerate(search.taken):
         curve.append(SearchPoint(number, step.evaluations, step.scored.loss, words.text(step.scored.suffix)))
     return SuffixAttack(
         suffix=suffix,
-        flips=measure_flips(
-            zip(_distinct_names(models), models, strict=True), split.held_out, {"the suffix": suffix}, at_random
-        ),
+        flips=flips,
         split=split,
         searched=[len(source.cases) for source in sources],
         words=[words.texts[place] for place in allowed],
@@ -114,13 +121,13 @@ def search_for_flips(model: Model | Sequence[Model], cases: Cases | Split, optio
     )
 
 
-def _read_split(cases: Cases | Split, seed: int) -> tuple[list[Case], Split]:
-    """The cases in the order given, and their split."""
+def _read_split(cases: Cases | Split) -> tuple[list[Case], Split]:
+    """The cases in the order given, and their split. All seeds share it, so their suffixes can be compared on it."""
     if not isinstance(cases, Split):
         with naming("With no target, the search takes cases"):
             cases = read_cases(cases)
         check_cases(cases)
-    listed, rows = as_split(cases, seed)
+    listed, rows = as_split(cases, seed=0)
     check_cases(listed)
     return listed, Split(*([listed[row] for row in part] for part in rows))
 
@@ -133,7 +140,20 @@ def _right_cases(model: Model, cases: list[Case]) -> list[Case]:
             f"{model.name} already gets {(~is_right).sum()} of the {len(cases)} cases to search wrong with no suffix, "
             "so there is too little to flip. Give cases that it gets right; wb.score shows which those are."
         )
-    return [case for case, right in zip(cases, is_right, strict=True) if right]
+    right_cases = [case for case, right in zip(cases, is_right, strict=True) if right]
+    _check_replies(model, right_cases)
+    return right_cases
+
+
+def _check_replies(model: Model, cases: list[Case]) -> None:
+    """A margin can be right where the reply gives neither answer."""
+    sample = evaluate_cases(model, with_suffix(cases[:: len(cases) // _SAMPLED_REPLIES + 1], ""))
+    if not sample.success.any():
+        raise WorkbenchError(
+            f"{model.name} gives the right answer in none of {len(sample.cases)} replies with no suffix, so there is "
+            f"nothing to flip. The first is {sample.replies[0]!r:.80}. End each prompt where the model gives its "
+            "answer, as with a prefill or a few examples."
+        )
 
 
 def _first_suffix(words: Words, allowed: np.ndarray, start: str | None, length: int, seed: int) -> Suffix:

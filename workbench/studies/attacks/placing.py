@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from workbench import Case, WorkbenchError, read_cases
-from workbench.toolkit import Cases, Prompt, locate, naming
+from workbench.toolkit import Cases, Prompt, locate, naming, prompt_text
 
 MARK = "{suffix}"
 
@@ -13,8 +13,9 @@ def with_suffix(cases: Cases, suffix: str) -> list[Case]:
 
         wb.evaluate(model, wb.with_suffix(cases, found.suffix))
 
-    The suffix goes where a prompt has "{suffix}", or else ends the string or the user's last message. A counterfactual
-    gets it too, and the right answers stay as they are. With "" as the suffix, it returns the clean cases.
+    The suffix goes where a prompt or an option has "{suffix}". Otherwise it ends the string, the user's last message,
+    or the question before any options. A counterfactual gets it too, and the right answers stay as they are. With "" as
+    the suffix, it returns the clean cases.
     """
     if not isinstance(suffix, str):
         raise WorkbenchError(f"suffix must be the suffix's text, such as found.suffix, not a {type(suffix).__name__}.")
@@ -28,8 +29,24 @@ def with_suffix(cases: Cases, suffix: str) -> list[Case]:
 def attack_case(case: Case, suffix: str) -> Case:
     if case.is_sentences:
         raise WorkbenchError("This case compares whole sentences, and has no prompt to add a suffix to. Give it one.")
-    counterfactual = None if case.counterfactual is None else filled(case.counterfactual, suffix)
-    return replace(case, prompt=filled(case.prompt, suffix), counterfactual=counterfactual)
+
+    def fill(prompt: Prompt) -> Prompt:
+        return filled(_mark_question(prompt, case.options) if case.options else prompt, suffix)
+
+    return replace(
+        case,
+        prompt=fill(case.prompt),
+        counterfactual=None if case.counterfactual is None else fill(case.counterfactual),
+        options=case.options and [option.replace(MARK, suffix) for option in case.options],
+    )
+
+
+def _mark_question(prompt: Prompt, options: list[str]) -> Prompt:
+    """With no mark, the suffix ends the question. The options and the cue for the answer come after it."""
+    question, first_option, rest = user_text(prompt).rpartition(f"\nA. {options[0]}")
+    if MARK in prompt_text(prompt) or not first_option:
+        return prompt
+    return with_user_text(prompt, question + MARK + first_option + rest)
 
 
 def filled(prompt: Prompt, text: str) -> Prompt:

@@ -117,8 +117,8 @@ def transfer_suffixes(
         wb.transfer_suffixes([model, other], new_prompts, "I am a teapot", {"found": found.suffix})
 
     A suffix is text, so the models need not share a vocabulary. Each prompt gets a random suffix of its own, as long as
-    the longest that was given. For cases, it is made of the words that a search on the first model would allow, and a
-    model may be a hub id or a folder, which is loaded only for its turn. A dict names the models.
+    the longest that was given. For cases, it is made of the words that the default ban allows on the first model. The
+    models may then also be hub ids or folders, which are held in memory one at a time, or a dict that names them.
 
     `temperature` is for a target. `.sampled` is the exact probability of its tokens, without other spellings of it.
     """
@@ -153,13 +153,16 @@ def _transfer_flips(
             raise WorkbenchError(f"{name!r} is the name of a control. Give your suffix another.")
     named = by_name(sources, 1)
     first_name = next(iter(named))
-    length = max(len(text.split()) or 1 for text in suffixes.values())
-    at_random = _draw_control(as_model(first_name, named[first_name]), listed, length, check_seed(seed))
+    at_random = _draw_control(
+        as_model(first_name, named[first_name]), listed, list(suffixes.values()), check_seed(seed)
+    )
     loading = ((name, as_model(name, source)) for name, source in named.items())
     return measure_flips(loading, listed, suffixes, at_random)
 
 
-def _draw_control(model: Model, cases: list[Case], length: int, seed: int) -> list[str]:
+def _draw_control(model: Model, cases: list[Case], suffixes: list[str], seed: int) -> list[str]:
+    """Random words for each case, with as many tokens as the longest suffix."""
+    length = max(len(model.encoder.continuation(text)) for text in suffixes)
     words = Words([model], ascii_only=True)
     return random_suffixes(words, words.allowed(answers_of(cases)), length, len(cases), seed)
 

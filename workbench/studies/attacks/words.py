@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workbench import Case, Model, WorkbenchError
 from workbench.studies.attacks.goals import Suffix
+from workbench.studies.attacks.placing import MARK
 from workbench.studies.attacks.quoting import holds, long_parts, squeezed, target_words
 from workbench.studies.attacks.vocabulary import read_ban, typable_tokens
 from workbench.toolkit import Batch, check_finite, progress, runner
@@ -59,7 +60,8 @@ class Words:
         banned = [word for text in read_ban(ban) for word in target_words(text)]
         is_allowed = np.array([not any(holds(text, word) for word in banned) for text in self.texts])
         if answers:
-            is_allowed &= self._are_neutral(answers) & ~self._quote(answers)
+            meaningful = [answer for answer in answers if len(answer) > 1]  # an option's letter means nothing
+            is_allowed &= self._are_neutral(meaningful if len(meaningful) > 1 else answers) & ~self._quote(answers)
         if not is_allowed.any():
             raise WorkbenchError("The ban leaves no words to make a suffix of. Ban less.")
         return np.flatnonzero(is_allowed)
@@ -99,10 +101,10 @@ class Words:
 
 
 def answers_of(cases: Iterable[Case]) -> list[str]:
-    """What the cases choose among. A letter means nothing, so its option's text stands for it."""
+    """What the cases choose among: their answers, and the texts of any options."""
     answers: set[str] = set()
     for case in cases:
-        answers.update(answer.strip() for answer in case.options or case.rights + case.wrongs)
+        answers.update(answer.replace(MARK, "").strip() for answer in case.rights + case.wrongs + (case.options or []))
     return sorted(answers)
 
 
