@@ -92,14 +92,19 @@ def test_a_template_can_hold_the_mark(tmp_path):
     assert read.prompt == made.prompt == "Fine{suffix}:"
 
 
+def stock_loss(logits, right, wrong):
+    return F.softplus(logits[right] - logits[wrong] + flip_search.LEAD) - logits.softmax(0)[[right, wrong]].sum().log()
+
+
 def test_losses_and_gradients_equal_those_of_stock_transformers(model):
     words = Words([model], ascii_only=True)
     suffix = (5, 9, 20)
     source = flip_search._Source(model, CASES, words.tokens[0])
     cases = [CASES[0], CASES[7], replace(CASES[1], prompt="In the old town, a{suffix} is not")]
     texts = [words.text(suffix), words.text((5, 9, 21))]
-    expected = [np.logaddexp(0, tiny.margins(model, clean(cases, text)) + flip_search.LEAD).mean() for text in texts]
-    tiny.close(source.losses(cases, texts), expected)
+    for text, loss in zip(texts, source.losses(cases, texts), strict=True):
+        forks = [tiny.fork(model, case) for case in clean(cases, text)]
+        tiny.close(loss, np.mean([stock_loss(tiny.logits(model, ids)[0, -1], *answers) for ids, *answers in forks]))
 
     embedding, total = model.hf.get_input_embeddings(), 0
     for case, attacked in zip(cases, clean(cases, texts[0]), strict=True):
@@ -107,7 +112,7 @@ def test_losses_and_gradients_equal_those_of_stock_transformers(model):
         start = len(model.tokenizer(case.prompt.partition("{suffix}")[0]).input_ids)
         embedded = embedding(ids).detach().requires_grad_()
         logits = model.hf(inputs_embeds=embedded).logits[0, -1]
-        (slopes,) = torch.autograd.grad(F.softplus(logits[right] - logits[wrong] + flip_search.LEAD), embedded)
+        (slopes,) = torch.autograd.grad(stock_loss(logits, right, wrong), embedded)
         total += slopes[0, start : start + 3]
     tiny.close(source.slopes(cases, texts[0], 3), F.normalize(total @ embedding.weight[words.tokens[0]].T), 1e-3)
 

@@ -180,9 +180,16 @@ def _digest(cases: list[Case]) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def flip_loss(margins: Tensor) -> Tensor:
-    """A smooth hinge that wants the wrong answer to lead, so that the search attends to what it has not flipped."""
-    return F.softplus(margins + LEAD)
+class FlipTask(MarginTask):
+    """Attacked cases. The objective is a loss: a smooth hinge on the margin, which wants the wrong answer to lead.
+
+    A margin alone is content with a reply that is neither answer, such as "neutral". So the loss also asks that the
+    answers hold the probability between them.
+    """
+
+    def objective(self, batch: Batch, hidden: Tensor) -> Tensor:
+        log_mass = self.log_mass(batch.rows, runner.logits(self.model, hidden[batch.last]))
+        return F.softplus(super().objective(batch, hidden) + LEAD) - log_mass
 
 
 @dataclass(frozen=True)
@@ -199,19 +206,16 @@ class _Source:
     def losses(self, cases: list[Case], suffixes: list[str]) -> np.ndarray:
         """[suffix]: the mean over the cases. What comes before an edit is computed once."""
         attacked = [attack_case(case, suffix) for suffix in suffixes for case in cases]
-        margins = torch.from_numpy(MarginTask(self.model, attacked).values(None))
-        return flip_loss(margins).reshape(len(suffixes), len(cases)).mean(1).numpy()
+        losses = FlipTask(self.model, attacked).values(None)
+        return np.asarray(losses.reshape(len(suffixes), len(cases)).mean(1))
 
     def slopes(self, cases: list[Case], suffix: str, length: int) -> Tensor:
         """[position, word]: the loss's gradient for putting each word there, up to a scale at each position."""
-        task = MarginTask(self.model, [attack_case(case, suffix) for case in cases])
+        task = FlipTask(self.model, [attack_case(case, suffix) for case in cases])
         starts = [self._suffix_start(case) for case in cases]
 
-        def loss(batch: Batch, hidden: Tensor) -> Tensor:
-            return flip_loss(task.objective(batch, hidden))
-
         def at_suffix(batch: Batch) -> Tensor:
-            by_node = batch_gradients(self.model, batch, [Kind.EMBED], loss).slopes[Kind.EMBED].float()
+            by_node = batch_gradients(self.model, batch, [Kind.EMBED], task.objective).slopes[Kind.EMBED].float()
             by_case = []
             for row, nodes in zip(batch.rows, batch.nodes, strict=True):
                 positions = starts[row] - batch.cached + torch.arange(length)
