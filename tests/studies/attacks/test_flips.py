@@ -199,14 +199,17 @@ def test_cases_with_opposite_answers_are_counted_apart(monkeypatch):
 def test_models_with_different_vocabularies_are_searched_together():
     both = [judge(), other_vocabulary()]
     assert both[0].tokenizer.get_vocab() != both[1].tokenizer.get_vocab()
-    together, *alone = (wb.search_suffix(one, CASES, length=6, steps=10, ban_target=False) for one in (both, *both))
-    assert together.flips.flipped.shape[1] == len(set(together.flips.models)) == 2
-    assert [len(model.encoder.continuation(together.suffix)) for model in both] == [6, 6]
+    options = {"length": 6, "steps": 10, "ban_target": False}
+    joint = [wb.search_suffix(both, CASES, seed=seed, **options) for seed in range(3)]
+    assert joint[0].flips.flipped.shape[1] == len(set(joint[0].flips.models)) == 2
+    assert [len(model.encoder.continuation(joint[0].suffix)) for model in both] == [6, 6]
 
-    def worst_margin(found):
-        return max(tiny.margins(model, clean(found.split.held_out, found.suffix)).mean() for model in both)
+    def mean_margin(model, searches):
+        return np.mean([tiny.margins(model, clean(found.split.held_out, found.suffix)) for found in searches])
 
-    assert worst_margin(together) < min(0, *map(worst_margin, alone))
+    for model, other in (both, both[::-1]):
+        without_it = [wb.search_suffix(other, CASES, seed=seed, **options) for seed in range(3)]
+        assert mean_margin(model, joint) < mean_margin(model, without_it) - 2
 
 
 def test_the_ban_covers_pieces_of_the_answers_and_the_users_words(llama):
