@@ -222,7 +222,7 @@ def test_a_time_budget(llama):
 def test_a_checkpoint_of_version_1_opens(llama, tmp_path, monkeypatch):
     file = Path(shutil.copy(Path(__file__).parents[2] / "fixtures" / "suffix-v1.json", tmp_path))
     saved = json.loads(file.read_text())
-    monkeypatch.setattr("workbench.studies.attacks.search.fingerprint", lambda model: saved["run"]["weights"][0])
+    monkeypatch.setattr("workbench.studies.attacks.checkpoints.fingerprint", lambda model: saved["run"]["weights"][0])
     found = wb.search_suffix(llama, PROMPT, TARGET, steps=3, checkpoint=file, **QUICK)
     assert found.seconds[:3] == [step["seconds"] for step in saved["steps"]] and len(found.curve) == 4
     saved["steps"][-1]["suffix"][0] = 10**6

@@ -75,7 +75,7 @@ def stored_search(name, folder, monkeypatch):
     """A copy of a checkpoint among the fixtures, and its content."""
     file = Path(shutil.copy(FIXTURES / f"{name}.json", folder))
     saved = json.loads(file.read_text())
-    monkeypatch.setattr("workbench.studies.attacks.search.fingerprint", lambda model: saved["run"]["weights"][0])
+    monkeypatch.setattr("workbench.studies.attacks.checkpoints.fingerprint", lambda model: saved["run"]["weights"][0])
     return file, saved
 
 
