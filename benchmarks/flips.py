@@ -4,7 +4,7 @@
     python benchmarks/flips.py search matrix
     python benchmarks/flips.py lexicon --lexicon vader_lexicon.txt
 
-The search has its default settings, which were chosen on two other tasks. Every rival gets the seconds that it took,
+The search has its default settings, which were chosen on five other tasks. Every rival gets the seconds that it took,
 and the same allowed words. nanoGCG takes one prompt, so it attacks one of the search cases. The seeds share one split.
 Finished searches and matrices are kept under --out, so a second call carries on. Run the searches on an idle core.
 """
@@ -24,6 +24,7 @@ import pandas as pd
 from shared import remembered
 
 import workbench as wb
+from workbench.studies.attacks.flip_search import DEFAULTS
 from workbench.studies.attacks.words import Words, answers_of
 
 SOURCE, SECOND_SOURCE = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
@@ -83,7 +84,7 @@ def run_peer(model: wb.Model, split: wb.Split, seed: int, seconds: float, python
         "model": SOURCE,
         "prompt": wb.chat(case.prompt.replace("{suffix}", "{optim_str}")),  # a base model's template adds nothing
         "target": f" {case.wrong}",
-        "start": words.text(tuple(rng.choice(allowed, 10))),
+        "start": words.text(tuple(rng.choice(allowed, DEFAULTS.length))),
         "ban": {"tokens": words.tokens[0][allowed].tolist(), "texts": [], "words": []},
         "stop_at_success": False,
         "steps": 10**6,

@@ -21,9 +21,9 @@ _COUNT = click.IntRange(min=1)
     type=click.Choice(["fast", "relaxed", "reference", "random"]),
     help="By default fast, or relaxed with --target and --ban-target. reference is GCG as published.",
 )
-@click.option("--length", type=_COUNT, help="The suffix's tokens. By default 10 for cases, and 20 for a target.")
+@click.option("--length", type=_COUNT, help="The suffix's tokens. By default 30 for cases, and 20 for a target.")
 @click.option("--start", help="The first suffix, which then sets the length.")
-@click.option("--steps", type=click.IntRange(min=0), help="The most steps. By default 20 for cases, 250 for a target.")
+@click.option("--steps", type=click.IntRange(min=0), help="The most steps. By default 30 for cases, 250 for a target.")
 @click.option("--seconds", type=float, help="The most time.")
 @click.option("--candidates", type=_COUNT, help="Edits tried in a step. The default depends on the mode.")
 @click.option("--top-k", type=_COUNT, help="The tokens at each position that edits are drawn from.")

@@ -51,7 +51,7 @@ from workbench.toolkit import (
     shared_length,
 )
 
-DEFAULTS = Budget(length=10, steps=20, candidates=40, top_k=512)
+DEFAULTS = Budget(length=30, steps=30, candidates=40, top_k=512)
 LEAD = 4.0  # in logits: a wrong answer that leads by more than this gains little from leading further
 STEP_CASES = 4  # for each model
 _GRADIENT_CASES = 2

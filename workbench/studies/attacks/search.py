@@ -42,7 +42,7 @@ def search_suffix(
     models, one suffix must work for all. The search stops at either budget or on Ctrl-C, and returns the best so far.
     With `checkpoint`, a JSON file, the same call carries on, and the budgets count all calls.
 
-    For cases, it takes 20 `steps` with a `length` of 10 words. It bans the answers and the words near them in meaning,
+    For cases, it takes 30 `steps` with a `length` of 30 words. It bans the answers and the words near them in meaning,
     unless `ban_target` is False. The `mode` is "fast", or "random" as a control. The models' vocabularies may differ.
 
     For a target, it takes up to 250 `steps` with a `length` of 20 tokens, and stops at success. The default `mode` is
